@@ -1,0 +1,57 @@
+"""The parser's events, and the repair of a text that a stream has only half written."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+_TABLES_AND_STRIKETHROUGH = 0b1010
+_INLINE_TAGS = ("Emphasis", "Strong", "Strikethrough", "Link", "Image")
+_HALF_LINK = re.compile(r"!?\[([^\[\]\n]*)\]\([^\s()]*\Z")
+_HALF_FENCE = re.compile(r"\n[ >]*(?:`+|~+)\Z")
+_DELIMITER = re.compile(rb"`+|(?<![\w*])\*{1,3}(?=[^\s*])|(?<![\w/])_{1,2}(?=[^\s_])|~~(?=[^\s~])|\|\|")
+
+
+def read_events(text: str) -> Iterator[tuple[Any, Any]]:
+    """Each event with its range in the text's UTF-8 bytes."""
+    import pyromark
+
+    return pyromark.events_with_range(text, options=pyromark.Options(_TABLES_AND_STRIKETHROUGH))
+
+
+def repair(text: str) -> str:
+    """Close the styles left open in the last block, and hide markup that is still being typed."""
+    # The last run of delimiters may be an opener or half a closer; if it was whole, it is put back below.
+    trimmed = text.rstrip(text[-1]) if text.endswith(tuple("*_~`|\\")) else text
+    trimmed = _HALF_LINK.sub(r"\1", trimmed).rstrip()
+    unmatched: list[tuple[int, int]] = []  # the last block's text, where any delimiter lacks its partner
+    in_code = False
+    for event, place in read_events(trimmed):
+        if isinstance(event, str):
+            continue
+        if tag := event.get("Start"):
+            name = tag if isinstance(tag, str) else next(iter(tag))
+            if name not in _INLINE_TAGS:
+                unmatched, in_code = [], name == "CodeBlock"
+        elif "Text" in event:
+            unmatched.append((place["start"], place["end"]))
+    if in_code:
+        return _HALF_FENCE.sub("", text)
+    if text.rstrip(" ").endswith("\n\n"):
+        return text
+    return trimmed + _closers(trimmed.encode(), unmatched)
+
+
+def _closers(source: bytes, unmatched: list[tuple[int, int]]) -> str:
+    opened: list[bytes] = []
+    inside = {at for start, end in unmatched for at in range(start, end)}
+    for found in _DELIMITER.finditer(source, unmatched[0][0] if unmatched else len(source)):
+        start, end = found.span()
+        if start not in inside or source.endswith(b"\\", 0, start):
+            continue
+        if found[0] == b"||" and found[0] in opened:
+            opened.remove(found[0])
+        elif found[0] not in opened and (found[0] != b"||" or source[end : end + 1].strip()):
+            opened.append(found[0])
+            if found[0].startswith(b"`"):
+                break
+    return b"".join(reversed(opened)).decode()

@@ -1,0 +1,146 @@
+"""Cutting a Node into parts that each fit a message."""
+
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator
+
+from chatspan.sdk.markdown._render import to_markdown, to_plain
+from chatspan.sdk.markdown._spans import to_spans
+from chatspan.sdk.markdown._tree import Mark, Markup, Node, Unit, clip, measure
+
+_SMALLEST_LIMIT = 16
+_HALF_FULL = 0.5  # a better boundary is not worth a part emptier than this
+_VISIBLE = re.compile(r"\S")
+_BLOCK = re.compile(r"\n[ \t]*\n")
+_LINE = re.compile(r"\n")
+_SENTENCE = re.compile(r"(?<=[.!?…])\s|(?<=[。！？])(?![」』）”。！？])")
+_WORD = re.compile(r"[^\S\xa0\u202f]+")
+
+_Load = Callable[[Node], float]
+
+
+def split(
+    node: Node,
+    limit: int,
+    *,
+    unit: Unit = "characters",
+    markup: Markup = "plain",
+    max_spans: int | None = None,
+) -> list[Node]:
+    """Parts whose rendering in `markup` is not blank and is within `limit` and `max_spans`.
+
+    Only whitespace at the cuts is dropped. Each cut is the last good boundary that fits, so it stays
+    where it is while the text grows.
+    """
+    if limit < _SMALLEST_LIMIT:
+        raise ValueError(f"A limit of {limit} leaves no room for text: use {_SMALLEST_LIMIT} or more.")
+    if max_spans is not None and max_spans < 1:
+        raise ValueError(f"max_spans is {max_spans}: use 1 or more, or markup='plain' for no spans.")
+
+    def load(part: Node) -> float:
+        if markup != "spans":
+            return measure(to_plain(part) if markup == "plain" else to_markdown(part), unit) / limit
+        spans = len(to_spans(part)[1]) / max_spans if max_spans and part.marks else 0
+        return max(measure(part.text, unit) / limit, spans)
+
+    if len(node.text) <= limit and load(node) <= 1:
+        return [node] if node.text.strip() else []
+    return list(_parts(_spell_out_long_links(node, load), limit, load))
+
+
+def _spell_out_long_links(node: Node, load: _Load) -> Node:
+    """Links are never cut, so one that cannot fit a part becomes its label and its target as text."""
+    text = node.text
+    long: list[Mark] = []
+    pieces, added, at = [], [0], 0
+    for mark in node.marks:
+        if mark.kind == "link" and load(link := clip(text, [mark], mark.start, mark.end)) > 1:
+            long.append(mark)
+            pieces += text[at : mark.start], to_plain(link)
+            added.append(added[-1] + len(pieces[-1]) - len(link.text))
+            at = mark.end
+    if not long:
+        return node
+    ends, dropped = [mark.end for mark in long], set(long)
+    marks = [
+        Mark(
+            m.kind,
+            m.start + added[bisect_right(ends, m.start)],
+            m.end + added[bisect_right(ends, m.end)],
+            m.detail,
+        )
+        for m in node.marks
+        if m not in dropped
+    ]
+    return Node("".join(pieces) + text[at:], tuple(marks))
+
+
+def _parts(node: Node, limit: int, load: _Load) -> Iterator[Node]:
+    text, end, seen = node.text, 0, 0
+    marks: list[Mark] = []  # those that reach into the next `limit` characters
+    while visible := _VISIBLE.search(text, end):
+        start = visible.start()
+        while seen < len(node.marks) and node.marks[seen].start < start + limit:
+            marks.append(node.marks[seen])
+            seen += 1
+        marks = [mark for mark in marks if mark.end > start]
+        line = text.rfind("\n", end, start) + 1
+        indented = (line or not end) and start - line < limit // 2
+        if indented and any(mark.kind == "pre" and mark.start <= line for mark in marks[:2]):
+            start = line
+        # Under a tiny limit the delimiters alone may not fit, and then the styles give way to the text.
+        links = [mark for mark in marks if mark.kind == "link"]
+        end, part = (
+            _cut(text, marks, start, limit, load)
+            or _cut(text, links, visible.start(), limit, load)
+            or _cut(text, links, visible.start(), limit, load, anywhere=True)
+            or (visible.end(), Node(visible[0]))
+        )
+        yield part
+
+
+def _cut(
+    text: str, marks: list[Mark], start: int, limit: int, load: _Load, *, anywhere: bool = False
+) -> tuple[int, Node] | None:
+    """The end of the best part that begins at `start`, and that part; None if nothing fits."""
+    stop = min(start + limit, len(text))
+    starts = [mark.start for mark in marks]
+    loads: dict[int, tuple[float, Node]] = {}
+
+    def load_at(end: int) -> float:
+        if end not in loads:
+            part = clip(text, marks[: bisect_left(starts, end)], start, end)
+            loads[end] = load(part), part
+        return loads[end][0]
+
+    # Nothing is cut out of a link, or parted from its list marker.
+    barred = {at for m in marks if m.kind == "link" for at in range(m.start + 1, m.end)}
+    barred.update(mark.end for mark in marks if mark.kind == "marker")
+    levels = [(list(range(start, stop + 1)), 0.0)] if anywhere else _boundaries(text, marks, start, stop)
+    for boundaries, least in levels:
+        ends = [end for end in boundaries if start < end <= stop and end not in barred]
+        fitting = len(ends) if not ends or load_at(ends[-1]) <= 1 else bisect_right(ends, 1, key=load_at)
+        if fitting and least <= load_at(end := ends[fitting - 1]) <= 1 and loads[end][1].text:
+            return end, loads[end][1]
+    return None
+
+
+def _boundaries(text: str, marks: list[Mark], start: int, stop: int) -> Iterator[tuple[list[int], float]]:
+    """Places to cut, best kind first, each with how full it must leave the part."""
+
+    def find(pattern: re.Pattern[str]) -> list[int]:
+        return [found.start() for found in pattern.finditer(text, start, stop + 2)]
+
+    if not _VISIBLE.search(text, stop):
+        yield [stop], 0
+    code = [mark for mark in marks if mark.kind == "pre"]
+    edges = [edge for mark in code for edge in (mark.start, mark.end)]
+    headings = {mark.end for mark in marks if mark.kind == "heading"}
+    blocks = {at for at in find(_BLOCK) if bisect_right(edges, at) % 2 == 0}
+    yield sorted(blocks.union(mark.end for mark in code) - headings), _HALF_FULL
+    yield [at for at in find(_LINE) if at not in headings], _HALF_FULL
+    yield find(_SENTENCE), _HALF_FULL
+    yield find(_WORD), 0
+    import regex  # the standard library does not know where a grapheme ends
+
+    yield [found.end() for found in regex.compile(r"\X").finditer(text, start, stop + 2)], 0
