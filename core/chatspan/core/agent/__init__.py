@@ -1,0 +1,1 @@
+"""The agent's run: prompt, models, tools, approvals and history."""

@@ -1,0 +1,1 @@
+"""Tools: what they are, where they come from, and the one way to call them."""
