@@ -24,18 +24,18 @@ def repair(text: str) -> str:
     trimmed = text.rstrip(text[-1]) if text.endswith(tuple("*_~`|\\")) else text
     trimmed = _HALF_LINK.sub(r"\1", trimmed).rstrip()
     unmatched: list[tuple[int, int]] = []  # the last block's text, where any delimiter lacks its partner
-    in_code = False
+    code_start = None
     for event, place in read_events(trimmed):
         if isinstance(event, str):
             continue
         if tag := event.get("Start"):
             name = tag if isinstance(tag, str) else next(iter(tag))
             if name not in _INLINE_TAGS:
-                unmatched, in_code = [], name == "CodeBlock"
+                unmatched, code_start = [], place["start"] if name == "CodeBlock" else None
         elif "Text" in event:
             unmatched.append((place["start"], place["end"]))
-    if in_code:
-        return _HALF_FENCE.sub("", text)
+    if code_start is not None:
+        return _HALF_FENCE.sub("", text) if unmatched else trimmed.encode()[:code_start].decode()
     if text.rstrip(" ").endswith("\n\n"):
         return text
     return trimmed + _closers(trimmed.encode(), unmatched)

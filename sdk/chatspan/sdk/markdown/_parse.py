@@ -50,6 +50,7 @@ class _Reader:
         self.source = text.encode()
         self.tables = tables
         self.cursor = 0  # the source before this byte has been dealt with
+        self.reached = 0  # where the last event ended
         self.pieces: list[str] = []
         self.marks: list[Mark] = []
         self.open: dict[Kind, int] = {}  # the index of each open mark
@@ -61,17 +62,15 @@ class _Reader:
         stack: list[tuple[str, Any]] = []
         for event, place in self.events:
             start, end = place["start"], place["end"]
-            if event == "HardBreak":
-                self._copy(start)
-                self.cursor = end - 1
-            elif isinstance(event, str):
-                self.spoiler = self.spoiler if event == "SoftBreak" else None
+            if isinstance(event, str):  # a line break or a rule
+                pass
             elif "Text" in event:
                 self._text(event["Text"], start, end)
             elif "Start" in event:
                 tag = event["Start"]
                 name, data = (tag, None) if isinstance(tag, str) else next(iter(tag.items()))
                 stack.append((name, self._enter(name, data, start, end)))
+                end = start
             elif "End" in event:
                 name, state = stack.pop()
                 if state is not None:
@@ -80,6 +79,7 @@ class _Reader:
                 self._copy(start)
                 self._add(event["Code"], "code" if event["Code"].strip() else None)
                 self.cursor = end
+            self.reached = end
         self._copy(len(self.source))
         return self._take(0, 0)
 
@@ -130,7 +130,7 @@ class _Reader:
                 self._finish(kind)
             return
         if name in ("Link", "Image"):
-            self._leave_link(*state, end)
+            self._leave_link(end, *state)
             return
         self.spoiler = None
         if name == "TableCell":
@@ -142,16 +142,14 @@ class _Reader:
             self.rows[-1] += [Node(cell.strip()) for cell in surplus.split("|") if surplus]
         elif name == "Table":
             self._append(as_code(self.rows) if self.tables == "code" else as_list(self.rows))
-            self.rows = []
+            self.rows, self.cursor = [], 0  # a filled-in last cell takes the line break with it
         elif name == "CodeBlock":
-            self._leave_code(*state, end)
+            self._leave_code(end, *state)
         elif name == "BlockQuote":
             self._copy(end)
             self._finish("blockquote")
         else:
-            line_end = self.source.find(b"\n", self.cursor, end)
-            rest = self.source[self.cursor : end]
-            self._copy(self.cursor if not rest.strip(b"#=-> \t\n") else line_end if line_end >= 0 else end)
+            self._copy(self.reached)
             self._finish("heading")
         # The line break that ends a block is left for the next copy.
         self.cursor = max(self.cursor, end - self.source.endswith(b"\n", 0, end))
@@ -182,8 +180,9 @@ class _Reader:
         title = data["title"] if style == "Inline" else ""
         return url, title, clickable and self._begin("link", url), len(self.pieces)
 
-    def _leave_link(self, url: str, title: str, clickable: bool, first: int, end: int) -> None:
-        if not any(self.pieces[at].strip() for at in range(first, len(self.pieces))):
+    def _leave_link(self, end: int, url: str, title: str, clickable: bool, first: int) -> None:
+        self._copy(self.reached)
+        if not any(self.pieces[at].strip() for at in reversed(range(first, len(self.pieces)))):
             self._add(url)
         elif not clickable:
             self._add(f" ({url})")
@@ -202,7 +201,7 @@ class _Reader:
         self._begin("pre", language[0] if language else "")
         return first, start
 
-    def _leave_code(self, first: int, start: int, end: int) -> None:
+    def _leave_code(self, end: int, first: int, start: int) -> None:
         mark = self.marks[self.open["pre"]]
         code = "".join(self.pieces[mark.start :]).rstrip().lstrip("\n")
         self.pieces[mark.start :] = [code]

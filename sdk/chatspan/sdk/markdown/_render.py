@@ -102,7 +102,7 @@ def _escape(text: str, start: int, end: int, parents: list[Mark]) -> str:
     in_link = bool(parents) and any(mark.kind == "link" for mark in parents)
     if not in_link and not _MAYBE_SPECIAL.search(text, start, end):
         return text[start:end]
-    pieces = []
+    pieces: list[str] = []
     for found in _SPECIAL.finditer(text, start, end):
         piece = found[0]
         if found["lead"]:

@@ -52,7 +52,8 @@ def _spell_out_long_links(node: Node, load: _Load) -> Node:
     """Links are never cut, so one that cannot fit a part becomes its label and its target as text."""
     text = node.text
     long: list[Mark] = []
-    pieces, added, at = [], [0], 0
+    pieces: list[str] = []
+    added, at = [0], 0
     for mark in node.marks:
         if mark.kind == "link" and load(link := clip(text, [mark], mark.start, mark.end)) > 1:
             long.append(mark)
@@ -119,7 +120,7 @@ def _cut(
     levels = [(list(range(start, stop + 1)), 0.0)] if anywhere else _boundaries(text, marks, start, stop)
     for boundaries, least in levels:
         ends = [end for end in boundaries if start < end <= stop and end not in barred]
-        fitting = len(ends) if not ends or load_at(ends[-1]) <= 1 else bisect_right(ends, 1, key=load_at)
+        fitting = len(ends) if not ends or load_at(ends[-1]) <= 1 else bisect_right(ends, 1.0, key=load_at)
         if fitting and least <= load_at(end := ends[fitting - 1]) <= 1 and loads[end][1].text:
             return end, loads[end][1]
     return None
