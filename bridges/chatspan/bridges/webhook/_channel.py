@@ -1,0 +1,93 @@
+"""The webhook account: its settings and its route."""
+
+import asyncio
+from functools import partial
+from urllib.parse import urlsplit
+
+from cachetools import TTLCache
+from pydantic import Field, SecretStr, field_validator
+
+from chatspan.sdk import (
+    Address,
+    Channel,
+    ChannelSettings,
+    HttpRequest,
+    HttpResponse,
+    Inbox,
+    InvalidEvent,
+    Limits,
+    Part,
+    Secret,
+)
+
+from ._inbound import read_event
+from ._signing import TOLERANCE_SECONDS, signing_key, verify
+
+
+class WebhookSettings(ChannelSettings):
+    secret: Secret = Field(description="Signs requests in both directions. At least 16 characters.")
+    reply_url: Secret = Field(description="Where replies are posted.")
+    route: str | None = Field(
+        None, pattern=r"^/[\w./~-]*$", description='The path that takes events; "/<account id>" if unset.'
+    )
+    max_body_bytes: int = Field(1 << 20, ge=1024, description="A larger request is refused.")
+
+    @field_validator("secret")
+    @classmethod
+    def _hard_to_guess(cls, secret: SecretStr) -> SecretStr:
+        if len(signing_key(secret.get_secret_value())) < 16:
+            raise ValueError("is too short to be safe; make one with `openssl rand -hex 32`")
+        return secret
+
+    @field_validator("reply_url")
+    @classmethod
+    def _is_http(cls, url: SecretStr) -> SecretStr:
+        parts = urlsplit(url.get_secret_value())
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError("should be a URL that starts with https:// or http://")
+        return url
+
+
+class Webhook(Channel):
+    """Any system that can sign a POST and take one."""
+
+    name = "webhook"
+    limits = Limits(text=100_000, caption=100_000, album=10, upload_bytes=10_000_000)
+    settings: WebhookSettings
+
+    async def open(self) -> None:
+        from ._outbound import Replies  # httpx and aiohttp are slow to import
+
+        url, secret = self.settings.reply_url, self.settings.secret
+        self._replies = Replies(url.get_secret_value(), secret.get_secret_value())
+        # A replay that this has forgotten is still dropped by the inbox, as a repeat of its message id.
+        self._accepted = TTLCache[str, bool](maxsize=50_000, ttl=2 * TOLERANCE_SECONDS)
+
+    async def close(self) -> None:
+        await self._replies.close()
+
+    async def receive(self, inbox: Inbox) -> None:
+        path = self.settings.route or f"/{self.account_id}"
+        async with inbox.route(path, partial(self._take, inbox), max_bytes=self.settings.max_body_bytes):
+            inbox.alive()
+            await asyncio.Event().wait()
+
+    async def send(self, to: Address, part: Part) -> str:
+        return await self._replies.post(to, part)
+
+    send_buttons = send_files = send
+
+    async def _take(self, inbox: Inbox, request: HttpRequest) -> HttpResponse:
+        try:
+            signature = verify(self.settings.secret.get_secret_value(), request.headers, request.body)
+        except ValueError as error:
+            return HttpResponse(401, str(error))
+        if signature in self._accepted:
+            return HttpResponse(409, "This request has already been accepted.")
+        try:
+            await inbox.put(read_event(request.body))
+        except InvalidEvent as error:
+            inbox.set_aside("a signed request held a malformed event")
+            return HttpResponse(400, str(error))
+        self._accepted[signature] = True
+        return HttpResponse(202, "Accepted.")

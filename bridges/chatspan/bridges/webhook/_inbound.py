@@ -1,0 +1,63 @@
+"""From a request's body to an event."""
+
+import codecs
+from typing import Any
+
+import msgspec
+
+from chatspan.sdk import Attachment, Chat, InboundEvent, InvalidEvent, Record, ReplyTo, Sender, nearest
+
+MAX_DEPTH = 32
+_TOO_DEEP = f"The JSON is nested more than {MAX_DEPTH} levels deep. Flatten it."
+_IDS = frozenset({"id", "message_id", "event_id", "thread_id", "group_id", "parent_ids", "roles"})
+_NESTED: dict[str, type[Record]] = {
+    "sender": Sender,
+    "chat": Chat,
+    "reply_to": ReplyTo,
+    "attachments": Attachment,
+}
+
+
+def read_event(body: bytes) -> InboundEvent:
+    """The event, or an `InvalidEvent` that names the field."""
+    try:
+        document = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8))
+        _check_depth(document)
+        return msgspec.convert(_tidy(document, InboundEvent, "$"), InboundEvent)
+    except RecursionError:
+        raise InvalidEvent(_TOO_DEEP) from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise InvalidEvent(f"The body is not an event in UTF-8 JSON: {error}") from None
+
+
+def _check_depth(document: object) -> None:
+    level: list[Any] = [document] if isinstance(document, dict | list) else []
+    for _ in range(MAX_DEPTH):
+        items = (item for one in level for item in (one.values() if isinstance(one, dict) else one))
+        level = [item for item in items if isinstance(item, dict | list)]
+    if level:
+        raise InvalidEvent(_TOO_DEEP)
+
+
+def _tidy(value: Any, shape: type[Record], path: str) -> Any:
+    """Refuse a misspelt key, which would otherwise be lost in silence, and take whole numbers as ids."""
+    if isinstance(value, list):
+        return [_tidy(item, shape, f"{path}[{index}]") for index, item in enumerate(value)]
+    if not isinstance(value, dict):
+        return value
+    tidied = {}
+    for key, item in value.items():
+        if key not in shape.__struct_fields__:
+            hint = nearest(key[:80], shape.__struct_fields__)
+            raise InvalidEvent(f"Unknown key `{path}.{key[:80]}`. {hint}")
+        if key in _NESTED:
+            item = _tidy(item, _NESTED[key], f"{path}.{key}")
+        elif key in _IDS:
+            item = [_id(one) for one in item] if isinstance(item, list) else _id(item)
+        if item is not None:
+            tidied[key] = item
+    return tidied
+
+
+def _id(value: object) -> object:
+    return str(value) if type(value) is int else value
