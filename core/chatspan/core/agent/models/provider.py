@@ -1,0 +1,235 @@
+"""Calls to an OpenAI-compatible server, with retries and deadlines."""
+
+import asyncio
+import random
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import msgspec
+
+from chatspan.core.config import ProviderSettings
+from chatspan.sdk import File
+
+from .encoding import chat_body
+from .failures import Transient, refusal
+from .request import Completion, ModelError, ModelRequest
+from .stream import MAX_EVENT_BYTES, Answer
+
+if TYPE_CHECKING:
+    from .transport import Response, Transport
+
+T = TypeVar("T")
+FIRST_WAIT_SECONDS = 0.5
+LINGER_SECONDS = 0.25
+MAX_BODY_BYTES = 50 << 20
+MAX_REFUSAL_BYTES = 16 << 10
+MAX_MESSAGE_CHARS = 600
+
+
+class _Transcript(msgspec.Struct):
+    text: str
+
+
+class _Model(msgspec.Struct):
+    id: str
+
+
+class _Models(msgspec.Struct):
+    data: list[_Model]
+
+
+class Provider:
+    """Every method raises `ModelError`, and nothing else, when the server or the network fails."""
+
+    def __init__(self, name: str, settings: ProviderSettings) -> None:
+        self.name = name
+        self.settings = settings
+        self._transport: Transport | None = None
+        self._failures: tuple[type[Exception], ...] = ()
+        self._refused_keys: set[tuple[str, str]] = set()
+
+    async def complete(
+        self,
+        request: ModelRequest,
+        on_text: Callable[[str | None], None] | None = None,
+        on_raw: Callable[[str], None] | None = None,
+    ) -> Completion:
+        """`on_text` gets each visible piece, and `None` when a retry starts the text over.
+        `on_raw` gets each event's data."""
+        body = chat_body(request)
+        answer: Answer | None = None
+
+        async def attempt(http: "Transport") -> Completion:
+            nonlocal answer
+            if answer and answer.text and on_text:
+                on_text(None)
+            answer = Answer(on_text, on_raw)
+            response = await self._open_chat(http, body)
+            try:
+                await self._stream(response, answer)
+            finally:
+                await response.close()
+            return answer.completion(request, response.header("x-request-id") or None)
+
+        try:
+            return await self._call(attempt)
+        except ModelError as error:
+            if error.kind == "images" and not request.images:
+                error.kind = "other"
+            raise
+
+    async def transcribe(self, model: str, file: File) -> str:
+        upload = (file.filename, file.data or b"", file.mime_type)
+        body = await self._fetch(lambda http: http.upload("/audio/transcriptions", {"model": model}, upload))
+        return self._parse(body, _Transcript).text.strip()
+
+    async def speak(self, model: str, voice: str, text: str) -> bytes:
+        """The text as speech: Opus in an Ogg file."""
+        body = {"model": model, "voice": voice, "input": text, "response_format": "opus"}
+        audio = await self._fetch(lambda http: http.post("/audio/speech", _encode(body)))
+        if not audio.startswith(b"OggS"):
+            raise self._explain(ModelError("its speech is not an Ogg file"))
+        return audio
+
+    async def list_models(self) -> list[str]:
+        body = await self._fetch(lambda http: http.get("/models"))
+        return [model.id for model in self._parse(body, _Models).data]
+
+    async def close(self) -> None:
+        transport, self._transport = self._transport, None
+        if transport:
+            await transport.close()
+
+    async def _open_chat(self, http: "Transport", body: dict[str, Any]) -> "Response":
+        """Some servers refuse a key that others need. That is learnt once for each model."""
+        model = body["model"]
+        while True:
+            if self._refused_keys:
+                if (model, "stream_options") in self._refused_keys:
+                    body.pop("stream_options", None)
+                if (model, "max_tokens") in self._refused_keys and "max_tokens" in body:
+                    body["max_completion_tokens"] = body.pop("max_tokens")
+            try:
+                return await _accepted(await http.post("/chat/completions", _encode(body)))
+            except ModelError as error:
+                if type(error) is Transient or error.kind == "overflow":
+                    raise
+                if "max_tokens" in body and "max_completion_tokens" in str(error):
+                    self._refused_keys.add((model, "max_tokens"))
+                elif "stream_options" in body and "stream_options" in str(error):
+                    self._refused_keys.add((model, "stream_options"))
+                else:
+                    raise
+
+    async def _stream(self, response: "Response", answer: Answer) -> None:
+        content_type = response.header("content-type")
+        if content_type.startswith("text/html"):
+            raise ModelError("it answered with a web page; check `base_url`, which often ends in /v1")
+        if content_type.startswith("application/json"):
+            body = await _read(response, MAX_EVENT_BYTES)
+            if body.startswith(b"data:"):
+                return answer.feed(body + b"\n")
+            return answer.event(body)
+        chunks = aiter(response)
+        try:
+            async for data in chunks:
+                answer.feed(data)
+                if answer.done:
+                    # A connection is reused only if it was read to its end, which some servers never send.
+                    async with asyncio.timeout(LINGER_SECONDS):
+                        await anext(chunks, None)
+                    return
+            answer.feed(b"\n")
+        except self._failures:
+            if not (answer.done or answer.finish_reason):
+                raise
+
+    async def _fetch(self, send: Callable[["Transport"], Awaitable["Response"]]) -> bytes:
+        async def attempt(http: "Transport") -> bytes:
+            response = await _accepted(await send(http))
+            try:
+                return await _read(response, MAX_BODY_BYTES)
+            finally:
+                await response.close()
+
+        return await self._call(attempt)
+
+    async def _call(self, attempt: Callable[["Transport"], Awaitable[T]]) -> T:
+        http = self._transport or self._connect()
+        loop = asyncio.get_running_loop()
+        ends = loop.time() + self.settings.timeout_seconds
+        tries = 0
+        while True:
+            try:
+                async with asyncio.timeout_at(ends) as deadline:
+                    return await attempt(http)
+            except Transient as error:
+                failure = error
+            except ModelError as error:
+                raise self._explain(error) from None
+            except self._failures as error:
+                if deadline.expired():
+                    late = f"no whole answer within `timeout_seconds` ({self.settings.timeout_seconds:g})"
+                    raise self._explain(ModelError(late)) from None
+                failure = Transient(f"the connection failed ({type(error).__name__}): {error}")
+            wait = failure.wait
+            if wait is None or not wait >= 0:
+                wait = FIRST_WAIT_SECONDS * 2 ** min(tries, 4) * random.uniform(0.75, 1)
+            tries += 1
+            if tries > self.settings.retries or loop.time() + wait >= ends:
+                raise self._explain(failure)
+            await asyncio.sleep(wait)
+
+    def _connect(self) -> "Transport":
+        from .transport import FAILURES, Transport
+
+        self._failures = FAILURES
+        try:
+            self._transport = Transport(self.settings)
+        except (ValueError, *FAILURES):
+            problem = "`base_url`, `proxy`, `api_key` or `headers` is malformed; check for stray characters"
+            raise self._explain(ModelError(problem)) from None
+        return self._transport
+
+    def _parse(self, body: bytes, shape: type[T]) -> T:
+        try:
+            return msgspec.json.decode(body, type=shape)
+        except (ValueError, msgspec.DecodeError) as error:
+            raise self._explain(ModelError(f"its answer cannot be read; check `base_url`: {error}")) from None
+
+    def _explain(self, error: ModelError) -> ModelError:
+        """The error as the operator gets it: naming the provider, short, and with no key."""
+        message = str(error)
+        for secret in filter(None, (self.settings.api_key, *self.settings.headers.values())):
+            message = message.replace(secret.get_secret_value(), "***")
+        return ModelError(
+            f"providers.{self.name}: {message[:MAX_MESSAGE_CHARS]}", error.kind, window=error.window
+        )
+
+
+def _encode(body: dict[str, Any]) -> bytes:
+    try:
+        return msgspec.json.encode(body)
+    except (TypeError, ValueError) as error:
+        raise ModelError(f"the request is not JSON: {error}") from None
+
+
+async def _accepted(response: "Response") -> "Response":
+    if response.status == 200:
+        return response
+    try:
+        body = await _read(response, MAX_REFUSAL_BYTES, cut=True)
+    finally:
+        await response.close()
+    raise refusal(response.status, body, response.header)
+
+
+async def _read(response: "Response", limit: int, *, cut: bool = False) -> bytes:
+    body = bytearray()
+    async for data in response:
+        body += data
+        if len(body) > limit:
+            if cut:
+                break
+            raise ModelError("the answer is too large")
+    return bytes(body)

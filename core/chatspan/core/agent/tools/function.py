@@ -1,0 +1,123 @@
+"""A tool made from a typed function."""
+
+import asyncio
+import inspect
+from functools import partial
+from typing import Annotated, Any, get_type_hints
+
+import msgspec
+import pydantic
+import pydantic_core
+from pydantic.json_schema import GenerateJsonSchema
+
+from chatspan.sdk import Context, SettingsError, ToolKind, ToolResult, ToolSpec
+from chatspan.sdk._declarations import ToolDeclaration
+
+from .tool import Plan, Tool, ToolError
+
+
+class _Untitled(GenerateJsonSchema):
+    """A title only repeats the name, and costs tokens in every request."""
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+class FunctionTool(Tool):
+    def __init__(
+        self, declaration: ToolDeclaration, plugin_id: str | None, kind: ToolKind = "plugin"
+    ) -> None:
+        self.plugin_id = plugin_id
+        self.owner_only = declaration.owner_only
+        self.roles = declaration.roles
+        self.agents = declaration.agents
+        self.timeout_seconds = declaration.timeout_ms / 1000 if declaration.timeout_ms else None
+        self._function = declaration.function
+        self._context_names: list[str] = []
+        try:
+            self._model = self._parameters_model()
+            schema = self._model.model_json_schema(schema_generator=_Untitled)
+        except (TypeError, NameError, ValueError, pydantic.PydanticUserError) as error:
+            owner = f'plugin "{plugin_id}": ' if plugin_id else ""
+            problem = str(error).splitlines()[0].split(". Set `arbitrary")[0]
+            raise SettingsError(
+                f'{owner}tool "{declaration.name}": {problem}. '
+                "Give it named parameters whose types JSON can carry."
+            ) from None
+        schema.pop("title", None)
+        self.spec = ToolSpec(declaration.name, declaration.description, schema, kind)
+
+    def check(self, params: dict[str, Any]) -> dict[str, Any]:
+        """Known keys of the right types. They are returned as given, so that checking twice changes nothing."""
+        try:
+            checked: dict[str, Any] = msgspec.json.decode(_to_json(params))
+        except (TypeError, ValueError, msgspec.DecodeError, RecursionError) as error:
+            raise ToolError(f"The parameters are not JSON: {error}") from None
+        dumped = self._validate(checked).model_dump(mode="json", by_alias=True, exclude_unset=True)
+        # Hooks must judge the values that run ("5" runs as 5), unless writing them out would change them.
+        try:
+            return dumped if self._validate(dumped) == self._validate(checked) else checked
+        except ToolError:
+            return checked
+
+    async def plan(self, params: dict[str, Any], ctx: Context) -> Plan:
+        values = self._validate(params)
+        arguments = {
+            str(field.alias): getattr(values, key) for key, field in self._model.model_fields.items()
+        }
+        if self._context_names:
+            arguments |= dict.fromkeys(self._context_names, ctx.replace(plugin_id=self.plugin_id))
+        return Plan(partial(self._run, arguments))
+
+    async def _run(self, arguments: dict[str, Any]) -> ToolResult:
+        if inspect.iscoroutinefunction(self._function):
+            return as_result(await self._function(**arguments))
+        value = await asyncio.to_thread(self._function, **arguments)
+        return as_result(await value if inspect.isawaitable(value) else value)
+
+    def _validate(self, params: dict[str, Any]) -> pydantic.BaseModel:
+        try:
+            return self._model.model_validate_json(_to_json(params))
+        except pydantic.ValidationError as error:
+            faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors()[:10])
+            raise ToolError(f"Wrong parameters. {'; '.join(faults)}") from None
+
+    def _parameters_model(self) -> type[pydantic.BaseModel]:
+        function = self._function
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise TypeError("it is a generator, but must return its result")
+        hints = get_type_hints(function, include_extras=True)
+        fields: dict[str, Any] = {}
+        for name, parameter in inspect.signature(function).parameters.items():
+            if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+                raise TypeError(f"`{parameter}` is not a named parameter")
+            hint = hints.get(name, Any)
+            if name == "ctx" or hint in (Context, Context | None):
+                self._context_names.append(name)
+                continue
+            default = ... if parameter.default is parameter.empty else parameter.default
+            # An alias lets a parameter have any name, also one that pydantic keeps for itself.
+            fields[f"p{len(fields)}"] = (Annotated[hint, pydantic.Field(alias=name)], default)
+        config = pydantic.ConfigDict(extra="forbid")
+        return pydantic.create_model("Parameters", __config__=config, **fields)
+
+
+def as_result(value: object) -> ToolResult:
+    """Text stays text; anything else becomes JSON, or failing that its `str`."""
+    if isinstance(value, ToolResult):
+        return value
+    if value is None:
+        return ToolResult("Done.")
+    if isinstance(value, bytes):
+        value = value.decode(errors="replace")
+    if isinstance(value, str):
+        return ToolResult(value.encode(errors="replace").decode())  # a file name may hold lone surrogates
+    return ToolResult(pydantic_core.to_json(value, bytes_mode="base64", fallback=_plain).decode())
+
+
+def _plain(value: object) -> object:
+    return msgspec.structs.asdict(value) if isinstance(value, msgspec.Struct) else str(value)
+
+
+def _to_json(params: dict[str, Any]) -> bytes:
+    return pydantic_core.to_json(params, inf_nan_mode="null")
