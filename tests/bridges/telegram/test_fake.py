@@ -10,9 +10,8 @@ from chatspan.testing.telegram import FakeTelegram
 
 @pytest.fixture
 async def served():
-    async with FakeTelegram(flood_control=True) as tg:
-        async with Bot(tg.token, base_url=f"{tg.url}/bot", base_file_url=f"{tg.url}/file/bot") as bot:
-            yield tg, bot
+    async with FakeTelegram(flood_control=True) as tg, Bot(tg.token, base_url=f"{tg.url}/bot") as bot:
+        yield tg, bot
 
 
 async def test_an_update_is_kept_until_a_later_offset(served):

@@ -38,6 +38,8 @@ class BotApi:
             "getfile": self._get_file,
             "sendmessage": partial(self._send, "text"),
             **{f"send{kind}": partial(self._send, kind) for kind in _MEDIA},
+            "sendmediagroup": self._send_album,
+            "createforumtopic": self._create_topic,
             "sendmessagedraft": self._draft,
             "sendchataction": self._chat_action,
             "editmessagetext": self._edit,
@@ -77,7 +79,33 @@ class BotApi:
             raise bad_request(f"message to {verb} not found")
         return chat, number
 
-    def _send(self, kind: str, params: Json) -> Json:
+    def open_topic(self, chat: ChatState, number: int, name: str) -> Json:
+        topic = {"name": name, "icon_color": 0}
+        chat.wire["is_forum"] = True
+        chat.topics[number] = {"message_id": number, "from": self.user, "chat": chat.wire, "date": 1}
+        chat.topics[number]["forum_topic_created"] = topic
+        return topic | {"message_thread_id": number}
+
+    def _create_topic(self, params: Json) -> Json:
+        chat = self._chat(params)
+        if not chat.topics:
+            raise bad_request("the chat is not a forum")
+        return self.open_topic(chat, max(chat.topics) + 1, params["name"])
+
+    def _send_album(self, params: Json) -> list[Json]:
+        items, types = params["media"], {item["type"] for item in params["media"]}
+        if not 2 <= len(items) <= 10 or not (
+            types <= {"photo", "video"} or types in ({"audio"}, {"document"})
+        ):
+            raise bad_request("these media can't be sent as a group")
+        self._count(self._chat(params))
+        sent = []
+        for item in items:
+            file = params.get(item["media"].removeprefix("attach://"), item["media"])
+            sent.append(self._send(item["type"], params | item | {item["type"]: file}, counted=False))
+        return sent
+
+    def _send(self, kind: str, params: Json, counted: bool = True) -> Json:
         chat, file = self._chat(params), None
         if kind == "text":
             text, entities = params.get("text", ""), params.get("entities", [])
@@ -86,7 +114,9 @@ class BotApi:
         else:
             text, entities = params.get("caption", ""), params.get("caption_entities", [])
             file = params[kind]
-            if not isinstance(file, Upload) or not file.data:
+            if isinstance(file, str) and file.startswith("http"):
+                file = Upload(file, b"")  # a link is never fetched
+            elif not isinstance(file, Upload) or not file.data:
                 raise bad_request("wrong file identifier/HTTP URL specified")
             if len(file.data) > (10 if kind == "photo" else 50) * MEGABYTE:
                 raise bad_request("file is too big")
@@ -100,7 +130,8 @@ class BotApi:
             if not quote.get("allow_sending_without_reply"):
                 raise bad_request("message to be replied not found")
             reply_to = None
-        self._count(chat)
+        if counted:
+            self._count(chat)
         thread = params.get("message_thread_id") or params.get("direct_messages_topic_id")
         wire = self.post(chat, self.user, thread, {"caption" if file else "text": text})
         chat.shown[chat.last_id] = Message(

@@ -74,10 +74,7 @@ class FakeTelegram(FakeServer):
         state = self.chat(chat or sender["id"])
         topic = int(thread or 0)
         if topic and topic not in state.topics:
-            state.wire["is_forum"] = True
-            created = {"name": f"Topic {topic}", "icon_color": 0}
-            state.topics[topic] = {"message_id": topic, "from": self.api.user, "chat": state.wire, "date": 1}
-            state.topics[topic]["forum_topic_created"] = created
+            self.api.open_topic(state, topic, f"Topic {topic}")
         if reply_to or (topic and state.wire["id"] < 0):
             fields["reply_to_message"] = state.history[int(reply_to)] if reply_to else state.topics[topic]
         captioned = not fields.keys().isdisjoint(("photo", "document", "audio", "video", "voice"))
@@ -101,12 +98,8 @@ class FakeTelegram(FakeServer):
 
     async def react(self, chat: Id, message_id: Id, emoji: str, *, user: Id | Json = 42) -> None:
         where = {"chat": self.chat(chat).wire, "message_id": int(message_id), "date": int(time.time())}
-        change = {
-            "user": _user(user),
-            "old_reaction": [],
-            "new_reaction": [{"type": "emoji", "emoji": emoji}],
-        }
-        self.updates.add("message_reaction", where | change)
+        change = {"old_reaction": [], "new_reaction": [{"type": "emoji", "emoji": emoji}]}
+        self.updates.add("message_reaction", where | change | {"user": _user(user)})
 
     async def migrate(self, group: Id, supergroup: Id, *, announce: bool = True) -> None:
         """Upgrade a group. Unless announced, the bot learns of it only when it sends."""

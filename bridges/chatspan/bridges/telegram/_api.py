@@ -1,0 +1,201 @@
+"""python-telegram-bot's `Bot` over aiohttp, with plain dicts in and out and the SDK's errors."""
+
+import json
+import logging
+from collections.abc import Awaitable
+from contextlib import suppress
+from typing import Any
+
+import aiohttp
+import msgspec
+from telegram import Bot, InputFile, error
+from telegram.request import BaseRequest, RequestData
+
+from chatspan.sdk import AttachmentUnavailable, NotSent, Rejected
+
+from ._errors import BadRequest, ChatMoved, PollConflict, TokenRefused
+from ._settings import TelegramSettings
+
+_CONNECTIONS = 512
+_TRANSFER_SECONDS = 110
+_JSON = {"Content-Type": "application/json"}
+
+
+class _NotTaken(error.TelegramError):
+    """The request never left, or was throttled."""
+
+    def __init__(self, reason: str, retry_after: float | None = None) -> None:
+        super().__init__(reason)
+        self.retry_after = retry_after
+
+
+class _Transport(BaseRequest):
+    """The library's own transport scans its whole pool for each request, which is most of a bot's CPU."""
+
+    def __init__(self, settings: TelegramSettings) -> None:
+        self._seconds = settings.timeout_seconds
+        self.never_left: tuple[type[Exception], ...] = (
+            aiohttp.ClientConnectorError,
+            aiohttp.ClientHttpProxyError,
+            aiohttp.ConnectionTimeoutError,
+        )
+        proxy = settings.proxy.get_secret_value() if settings.proxy else None
+        connector: aiohttp.TCPConnector
+        if proxy and proxy.startswith("socks"):
+            import aiohttp_socks as socks
+
+            self.never_left += (socks.ProxyError, socks.ProxyConnectionError, socks.ProxyTimeoutError)
+            url, proxy = proxy.replace("socks5h:", "socks5:", 1), None
+            connector = socks.ProxyConnector.from_url(url, rdns=True, limit=_CONNECTIONS)
+        else:
+            connector = aiohttp.TCPConnector(limit=_CONNECTIONS)
+        self.session = aiohttp.ClientSession(
+            connector=connector,
+            proxy=proxy,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=self.deadline(self._seconds),
+        )
+
+    @property
+    def read_timeout(self) -> float:
+        return self._seconds
+
+    def deadline(self, seconds: float) -> aiohttp.ClientTimeout:
+        # Connecting gives up first, since only then is it certain that nothing was sent.
+        return aiohttp.ClientTimeout(total=seconds, connect=seconds / 2)
+
+    async def initialize(self) -> None:
+        """The session is made with the transport."""
+
+    async def shutdown(self) -> None:
+        await self.session.close()
+
+    async def do_request(
+        self,
+        url: str,
+        method: str,
+        request_data: RequestData | None = None,
+        read_timeout: Any = None,
+        write_timeout: Any = None,
+        connect_timeout: Any = None,
+        pool_timeout: Any = None,
+    ) -> tuple[int, bytes]:
+        assert request_data is not None
+        if request_data.contains_files:
+            form = aiohttp.FormData(request_data.json_parameters, quote_fields=False)
+            for field, (filename, content, mime_type) in request_data.multipart_data.items():
+                form.add_field(field, content, filename=filename, content_type=mime_type)
+            options: dict[str, Any] = {"data": form, "timeout": self.deadline(_TRANSFER_SECONDS)}
+        else:
+            options = {"data": msgspec.json.encode(request_data.parameters), "headers": _JSON}
+            if read_timeout:
+                options["timeout"] = self.deadline(read_timeout)
+        try:
+            async with self.session.post(url, allow_redirects=False, **options) as response:
+                status, body = response.status, await response.read()
+        except self.never_left as cause:
+            # An error for a proxy's refusal spells out the proxy's URL, with its password.
+            why = (
+                f"the proxy answered {cause.status}"
+                if isinstance(cause, aiohttp.ClientResponseError)
+                else cause
+            )
+            raise _NotTaken(f"cannot connect to Telegram: {why}") from None
+        except TimeoutError:
+            raise error.TimedOut("no answer in time") from None
+        except (aiohttp.ClientError, OSError) as cause:
+            raise error.NetworkError(f"the connection failed ({type(cause).__name__})") from None
+        if status == 429:
+            wait = None
+            with suppress(ValueError, KeyError, TypeError):
+                wait = json.loads(body)["parameters"]["retry_after"]
+            raise _NotTaken("rate limited by Telegram", wait)
+        if status == 413:
+            raise error.BadRequest("the request is too large")
+        return status, body
+
+    @staticmethod
+    def parse_json_payload(payload: bytes) -> Any:
+        try:
+            return json.loads(payload.decode(errors="replace"))
+        except ValueError:  # the library would log the page, and a proxy's page may repeat the URL
+            raise error.TelegramError("the answer is not JSON") from None
+
+
+class _Bot(Bot):
+    __slots__ = ()
+    # The library's debug lines hold the token and every message, a stranger's too.
+    _LOGGER = logging.Logger("telegram.Bot", logging.INFO)
+
+    def raw(self, method: str, params: dict[str, Any], seconds: float | None) -> Awaitable[Any]:
+        """Like `do_api_request`, which warns about each method it knows and hides a refused token."""
+        return self._do_post(method, params, read_timeout=seconds)
+
+
+class Api:
+    """Makes each call once. No error that leaves here holds the token."""
+
+    upload = InputFile
+
+    def __init__(self, settings: TelegramSettings, where: str) -> None:
+        self._token = settings.token.get_secret_value()
+        self._where = where
+        self._files_url = f"{settings.api_url}/file/bot{self._token}"
+        self._transport = transport = _Transport(settings)
+        self._bot = _Bot(
+            self._token, f"{settings.api_url}/bot", request=transport, get_updates_request=transport
+        )
+
+    async def close(self) -> None:
+        await self._transport.shutdown()
+
+    async def call(
+        self, method: str, params: dict[str, Any] | None = None, seconds: float | None = None
+    ) -> Any:
+        try:
+            return await self._bot.raw(method, params or {}, seconds)
+        except error.TelegramError as cause:
+            failure = self._translate(cause)
+        raise failure  # outside the handler, so that it carries no trace of the URL
+
+    async def download(self, file_id: str, max_bytes: int) -> bytes:
+        too_large = AttachmentUnavailable(f"it is larger than the limit of {max_bytes / 1e6:.3g} MB")
+        failures: tuple[type[Exception], ...] = (NotSent, Rejected, OSError, aiohttp.ClientError)
+        failures += self._transport.never_left
+        try:
+            found = await self.call("getFile", {"file_id": file_id})
+            if found.get("file_size", 0) > max_bytes:
+                raise too_large
+            url, content = f"{self._files_url}/{found.get('file_path')}", bytearray()
+            deadline = self._transport.deadline(_TRANSFER_SECONDS)
+            async with self._transport.session.get(url, timeout=deadline, raise_for_status=True) as response:
+                async for chunk in response.content.iter_any():
+                    content += chunk
+                    if len(content) > max_bytes:
+                        raise too_large
+            return bytes(content)
+        except BadRequest as refusal:
+            reason = "Telegram gives bots no file over 20 MB" if refusal.says("too big") else "it is gone"
+        except failures:
+            reason = "Telegram did not deliver it"
+        raise AttachmentUnavailable(reason)
+
+    def _translate(self, cause: error.TelegramError) -> Exception:
+        said = cause.message.partition(". Parsing the server")[0].replace(self._token, "<token>")
+        match cause:
+            case _NotTaken():
+                return NotSent(said, retry_after=cause.retry_after)
+            case error.ChatMigrated():
+                return ChatMoved(cause.new_chat_id)
+            case error.InvalidToken():
+                return TokenRefused(
+                    f"Telegram refused {self._where}.token ({said}). Copy it again from @BotFather, "
+                    f"and check {self._where}.api_url if that is set."
+                )
+            case error.Conflict():
+                return PollConflict(said)
+            case error.BadRequest():
+                return BadRequest(f"Telegram refused the request: {said}")
+            case error.Forbidden():
+                return Rejected(f"Telegram refused the request: {said}")
+        return ConnectionError(f"Telegram: {said}")

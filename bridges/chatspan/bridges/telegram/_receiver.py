@@ -1,0 +1,190 @@
+"""Takes updates by polling or by webhook, and acknowledges each only once the inbox has it."""
+
+import asyncio
+import hashlib
+import hmac
+import json
+import time
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+from chatspan.sdk import ChannelFatal, HttpRequest, HttpResponse, InboundEvent, Inbox, InvalidEvent, NotSent
+
+from ._content import Json
+from ._errors import BadRequest, PollConflict, TokenRefused
+from ._inbound import UPDATE_KINDS, Ignored, read_update
+from ._settings import TelegramSettings
+
+if TYPE_CHECKING:
+    from ._api import Api
+
+_FIRST_WAIT, _LONGEST_WAIT = 0.25, 30.0
+_RIVAL_SECONDS = 90
+_WEBHOOK_CHECK_SECONDS = 60
+
+
+def leftover_webhook(where: str) -> tuple[str, str]:
+    """The problem and its fix."""
+    return (
+        "Another program set a webhook for this bot, so Telegram refuses to be polled.",
+        f"If that program is no longer in use, set {where}.delete_webhook = true.",
+    )
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(f"chatspan webhook {text}".encode()).hexdigest()
+
+
+class Receiver:
+    def __init__(self, api: "Api", inbox: Inbox, settings: TelegramSettings, me: Json, where: str) -> None:
+        self._api, self._inbox, self._settings, self._me, self._where = api, inbox, settings, me, where
+
+    async def poll(self) -> None:
+        # No offset is stored: update ids may start again lower, and the inbox drops what comes twice.
+        params: Json = {"timeout": 0, "allowed_updates": UPDATE_KINDS}
+        deadline = self._settings.poll_seconds + self._settings.timeout_seconds
+        wait, rival_until = _FIRST_WAIT, 0.0
+        while True:
+            try:
+                updates = await self._api.call("getUpdates", params, deadline)
+            except TokenRefused:
+                raise
+            except (NotSent, ConnectionError) as error:
+                problem = f"Polling failed. {error}"
+                if isinstance(error, PollConflict) and "webhook" in str(error).lower():
+                    if await self._remove_webhook():
+                        continue
+                    problem = " ".join(leftover_webhook(self._where))
+                elif isinstance(error, PollConflict):
+                    problem = "Another program polls with this bot's token, and takes some messages. Stop it."
+                    # Two pollers take turns, so the next good poll does not show that the other has gone.
+                    rival_until = time.monotonic() + _RIVAL_SECONDS
+                self._inbox.trouble(problem)
+                await asyncio.sleep(getattr(error, "retry_after", None) or wait)
+                wait = min(wait * 2, _LONGEST_WAIT)
+                continue
+            if time.monotonic() > rival_until:
+                wait = _FIRST_WAIT
+                self._alive(deadline)
+            params = {"timeout": self._settings.poll_seconds, "allowed_updates": UPDATE_KINDS}
+            if updates:
+                await self._take(updates)
+                params["offset"] = updates[-1]["update_id"] + 1
+
+    async def listen(self, url: str) -> None:
+        given, token = self._settings.webhook_secret, self._settings.token.get_secret_value()
+        secret = given.get_secret_value() if given else digest(token)
+
+        async def handle(request: HttpRequest) -> HttpResponse:
+            offered = request.headers.get("x-telegram-bot-api-secret-token", "")
+            if not (offered.isascii() and hmac.compare_digest(offered, secret)):
+                return HttpResponse(403, "The secret token is missing or wrong.")
+            try:
+                update = json.loads(request.body)
+            except (ValueError, RecursionError):
+                return HttpResponse(400, "The body is not JSON.")
+            await self._take([update])
+            return HttpResponse()
+
+        async with self._inbox.route(urlsplit(url).path or "/", handle):
+            await self._inbox.remember("webhook", digest(url))
+            try:
+                await self._api.call(
+                    "setWebhook", {"url": url, "secret_token": secret, "allowed_updates": UPDATE_KINDS}
+                )
+            except BadRequest as error:
+                if error.says("resolve"):  # a name that is not in the DNS yet may be there soon
+                    raise
+                raise ChannelFatal(
+                    f"{self._where}.webhook_url must be HTTPS, on port 443, 80, 88 or 8443. {error}"
+                ) from None
+            while True:
+                await self._watch_webhook(url)
+                await asyncio.sleep(_WEBHOOK_CHECK_SECONDS)
+
+    async def _watch_webhook(self, url: str) -> None:
+        try:
+            info = await self._api.call("getWebhookInfo")
+        except TokenRefused:
+            raise
+        except (NotSent, ConnectionError) as error:  # updates may still be arriving, so the route stays
+            self._inbox.trouble(f"The webhook could not be checked. {error}")
+            return
+        if info["url"] != url:
+            self._inbox.trouble("Another program changed this bot's webhook. Stop it, and restart this one.")
+        elif info["pending_update_count"] and info.get("last_error_date", 0) > time.time() - 180:
+            self._inbox.trouble(f"Telegram cannot reach the webhook: {info.get('last_error_message')}")
+        else:
+            self._alive(_WEBHOOK_CHECK_SECONDS + self._settings.timeout_seconds)
+
+    async def _remove_webhook(self) -> bool:
+        """Remove a webhook that this account set, or that the operator has given up."""
+        url = (await self._api.call("getWebhookInfo"))["url"]
+        ours = (await self._inbox.recall()).get("webhook") == digest(url)
+        removable = bool(url) and (ours or self._settings.delete_webhook)
+        if removable:
+            await self._api.call("deleteWebhook")
+        return removable
+
+    def _alive(self, within: float) -> None:
+        self._inbox.alive(
+            bot_id=str(self._me["id"]), link=f"https://t.me/{self._me['username']}", within=within
+        )
+
+    async def _take(self, updates: list[Json]) -> None:
+        events: list[InboundEvent] = []
+        presses: list[str] = []
+        for update in updates:
+            body: Any = None
+            move = None
+            try:
+                kind = next(key for key in update if key != "update_id")
+                body = update[kind]
+                if kind == "callback_query":
+                    presses.append(body["id"])
+                if "migrate_to_chat_id" in body or "migrate_from_chat_id" in body:
+                    here = body["chat"]["id"]
+                    move = (
+                        str(body.get("migrate_from_chat_id", here)),
+                        str(body.get("migrate_to_chat_id", here)),
+                    )
+                else:
+                    events += read_update(kind, body, update["update_id"], self._me)
+            except Ignored as reason:
+                self._set_aside(str(reason), body)
+            except (
+                LookupError,
+                TypeError,
+                AttributeError,
+                ValueError,
+                StopIteration,
+                RecursionError,
+            ) as error:
+                self._set_aside(f"the update could not be read ({type(error).__name__})", body)
+            if move:
+                await self._put(events)
+                events = []
+                await self._inbox.chat_moved(*move)
+        await self._put(events)
+        if presses:  # this only stops the button's spinner, so it is not worth a long wait or a retry
+            answers = (self._api.call("answerCallbackQuery", {"callback_query_id": id}, 2) for id in presses)
+            await asyncio.gather(*answers, return_exceptions=True)
+
+    async def _put(self, events: list[InboundEvent]) -> None:
+        try:
+            if events:
+                await self._inbox.put(*events)
+        except InvalidEvent as error:
+            if len(events) == 1:
+                reason = f"the update could not be read: {error}"
+                self._inbox.set_aside(reason, chat_id=events[0].chat.id, message_id=events[0].message_id)
+            else:
+                for event in events:
+                    await self._put([event])
+
+    def _set_aside(self, reason: str, body: Any) -> None:
+        match body:
+            case {"chat": {"id": int(chat_id)}, "message_id": int(message_id)}:
+                self._inbox.set_aside(reason, chat_id=str(chat_id), message_id=str(message_id))
+            case _:
+                self._inbox.set_aside(reason)
