@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections.abc import Awaitable
 from contextlib import suppress
 from typing import Any
@@ -84,7 +85,8 @@ class _Transport(BaseRequest):
         if request_data.contains_files:
             form = aiohttp.FormData(request_data.json_parameters, quote_fields=False)
             for field, (filename, content, mime_type) in request_data.multipart_data.items():
-                form.add_field(field, content, filename=filename, content_type=mime_type)
+                name = re.sub(r"[\x00-\x1f\x7f]", " ", filename)  # it goes into a header
+                form.add_field(field, content, filename=name, content_type=mime_type)
             options: dict[str, Any] = {"data": form, "timeout": self.deadline(_TRANSFER_SECONDS)}
         else:
             options = {"data": msgspec.json.encode(request_data.parameters), "headers": _JSON}

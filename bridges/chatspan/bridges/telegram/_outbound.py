@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from chatspan.sdk import Address, File, Key, Part, Rejected
+from chatspan.sdk import Address, File, Key, MarkupRejected, Part, Rejected
 from chatspan.sdk.markdown import Span, to_spans
 
 from ._content import Json
@@ -48,7 +48,7 @@ def words_of(part: Part, text_key: str = "text", entities_key: str = "entities")
     text, spans = to_spans(part.tree)
     params: Json = {text_key: text}
     if spans:
-        params[entities_key] = [_entity(span) for span in spans]
+        params[entities_key] = [_entity(span) for span in spans if not _is_email(span, text)]
     return params
 
 
@@ -93,6 +93,15 @@ def _media_type(file: File, *, alone: bool, captioned: bool) -> str:
             else "document"
         )
     return "audio" if file.kind == "voice" and not alone else file.kind
+
+
+def _is_email(span: Span, text: str) -> bool:
+    """Telegram has no mailto links, but itself links an address that is written out."""
+    if not (span.url and span.url.lower().startswith("mailto:")):
+        return False
+    if span.url.partition(":")[2] not in text:
+        raise MarkupRejected("Telegram cannot put an email address behind a label")
+    return True
 
 
 def _entity(span: Span) -> Json:
