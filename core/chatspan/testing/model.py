@@ -231,7 +231,7 @@ class FakeModel(FakeServer):
                 case Failure() if not (streamed and (out or response.prepared)):
                     return _refuse(piece)
                 case Failure() | Cut():
-                    out.append(b"data: %b\n\n" % _error(piece) if isinstance(piece, Failure) else b":\n\n")
+                    out.append(b"data: %b\n\n" % _error(piece) if isinstance(piece, Failure) else b"")
                     await flush()
                     if isinstance(piece, Cut) and not piece.cleanly and http.transport:
                         http.transport.close()
