@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+from collections.abc import Callable
 from functools import partial
 from typing import Annotated, Any, get_type_hints
 
@@ -61,13 +62,13 @@ class FunctionTool(Tool):
             return checked
 
     async def plan(self, params: dict[str, Any], ctx: Context) -> Plan:
+        return Plan(partial(self._run, self.arguments(params, ctx)))
+
+    def arguments(self, params: dict[str, Any], ctx: Context) -> dict[str, Any]:
+        """The keyword arguments that the function is called with."""
         values = self._validate(params)
-        arguments = {
-            str(field.alias): getattr(values, key) for key, field in self._model.model_fields.items()
-        }
-        if self._context_names:
-            arguments |= dict.fromkeys(self._context_names, ctx.replace(plugin_id=self.plugin_id))
-        return Plan(partial(self._run, arguments))
+        named = {str(field.alias): getattr(values, key) for key, field in self._model.model_fields.items()}
+        return named | dict.fromkeys(self._context_names, ctx.replace(plugin_id=self.plugin_id))
 
     async def _run(self, arguments: dict[str, Any]) -> ToolResult:
         if inspect.iscoroutinefunction(self._function):
@@ -100,6 +101,11 @@ class FunctionTool(Tool):
             fields[f"p{len(fields)}"] = (Annotated[hint, pydantic.Field(alias=name)], default)
         config = pydantic.ConfigDict(extra="forbid")
         return pydantic.create_model("Parameters", __config__=config, **fields)
+
+
+def declare(function: Callable[..., Any], **limits: Any) -> ToolDeclaration:
+    """A built-in tool, named and described by its function."""
+    return ToolDeclaration(function, function.__name__, inspect.getdoc(function) or "", **limits)
 
 
 def as_result(value: object) -> ToolResult:

@@ -1,0 +1,173 @@
+"""One MCP server's connection, kept up for as long as the gateway runs."""
+
+import asyncio
+import logging
+import sys
+import time
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import anyio
+import httpx2
+from mcp import Client, MCPError, StdioServerParameters, stdio_client, types
+from mcp.client.streamable_http import streamable_http_client
+
+from chatspan.core.config import McpSettings
+
+from .mcp_tool import McpTool, offer
+from .tool import ToolError
+
+log = logging.getLogger(__name__)
+
+CONNECT_SECONDS = 120  # a launcher may first download the server
+LIST_SECONDS = 30
+REFRESH_SECONDS = 30
+FIRST_WAIT_SECONDS = 0.5
+LONGEST_WAIT_SECONDS = 60
+MAX_PAGES = 100
+
+
+class McpServer:
+    def __init__(self, name: str, settings: McpSettings, base_dir: Path) -> None:
+        self.name = name
+        self.settings = settings
+        self.tools: list[McpTool] = []
+        self.problem: str | None = "not connected yet"
+        self.tried = asyncio.Event()
+        self._base_dir = base_dir
+        self._client: Client | None = None
+        self._calls = 0
+        self._look_again = asyncio.Event()
+        self._stopping = self._leaving = False
+
+    async def keep_connected(self) -> None:
+        wait = FIRST_WAIT_SECONDS
+        while not self._stopping:
+            began = time.monotonic()
+            try:
+                await self._serve()
+            except Exception as error:
+                self._report(error)
+            self._leaving = False
+            self.tried.set()
+            if time.monotonic() - began > LONGEST_WAIT_SECONDS:
+                wait = FIRST_WAIT_SECONDS
+            if not self._stopping:
+                await asyncio.sleep(wait)
+            wait = min(wait * 2, LONGEST_WAIT_SECONDS)
+
+    def stop(self, task: asyncio.Task[None]) -> None:
+        """End the task that runs `keep_connected`."""
+        self._stopping = True
+        if not self._leaving:  # cancelling the client's own shutdown would leave the server running
+            task.cancel()
+
+    async def call(self, name: str, params: dict[str, Any]) -> types.CallToolResult:
+        """A call is never repeated: it may have had its effect."""
+        if self._client is None:
+            raise ToolError(f'The MCP server "{self.name}" is not connected.')
+        self._calls += 1
+        try:
+            return await self._client.call_tool(name, params)
+        except MCPError as error:
+            self._look_again.set()
+            raise ToolError(f'The MCP server "{self.name}" failed: {self._describe(error)}') from None
+        finally:
+            self._calls -= 1
+
+    async def _serve(self) -> None:
+        async with AsyncExitStack() as stack:
+            try:
+                async with asyncio.timeout(CONNECT_SECONDS):
+                    client = Client(self._transport(), message_handler=self._on_message, cache=None)
+                    self._client = await stack.enter_async_context(client)
+                await self._follow_tools(client)
+            finally:
+                self._leaving = True
+                self._client, self.tools = None, []
+                self.problem = self.problem or "disconnected"
+
+    async def _follow_tools(self, client: Client) -> None:
+        """Listing the tools again is also the check that the server lives."""
+        known = None
+        while True:
+            self._look_again.clear()
+            try:
+                async with asyncio.timeout(LIST_SECONDS):
+                    listed = await _list_tools(client)
+            except TimeoutError:
+                if not self._calls:  # else it may only be busy
+                    raise
+                continue
+            if listed != known:
+                known, self.tools = listed, offer(self, listed)
+                log.info("MCP server %s offers %d tools", self.name, len(self.tools))
+            self.problem = None
+            self.tried.set()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(REFRESH_SECONDS):
+                    await self._look_again.wait()
+
+    async def _on_message(self, message: object) -> None:
+        if isinstance(message, types.ToolListChangedNotification):
+            self._look_again.set()
+
+    @asynccontextmanager
+    async def _transport(self) -> AsyncIterator[Any]:
+        settings = self.settings
+        if settings.url:
+            headers = {name: value.get_secret_value() for name, value in settings.headers.items()}
+            timeout = httpx2.Timeout(LIST_SECONDS, read=None)  # each call has its own deadline
+            async with (
+                httpx2.AsyncClient(headers=headers, timeout=timeout, trust_env=False) as http,
+                streamable_http_client(settings.url, http_client=http) as streams,
+            ):
+                yield streams
+            return
+        program, *arguments = settings.command
+        env = {name: value.get_secret_value() for name, value in settings.env.items()}
+        launch = StdioServerParameters(command=program, args=arguments, env=env, cwd=self._base_dir)
+        async with (
+            stdio_client(launch, sys.__stderr__ or sys.stderr) as (incoming, outgoing),
+            anyio.create_task_group() as group,
+        ):
+            sink, relayed = anyio.create_memory_object_stream[Any]()
+            group.start_soon(self._relay, incoming, sink)
+            with relayed:
+                yield relayed, outgoing
+            group.cancel_scope.cancel()
+
+    async def _relay(self, incoming: Any, sink: Any) -> None:
+        """The client does not tell when a server's output ends, so its messages pass through here."""
+        with sink, suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
+            async for message in incoming:
+                await sink.send(message)
+        self._look_again.set()
+
+    def _report(self, error: BaseException) -> None:
+        problem = f"{self._describe(error)}; check its `{'url' if self.settings.url else 'command'}`"
+        if problem != self.problem and not self._stopping:
+            log.warning("mcp.%s: %s. Its tools are away until it connects.", self.name, problem)
+        self.problem = problem
+
+    def _describe(self, error: BaseException) -> str:
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        text = str(error) or type(error).__name__
+        for secret in (*self.settings.env.values(), *self.settings.headers.values()):
+            if len(value := secret.get_secret_value().removeprefix("Bearer ")) >= 6:
+                text = text.replace(value, "***")
+        return text[:500]
+
+
+async def _list_tools(client: Client) -> list[types.Tool]:
+    tools: list[types.Tool] = []
+    cursor = None
+    for _ in range(MAX_PAGES):
+        page = await client.list_tools(cursor=cursor)
+        tools += page.tools
+        if not (cursor := page.next_cursor):
+            return tools
+    raise ValueError(f"its list of tools has more than {MAX_PAGES} pages")

@@ -1,0 +1,112 @@
+import asyncio
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import support
+from chatspan.core.agent.tools import mcp, mcp_server
+from chatspan.core.agent.tools.mcp import McpServers
+from chatspan.core.agent.tools.tool import ToolError
+from chatspan.core.config import McpSettings
+from chatspan.sdk import Context, SettingsError
+
+SERVER = (sys.executable, str(Path(support.__file__).with_name("mcp_server.py")))
+
+
+@pytest.fixture
+async def start(tmp_path, monkeypatch):
+    monkeypatch.setattr(mcp_server, "FIRST_WAIT_SECONDS", 0.05)
+    monkeypatch.setattr(mcp, "START_SECONDS", 60)
+    started = []
+
+    async def start(**settings):
+        started.append(McpServers({name: McpSettings(**keys) for name, keys in settings.items()}, tmp_path))
+        await started[-1].start()
+        return started[-1]
+
+    yield start
+    for servers in started:
+        await servers.close()
+
+
+async def until(condition):
+    async with asyncio.timeout(60):
+        while not condition():
+            await asyncio.sleep(0.005)
+
+
+async def call(servers, pattern, **params):
+    [tool] = [tool for tool in servers.tools() if re.fullmatch(pattern, tool.spec.name)]
+    return await (await tool.plan(tool.check(params), Context())).run()
+
+
+async def test_a_program_serves_tools_and_is_restarted_when_it_dies(start, monkeypatch):
+    monkeypatch.setenv("BOT_TOKEN", "secret")
+    servers = await start(
+        calc={"command": SERVER, "env": {"GIVEN": "yes"}, "owner_only": True},
+        typo={"command": ["./no-such-program"]},
+        quits={"command": ["false"]},
+    )
+    health = servers.health()
+    assert health["calc"] is None and "no-such-program" in health["typo"] and "`command`" in health["quits"]
+    assert len({tool.spec.name for tool in servers.tools()}) == 4
+    for tool in servers.tools():
+        assert re.fullmatch(r"calc__[A-Za-z0-9_-]{1,58}", tool.spec.name)
+        assert tool.spec.kind == "mcp" and tool.owner_only
+
+    result = await call(servers, "calc__add", a=2, b=3)
+    assert (result.content, result.details, result.is_error) == ("5", {"result": 5}, False)
+    assert (await call(servers, "calc__about_me")).is_error
+    with pytest.raises(ToolError, match=r"\$\.b"):
+        await call(servers, "calc__add", a=2, b="x")
+    about = (await call(servers, "calc__about_me_.+")).details
+    assert about["env"]["GIVEN"] == "yes" and "BOT_TOKEN" not in about["env"]
+
+    os.kill(about["pid"], signal.SIGKILL)
+    await until(lambda: not servers.tools())
+    assert servers.health()["calc"]
+    await until(servers.tools)
+    second = (await call(servers, "calc__about_me_.+")).details["pid"]
+    await servers.close()
+    with pytest.raises(ProcessLookupError):
+        os.kill(second, 0)
+
+
+async def test_a_server_over_http_that_dies_in_a_call(start):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/mcp"
+        process = subprocess.Popen([*SERVER, str(listener.fileno())], pass_fds=[listener.fileno()])
+    try:
+        servers = await start(web={"url": url, "headers": {"x-key": "open sesame"}})
+        assert (await call(servers, "web__about_me_.+")).details["key"] == "open sesame"
+        with pytest.raises(ToolError, match="web"):
+            await call(servers, "web__long.+")
+        await until(lambda: "`url`" in (servers.health()["web"] or ""))
+        assert servers.tools() == []
+    finally:
+        process.kill()
+        process.wait()
+
+
+async def test_a_server_that_never_answers_holds_up_neither_start_nor_close(start, monkeypatch, tmp_path):
+    monkeypatch.setattr(mcp, "START_SECONDS", 0.01)
+    servers = await start(mute={"command": ["sh", "-c", "echo $$ >p; mv p pid; exec cat 3>&1 >heard"]})
+    assert servers.health()["mute"]
+    await until((tmp_path / "pid").exists)
+    await servers.close()
+    with pytest.raises(ProcessLookupError):
+        os.kill(int((tmp_path / "pid").read_text()), 0)
+
+
+def test_wrong_settings_name_the_fix(tmp_path, monkeypatch):
+    with pytest.raises(SettingsError, match=r"mcp\.my server"):
+        McpServers({"my server": McpSettings(command=SERVER)}, tmp_path)
+    monkeypatch.setitem(sys.modules, "mcp", None)
+    with pytest.raises(SettingsError, match=r"chatspan\[mcp\]"):
+        McpServers({"calc": McpSettings(command=SERVER)}, tmp_path)
