@@ -149,6 +149,20 @@ async def test_a_send_that_cannot_connect_was_not_sent(connect, closed_port, key
         await bridge.send(TO, part("hi"))
 
 
+async def test_500_chats_are_sent_to_at_once_and_stuck_sends_hold_up_no_poll(tg, inbox, connect):
+    bridge = await connect()
+    chats = [Address("telegram", str(tg.chat(number).wire["id"])) for number in range(1, 501)]
+    await asyncio.gather(*(bridge.send(to, part("hi")) for to in chats))
+    assert tg.api.sent == 500
+    tg.fail("sendMessage", "stall", times=500)
+    stuck = asyncio.gather(*(bridge.send(to, part("hi")) for to in chats), return_exceptions=True)
+    await tg.until(lambda: len(tg.calls("sendMessage")) >= 600)
+    for count in (1, 2):
+        await tg.say("still heard")
+        await inbox.received(count)
+    stuck.cancel()
+
+
 async def test_the_token_is_in_no_log_or_error(tg, connect, caplog):
     caplog.set_level(logging.DEBUG)
     bridge = await connect(receive=False)

@@ -17,7 +17,8 @@ from chatspan.sdk import AttachmentUnavailable, NotSent, Rejected
 from ._errors import BadRequest, ChatMoved, PollConflict, TokenRefused
 from ._settings import TelegramSettings
 
-_CONNECTIONS = 512
+# Far more than Telegram's 30 sends a second can fill. A burst queues, which costs less than connecting.
+_CONNECTIONS = 100
 _TRANSFER_SECONDS = 110
 _JSON = {"Content-Type": "application/json"}
 
@@ -143,13 +144,14 @@ class Api:
         self._token = settings.token.get_secret_value()
         self._where = where
         self._files_url = f"{settings.api_url}/file/bot{self._token}"
-        self._transport = transport = _Transport(settings)
+        self._transport, self._polls = _Transport(settings), _Transport(settings)  # a poll never queues
         self._bot = _Bot(
-            self._token, f"{settings.api_url}/bot", request=transport, get_updates_request=transport
+            self._token, f"{settings.api_url}/bot", request=self._transport, get_updates_request=self._polls
         )
 
     async def close(self) -> None:
         await self._transport.shutdown()
+        await self._polls.shutdown()
 
     async def call(
         self, method: str, params: dict[str, Any] | None = None, seconds: float | None = None
