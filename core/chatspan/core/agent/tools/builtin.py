@@ -14,7 +14,7 @@ FACTORIES = MappingProxyType(
         "write_file": "chatspan.core.agent.tools.files:write_tool",
         "patch_file": "chatspan.core.agent.tools.files:patch_tool",
         "send_message": "chatspan.core.agent.tools.files:send_tool",
-        "exec": "chatspan.core.agent.tools.exec:ExecTool",
+        "exec": "chatspan.core.agent.tools.exec.tool:ExecTool",
     }
 )
 """Each is called with the agent's id and settings, and returns the `Tool`."""

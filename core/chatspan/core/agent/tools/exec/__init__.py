@@ -1,5 +1,1 @@
 """Running shell commands for the agent."""
-
-from .tool import ExecTool
-
-__all__ = ["ExecTool"]
