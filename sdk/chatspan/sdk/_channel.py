@@ -94,16 +94,20 @@ class Channel(ABC):
     limits: Limits = Limits()
     fields: ClassVar[tuple[type[ExtensionFields], ...]] = ()
     """The extension fields that it sets, beyond those defined in its own module."""
-    settings: ChannelSettings
 
     def __init__(self, *, account_id: str | None = None, **settings: Any) -> None:
         self.account_id = account_id or getattr(self, "name", type(self).__name__)
+        # Not annotated on this class, or pyright would refuse the narrower annotation of a subclass.
         self.settings = validate_settings(self.settings_model(), settings, f"channels.{self.account_id}")
 
     @classmethod
     def settings_model(cls) -> type[ChannelSettings]:
         """The class that `settings` is annotated with."""
-        owner = next(base for base in cls.__mro__ if "settings" in getattr(base, "__annotations__", ()))
+        owner = next(
+            (base for base in cls.__mro__ if "settings" in getattr(base, "__annotations__", ())), None
+        )
+        if owner is None:
+            return ChannelSettings
         # Only this one annotation is resolved, since others may name imports made for type checkers.
         alone = type("alone", (), {"__annotations__": {"settings": owner.__annotations__["settings"]}})
         alone.__module__ = owner.__module__
