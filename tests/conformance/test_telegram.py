@@ -43,7 +43,7 @@ class TelegramDriver(Driver):
     async def disconnect(self):
         self.fake.fail("getUpdates", "drop")
         await self.say("this ends the poll that is open")
-        await self.fake.until(lambda: sum(call.status is None for call in self.fake.calls("getUpdates")) > 1)
+        await self.fake.until(lambda: not self.fake.updates.pending)
 
     async def refuse(self, how):
         self.fake.fail("sendMessage", {"busy": 429, "forbidden": 403, "lost": "drop"}[how], retry_after=7)
