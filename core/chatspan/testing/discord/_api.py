@@ -29,6 +29,7 @@ ROUTES = (
     ("delete", "DELETE", _MESSAGE),
     ("thread", "POST", _MESSAGE + "/threads"),
     ("react", "PUT", _MESSAGE + "/reactions/{emoji}/@me"),
+    ("thread", "POST", "/channels/{channel}/threads"),
     ("typing", "POST", "/channels/{channel}/typing"),
     ("channel", "GET", "/channels/{channel}"),
     ("guild", "GET", "/guilds/{guild}"),
@@ -185,7 +186,7 @@ class Api:
         channel = self._open(request, "threads")
         if channel.wire["type"] not in (0, 5):
             raise ApiError(400, 50024, "Cannot execute action on this channel type")
-        start = _find(channel, request.ids["message"])["id"]
+        start = _find(channel, request.ids["message"])["id"] if "message" in request.ids else self.new_id()
         if not 1 <= len(name := request.body["name"]) <= 100:
             raise invalid("name: Must be between 1 and 100 in length.")
         if start in self.channels:

@@ -1,0 +1,73 @@
+"""What the bot's application allows, and what to tell the operator when it is not enough."""
+
+import discord
+
+from chatspan.sdk import Finding, NotSent
+
+from ._rest import BadToken, Json, Refused, Rest
+from ._settings import DiscordSettings
+
+APPLICATION = "/oauth2/applications/@me"
+TOKEN_FIX = "Reset it on the developer portal's Bot page, and set `token` to the new one."
+_INTENT_FIX = "Switch on Message Content Intent on the developer portal's Bot page"
+
+
+async def intents(rest: Rest, settings: DiscordSettings) -> discord.Intents:
+    content = bool(settings.content_needed_by)
+    if not content and settings.content_wanted:
+        content = _content_allowed(await rest.call("GET", APPLICATION))
+    return discord.Intents(guilds=True, messages=True, reactions=True, message_content=content)
+
+
+def explain_close(code: int, settings: DiscordSettings) -> str:
+    if code == 4004:
+        return f"Discord rejected the token. {TOKEN_FIX}"
+    if code == 4014:
+        needing = settings.content_needed_by or "overhear"
+        return (
+            f"Discord refused the Message Content intent, which `{needing}` needs. "
+            f"{_INTENT_FIX}, or set `message_content = false`."
+        )
+    if code in (4010, 4011):
+        return "Discord does not accept this number of `shards`. Remove the setting."
+    return f"Discord closed the connection for good, with code {code}. Check `gateway_url`."
+
+
+async def check(rest: Rest, settings: DiscordSettings) -> list[Finding]:
+    try:
+        me, application = await rest.call("GET", "/users/@me"), await rest.call("GET", APPLICATION)
+    except BadToken:
+        return [Finding("fault", "Discord rejected the token.", TOKEN_FIX)]
+    except (NotSent, Refused, ValueError, *rest.network_errors) as error:
+        return [Finding("fault", f"Discord's API did not answer: {error}", "Check `api_url` and `proxy`.")]
+    link = discord.utils.oauth_url(application["id"], permissions=_permissions(settings))
+    findings = [Finding("ok", f"Logged in as {me['username']}.", link=link)]
+    if not _content_allowed(application):
+        if needing := settings.content_needed_by:
+            findings.append(
+                Finding("fault", f"`{needing}` needs the Message Content intent.", f"{_INTENT_FIX}.")
+            )
+        elif settings.content_wanted:
+            problem = "Without the Message Content intent, the agent overhears nothing in servers."
+            findings.append(Finding("warning", problem, f"{_INTENT_FIX}, or set `overhear = 0`."))
+    if application.get("interactions_endpoint_url"):
+        problem = "Slash commands and button presses go to the application's Interactions Endpoint URL."
+        findings.append(Finding("warning", problem, "Clear it on the portal's General Information page."))
+    return findings
+
+
+def _content_allowed(application: Json) -> bool:
+    return bool(application.get("flags", 0) & (1 << 18 | 1 << 19))  # after a review, or without one
+
+
+def _permissions(settings: DiscordSettings) -> discord.Permissions:
+    return discord.Permissions(
+        view_channel=True,
+        send_messages=True,
+        send_messages_in_threads=True,
+        read_message_history=True,
+        attach_files=True,
+        embed_links=True,
+        add_reactions=True,
+        create_public_threads=settings.auto_thread,
+    )

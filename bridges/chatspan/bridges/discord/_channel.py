@@ -1,0 +1,139 @@
+"""The adapter, with every ability that Discord has."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+from urllib.parse import quote
+
+from chatspan.sdk import Address, Attachment, Channel, Finding, Inbox, Limits, MenuEntry, Part, Rate, Rejected
+
+from . import _account, _outbound
+from ._directory import Directory
+from ._fields import DiscordChat, DiscordSender
+from ._files import Files
+from ._inbound import Reader, snowflake
+from ._receiver import Receiver
+from ._rest import CANNOT_REPLY, REQUESTS_PER_SECOND, UNKNOWN_CHANNEL, UNKNOWN_MESSAGE, Json, Refused, Rest
+from ._settings import DiscordSettings
+
+_NONCE_SECONDS = 60  # Discord promises "a few minutes"
+
+
+class Discord(Channel):
+    """A Discord bot: `Discord(token=..., owners=["80351110224678912"])`."""
+
+    name = "discord"
+    fields = (DiscordSender, DiscordChat)
+    settings: DiscordSettings
+    limits = Limits(
+        text=2000,
+        unit="utf16",
+        markup="markdown",
+        caption=2000,
+        album=10,
+        per_chat=Rate(5, 5),
+        per_account=Rate(REQUESTS_PER_SECOND, 1),
+        preview_seconds=1.25,  # leaves one send in five for the final text
+        paste=1900,
+        idempotent=True,
+    )
+
+    def __init__(self, *, account_id: str | None = None, **settings: Any) -> None:
+        super().__init__(account_id=account_id, **settings)
+        self.limits = self.limits.replace(upload_bytes=int(self.settings.max_upload_mb * (1 << 20)))
+
+    async def open(self) -> None:
+        self._rest = Rest(self.settings)
+        self._directory = Directory(self._rest)
+        self._files = Files(self._rest, self.settings.cdn_url)
+        self._router = _outbound.Router(self._rest, self._directory, self.settings.auto_thread)
+
+    async def close(self) -> None:
+        await self._rest.session.close()
+
+    async def receive(self, inbox: Inbox) -> None:
+        reader = Reader(self.settings, self._directory, self._files)
+        await Receiver(self.settings, self._rest, self._directory, reader).run(inbox)
+
+    async def send(self, to: Address, part: Part) -> str:
+        # The message that a thread starts from is in the parent channel, and shows above it anyway.
+        quote_id = None if part.quote_id == to.thread_id else part.quote_id
+        body, files = _outbound.new_message(part, quote_id, self.settings.link_previews)
+        since = part.maybe_sent_since
+        if (
+            since
+            and time.time() - since > _NONCE_SECONDS
+            and (earlier := await self._look_for(to, body, since))
+        ):
+            return earlier
+        try:
+            return str((await self._router.call(to, "POST", "/messages", body, files))["id"])
+        except Refused as refusal:
+            if refusal.code == UNKNOWN_MESSAGE and part.nonce:
+                return "0"  # an earlier attempt arrived, and someone has deleted it since
+            if part.quote_id and (refusal.code == CANNOT_REPLY or "message_reference" in str(refusal)):
+                return await self.send(to, part.replace(quote_id=None))
+            raise
+
+    send_buttons = send_files = send
+
+    async def edit(self, to: Address, message_id: str, part: Part) -> None:
+        body = {"components": [], **_outbound.content(part, self.settings.link_previews)}
+        await self._router.call(to, "PATCH", f"/messages/{message_id}", body)
+
+    async def delete(self, to: Address, message_id: str) -> None:
+        try:
+            await self._router.call(to, "DELETE", f"/messages/{message_id}")
+        except Refused as refusal:
+            if refusal.code not in (UNKNOWN_MESSAGE, UNKNOWN_CHANNEL):
+                raise
+
+    async def typing(self, to: Address) -> None:
+        if not self._rest.busy:
+            await self._rest.call("POST", f"/channels/{self._router.channel(to)}/typing")
+
+    async def react(self, to: Address, message_id: str, emoji: str) -> None:
+        name = quote(emoji.strip("<>").removeprefix("a:").lstrip(":"), safe="")
+        try:
+            path = f"/messages/{message_id}/reactions/{name}/@me"
+            await self._rest.call("PUT", f"/channels/{self._router.channel(to)}{path}")
+        except Refused:
+            if message_id != to.thread_id:  # a thread's first message is in its parent, except in a forum
+                raise
+            await self._rest.call("PUT", f"/channels/{to.chat_id}{path}")
+
+    async def pin(self, to: Address, message_id: str) -> None:
+        await self._router.call(to, "PUT", f"/messages/pins/{message_id}")
+
+    async def download(self, attachment: Attachment, max_bytes: int) -> bytes:
+        return await self._files.download(attachment.ref, max_bytes)
+
+    async def create_thread(self, to: Address, title: str) -> str:
+        body = {"name": _outbound.thread_name(title), "type": 11}
+        if to.thread_id:  # a thread made from inside a private one must not be open to the whole channel
+            current = await self._rest.call("GET", f"/channels/{self._router.channel(to)}")
+            if current["type"] == 12:
+                raise Rejected("a private thread cannot hold another thread")
+        return str((await self._router.call(to.replace(thread_id=None), "POST", "/threads", body))["id"])
+
+    async def set_commands(self, commands: Sequence[MenuEntry]) -> None:
+        text = {"type": 3, "name": "text", "description": "What follows the command"}
+        menu = [
+            {"name": c.name, "description": c.description, "type": 1, "options": [text]} for c in commands
+        ]
+        application = await self._rest.call("GET", _account.APPLICATION)
+        await self._rest.call("PUT", f"/applications/{application['id']}/commands", menu)
+
+    async def check(self) -> Sequence[Finding]:
+        return await _account.check(self._rest, self.settings)
+
+    async def _look_for(self, to: Address, body: Json, since: float) -> str | None:
+        """Once its nonce has lapsed, an earlier attempt can only be told by what it shows."""
+        bot_id = self._directory.bot_id or (await self._rest.call("GET", "/users/@me"))["id"]
+        page = await self._router.call(to, "GET", f"/messages?limit=100&after={snowflake(since)}")
+        files = len(body.get("attachments", ()))
+        for message in page:  # newest first, and nothing of the bot's can have overtaken this part
+            if message["author"]["id"] == bot_id:
+                same = message["content"] == body["content"].strip() and len(message["attachments"]) == files
+                return str(message["id"]) if same else None
+        return None

@@ -1,0 +1,61 @@
+"""Handles to attachments, and their download."""
+
+from cachetools import LRUCache
+
+from chatspan.sdk import Attachment, AttachmentUnavailable, NotSent
+
+from ._rest import Json, Rest
+
+
+class Files:
+    """A handle holds ids, since an attachment's link is signed and expires."""
+
+    def __init__(self, rest: Rest, cdn_url: str) -> None:
+        self._rest, self._cdn_url = rest, cdn_url
+        self._links: LRUCache[str, str] = LRUCache(1000)
+
+    def ref(self, message: Json, file: Json) -> str:
+        ref = f"{message['channel_id']}/{message['id']}/{file['id']}"
+        self._links[ref] = file["url"]
+        return ref
+
+    def sticker(self, sticker: Json) -> Attachment:
+        if sticker["format_type"] == 3:
+            return Attachment("sticker", filename=sticker["name"], unavailable="it is a vector animation")
+        suffix = "gif" if sticker["format_type"] == 4 else "png"
+        ref = f"stickers/{sticker['id']}.{suffix}"
+        return Attachment("sticker", ref, f"{sticker['name']}.{suffix}", f"image/{suffix}")
+
+    async def download(self, ref: str, max_bytes: int) -> bytes:
+        is_sticker = ref.startswith("stickers/")
+        try:
+            link = f"{self._cdn_url}/{ref}" if is_sticker else self._links.get(ref)
+            data = await self._fetch(link, max_bytes)
+            if data is None and not is_sticker:
+                data = await self._fetch(await self._fresh_link(ref), max_bytes)
+        except (NotSent, *self._rest.network_errors) as error:
+            raise AttachmentUnavailable(f"the download failed ({type(error).__name__})") from None
+        if data is None:
+            raise AttachmentUnavailable("it is no longer on Discord, or the bot may not read the history")
+        return data
+
+    async def _fresh_link(self, ref: str) -> str | None:
+        channel, message_id, file_id = ref.split("/")
+        message = await self._rest.read(f"/channels/{channel}/messages/{message_id}") or {}
+        bodies = (message, *(forward["message"] for forward in message.get("message_snapshots", ())))
+        return next(
+            (f["url"] for body in bodies for f in body.get("attachments", ()) if f["id"] == file_id), None
+        )
+
+    async def _fetch(self, link: str | None, max_bytes: int) -> bytes | None:
+        if link is None:
+            return None
+        async with self._rest.session.get(link) as response:
+            if response.status != 200:
+                return None
+            data = bytearray()
+            async for chunk in response.content.iter_any():
+                data += chunk
+                if max(len(data), response.content_length or 0) > max_bytes:
+                    raise AttachmentUnavailable(f"it is larger than the limit of {max_bytes:,} bytes")
+            return bytes(data)

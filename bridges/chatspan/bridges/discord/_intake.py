@@ -1,0 +1,181 @@
+"""The one way from the sockets to the inbox. A single task walks it, which is what keeps the order."""
+
+import asyncio
+from contextlib import suppress
+
+import msgspec
+
+from chatspan.sdk import InboundEvent, Inbox, InvalidEvent
+
+from ._catch_up import CatchUp, mark
+from ._directory import Directory
+from ._inbound import Reader, Unusable
+from ._rest import Json, Rest
+from ._shard import SILENCE_SECONDS, Frame, Session
+
+_BATCH = 250
+_DISORDER = 5_000 << 22  # as ids: events of different channels can overtake each other by a few seconds
+_EPHEMERAL = 1 << 6
+
+
+class Position(msgspec.Struct, array_like=True):
+    """How far a shard has come: its session, and an id up to which every message has been put."""
+
+    seen: int
+    session: Session | None = None
+
+
+class Cursor(msgspec.Struct):
+    """Its size depends on the shards alone. `login` is what the sessions were opened with."""
+
+    bot_id: str
+    login: str
+    shards: list[Position]
+
+
+class Intake:
+    """The cursor stands still while catching up, so after a crash the same gap is fetched again."""
+
+    def __init__(
+        self,
+        inbox: Inbox,
+        rest: Rest,
+        directory: Directory,
+        reader: Reader,
+        catch_up: CatchUp,
+        cursor: Cursor,
+    ) -> None:
+        self._inbox, self._rest, self._directory, self._reader = inbox, rest, directory, reader
+        self._catch_up, self._cursor = catch_up, cursor
+        self._newest = [0] * len(cursor.shards)
+        self._connected: set[int] = set()
+        self._committed = b""
+        self.frames: asyncio.Queue[Frame] = asyncio.Queue(4 * _BATCH)
+
+    async def run(self, tasks: asyncio.TaskGroup) -> None:
+        while True:
+            frames = [] if self._catch_up.behind else [await self.frames.get()]
+            frames += (self.frames.get_nowait() for _ in range(min(_BATCH, self.frames.qsize())))
+            news: list[Frame] = []
+            for frame in frames:
+                if frame.name in ("READY", "GUILD_DELETE"):
+                    await self._put_live(news, advance=False)  # they came before the gap that begins here
+                    news = []
+                if await self._track(frame):
+                    news.append(frame)
+            # The bot's own messages come back as events, and are not worth a commit.
+            echoes = not (news or self._catch_up.behind) and all("MESSAGE" in f.name for f in frames)
+            await self._put_live(news, advance=not echoes)
+            for frame in frames:
+                if frame.name == "INTERACTION_CREATE":
+                    tasks.create_task(self._acknowledge(frame.data))
+
+    async def _track(self, frame: Frame) -> bool:
+        """Follow the state of the session, and say whether the frame is something that a user did."""
+        shard, name, data, seq = frame
+        position = self._cursor.shards[shard]
+        if position.session and seq:
+            position.session.seq = seq
+        if name.startswith(("MESSAGE", "INTERACTION")):
+            with suppress(KeyError, TypeError, ValueError):  # the reader reports what is malformed
+                if name == "MESSAGE_CREATE":
+                    self._newest[shard] = max(self._newest[shard], int(data["id"]))
+                return bool(data["author"]["id"] != self._directory.bot_id)
+            return True
+        if name in Directory.EVENTS:
+            with suppress(KeyError, msgspec.ValidationError):  # it is fetched if a message needs it
+                self._directory.note(data)
+        if name == "READY":
+            position.session = Session(data["session_id"], data["resume_gateway_url"], seq)
+            await self._catch_up.begin([guild["id"] for guild in data["guilds"]], shard == 0, position.seen)
+        elif name == "GUILD_CREATE":
+            self._catch_up.guild_arrived(data)
+        elif name == "GUILD_DELETE":
+            self._catch_up.guild_left(data, position.seen)
+        elif name == "UNREADABLE":
+            self._inbox.set_aside("Discord sent an event that is not valid JSON")
+        elif name == "DISCONNECTED":
+            self._connected.discard(shard)
+            if data["reason"]:
+                self._inbox.trouble(f"the connection to Discord is down: {data['reason']}")
+        if name in ("READY", "RESUMED"):
+            self._connected.add(shard)
+        if name in ("READY", "RESUMED", "HEARTBEAT") and len(self._connected) == len(self._cursor.shards):
+            bot_id = self._directory.bot_id
+            self._inbox.alive(
+                bot_id=bot_id, link=f"https://discord.com/users/{bot_id}", within=SILENCE_SECONDS
+            )
+        return False
+
+    async def _put_live(self, frames: list[Frame], advance: bool) -> None:
+        """A channel with a live event is fetched first, so that what it missed is put ahead of that event."""
+        if behind := self._catch_up.behind:
+            missed = await self._catch_up.fetch(
+                {f.data.get("channel_id", "") for f in frames} & behind.keys()
+            )
+            await self._put([Frame(0, "MISSED", message, 0) for message in missed], advance=False)
+        await self._put(frames, advance)
+
+    async def _put(self, frames: list[Frame], advance: bool) -> None:
+        located = (
+            frame.data for frame in frames if frame.data.get("guild_id") and "channel_id" in frame.data
+        )
+        await self._directory.learn({(data["guild_id"], data["channel_id"]) for data in located})
+        events, marks = [], {}
+        for frame in frames:
+            if event := self._read(frame):
+                events.append(event)
+                channel, guild_id = frame.data["channel_id"], frame.data.get("guild_id")
+                if frame.name in ("MESSAGE_CREATE", "MISSED"):
+                    marks[channel] = mark(event.message_id, guild_id)
+                elif frame.name == "INTERACTION_CREATE":  # it makes a DM known, but is not in its history
+                    marks.setdefault(channel, mark(self._cursor.shards[frame.shard].seen, guild_id))
+        cursor = self._advance() if advance and self._catch_up.done else None
+        try:
+            if events or cursor:
+                await self._inbox.put(*events, cursor=cursor, marks=marks)
+        except InvalidEvent:
+            for event in events:
+                try:
+                    await self._inbox.put(event)
+                except InvalidEvent as error:
+                    self._inbox.set_aside(f"it could not be read: {error}")
+            await self._inbox.put(cursor=cursor)
+
+    def _read(self, frame: Frame) -> InboundEvent | None:
+        data, reader = frame.data, self._reader
+        try:
+            if frame.name == "MESSAGE_CREATE":
+                repeated = int(data["id"]) <= self._catch_up.fetched.get(data["channel_id"], 0)
+                return None if repeated else reader.message(data)
+            if frame.name == "MISSED":
+                return reader.message(data)
+            if frame.name == "MESSAGE_REACTION_ADD":
+                return reader.reaction(data, frame.seq)
+            return reader.edit(data) if frame.name == "MESSAGE_UPDATE" else reader.interaction(data)
+        except (Unusable, LookupError, TypeError, ValueError, AttributeError) as error:
+            reason = (
+                str(error)
+                if isinstance(error, Unusable)
+                else f"it could not be read ({type(error).__name__})"
+            )
+            self._inbox.set_aside(reason, chat_id=data.get("channel_id"), message_id=data.get("id"))
+            return None
+
+    def _advance(self) -> str | None:
+        for position, newest in zip(self._cursor.shards, self._newest, strict=True):
+            if newest:  # `seen` starts from this machine's clock, which may be ahead of Discord's
+                position.seen = min(newest, max(position.seen, newest - _DISORDER))
+        before, self._committed = self._committed, msgspec.json.encode(self._cursor)
+        return None if self._committed == before else self._committed.decode()
+
+    async def _acknowledge(self, interaction: Json) -> None:
+        """The real answer is an ordinary message: unlike a follow-up it has a nonce, and no deadline."""
+        with suppress(KeyError, *self._rest.network_errors):
+            answer: Json = {"type": 6}
+            if interaction["type"] == 2:
+                answer = {
+                    "type": 4,
+                    "data": {"content": f"/{interaction['data']['name']}", "flags": _EPHEMERAL},
+                }
+            await self._rest.acknowledge(interaction, answer)

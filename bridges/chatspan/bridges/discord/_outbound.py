@@ -1,0 +1,112 @@
+"""A part as Discord's JSON, and the way to the channel that it is for."""
+
+import logging
+import re
+from typing import Any
+
+from cachetools import LRUCache
+
+from chatspan.sdk import Address, File, Key, NotSent, Part, Rejected, markdown
+
+from ._directory import Directory
+from ._rest import THREAD_EXISTS, UNKNOWN_CHANNEL, Json, Refused, Rest
+
+log = logging.getLogger("chatspan.discord")
+
+_NO_EMBEDS, _SILENT = 1 << 2, 1 << 12
+
+
+def content(part: Part, link_previews: bool) -> Json:
+    """What a send and an edit share. Mentions are read afresh on each, so each has to turn them off."""
+    body: Json = {"content": markdown.to_markdown(part.tree), "allowed_mentions": {"parse": []}}
+    if not link_previews and "://" in body["content"]:
+        body["flags"] = _NO_EMBEDS
+    if part.keys:
+        body["components"] = [{"type": 1, "components": [_button(key) for key in row]} for row in part.keys]
+    return body
+
+
+def new_message(part: Part, quote_id: str | None, link_previews: bool) -> tuple[Json, list[File]]:
+    """The body of a send, and the files to upload with it."""
+    body = content(part, link_previews or any(file.data is None for file in part.files))
+    if part.nonce:
+        body |= {"nonce": part.nonce, "enforce_nonce": True}
+    if quote_id:
+        body["message_reference"] = {"message_id": quote_id, "fail_if_not_exists": False}
+    if part.silent:
+        body["flags"] = body.get("flags", 0) | _SILENT
+    if uploads := [file for file in part.files if file.data is not None]:
+        body["attachments"] = [{"id": str(n), "filename": file.filename} for n, file in enumerate(uploads)]
+    if links := [file for file in part.files if file.data is None]:
+        body["embeds"] = [
+            {"image": {"url": file.url}}
+            if file.kind == "image"
+            else {"title": file.filename[:256], "url": file.url}
+            for file in links
+        ]
+    return body, uploads
+
+
+def thread_name(title: str) -> str:
+    return _clip(" ".join(title.split()), 100) or "Conversation"
+
+
+def _button(key: Key) -> Json:
+    does = {"style": 5, "url": key.url} if key.url else {"style": 2, "custom_id": key.token}
+    return {"type": 2, "label": _clip(key.label, 80), **does}
+
+
+def _clip(text: str, units: int) -> str:
+    return text.encode("utf-16-le", "ignore")[: 2 * units].decode("utf-16-le", "ignore")
+
+
+class Router:
+    """An address may name a thread that is yet to be made, or a user in place of the DM with them."""
+
+    def __init__(self, rest: Rest, directory: Directory, auto_thread: bool) -> None:
+        self._rest, self._directory, self._auto_thread = rest, directory, auto_thread
+        self._instead: LRUCache[str, str] = LRUCache(10_000)
+
+    def channel(self, to: Address) -> str:
+        """Where the conversation is at this moment."""
+        key = to.thread_id or to.chat_id
+        if not (key.isdecimal() and to.chat_id.isdecimal()):
+            raise Rejected(f"{key!r} is not a Discord id; those are numbers")
+        return to.chat_id if key in self._directory.unborn else self._instead.get(key, key)
+
+    async def call(self, to: Address, method: str, path: str, *payload: Any) -> Any:
+        """Make a request under the address's channel."""
+        if to.thread_id in self._directory.unborn:
+            await self._find(to)
+        try:
+            return await self._rest.call(method, f"/channels/{self.channel(to)}{path}", *payload)
+        except Refused as refusal:
+            if refusal.code != UNKNOWN_CHANNEL or not await self._find(to):
+                raise
+        return await self._rest.call(method, f"/channels/{self.channel(to)}{path}", *payload)
+
+    async def _find(self, to: Address) -> bool:
+        try:
+            if not to.thread_id:
+                dm = await self._rest.call("POST", "/users/@me/channels", {"recipient_id": to.chat_id})
+                self._instead[to.chat_id] = dm["id"]
+            elif self._auto_thread:
+                await self._start_thread(to.chat_id, to.thread_id)
+        except Refused:
+            return False
+        except self._rest.network_errors as error:
+            raise NotSent(f"the channel could not be opened: {error}") from None
+        return not to.thread_id or self._auto_thread
+
+    async def _start_thread(self, chat_id: str, message_id: str) -> None:
+        path = f"/channels/{chat_id}/messages/{message_id}"
+        title = self._directory.unborn.get(message_id)
+        if title is None:  # this fails for a deleted private thread, whose replies must not go to its parent
+            title = re.sub(r"<@[!&]?\d+>", "", (await self._rest.call("GET", path))["content"])
+        try:
+            await self._rest.call("POST", f"{path}/threads", {"name": thread_name(title)})
+        except Refused as refusal:
+            if refusal.code != THREAD_EXISTS:
+                log.warning("Answering in channel %s, as no thread could be started: %s", chat_id, refusal)
+                self._instead[message_id] = chat_id
+        self._directory.unborn.pop(message_id, None)

@@ -1,0 +1,152 @@
+"""One REST request, and what its failure means.
+
+discord.py's own client would retry and sleep inside a send, beneath the gateway's one retry layer, and it
+holds its address per process. So requests go straight through aiohttp, which it is built on.
+"""
+
+import asyncio
+import json
+import re
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import aiohttp
+import msgspec
+from cachetools import LRUCache
+
+from chatspan.sdk import File, NotSent, Rejected
+
+from ._settings import DiscordSettings
+
+Json = dict[str, Any]
+
+REQUESTS_PER_SECOND = 50
+UNKNOWN_CHANNEL, UNKNOWN_MESSAGE, CANNOT_REPLY, THREAD_EXISTS = 10003, 10008, 160002, 160004
+_ADVICE = {
+    40005: "lower max_upload_mb",
+    50001: "give the bot the View Channel permission there",
+    50007: "the user has blocked the bot, or takes no DMs from it",
+    50013: "give the bot the permission there: Send Messages, Send Messages in Threads, Attach Files, "
+    "Add Reactions, Pin Messages or Create Public Threads",
+    50278: "the user shares no server with the bot",
+}
+
+
+class Refused(Rejected):
+    def __init__(self, status: int, answer: Json) -> None:
+        self.code: int = answer.get("code", 0)
+        detail = _ADVICE.get(self.code) or answer.get("errors")
+        reason = f"Discord refused with {status}, {answer.get('message', 'no reason')} (code {self.code})"
+        super().__init__(f"{reason}: {detail}" if detail else reason)
+
+
+class BadToken(NotSent):
+    """Replies are kept, since they can go out once the token is replaced."""
+
+    def __init__(self) -> None:
+        super().__init__("Discord rejected the token", retry_after=60)
+
+
+class Rest:
+    def __init__(self, settings: DiscordSettings) -> None:
+        self._url = settings.api_url
+        self._headers = {"Authorization": f"Bot {settings.token.get_secret_value()}"}
+        self._json_headers = self._headers | {"Content-Type": "application/json"}
+        self._slots = asyncio.Semaphore(REQUESTS_PER_SECOND) if settings.rate_limit else None
+        self._all_closed_until = 0.0
+        self._closed_until: LRUCache[str, float] = LRUCache(10_000)
+        self._never_left: tuple[type[Exception], ...] = (
+            aiohttp.ClientConnectorError,
+            aiohttp.ConnectionTimeoutError,
+        )
+        if settings.proxy:
+            import aiohttp_socks as socks
+
+            self._never_left += (socks.ProxyError, socks.ProxyConnectionError, socks.ProxyTimeoutError)
+            url = settings.proxy.get_secret_value().replace("socks5h:", "socks5:", 1)
+            connector: aiohttp.TCPConnector = socks.ProxyConnector.from_url(url, rdns=True, limit=0)
+        else:
+            connector = aiohttp.TCPConnector(limit=0 if self._slots else 256)
+        self.network_errors = (aiohttp.ClientError, OSError, *self._never_left)
+        self.session = aiohttp.ClientSession(
+            connector=connector,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            headers={"User-Agent": "DiscordBot (chatspan, 0.1)"},
+            timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=30),
+        )
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._slots and self._slots.locked())
+
+    async def call(self, method: str, path: str, body: object = None, files: Sequence[File] = ()) -> Any:
+        """Ask once. Raises `NotSent` or `Refused`; after anything else the request may have had effect."""
+        # Discord counts by the kind of request within a channel or server, whatever message it is about.
+        steps = path.partition("?")[0].split("/")
+        bucket = " ".join([method, *steps[:4], *steps[5:6]])
+        if not self._slots:
+            return await self._request(method, path, bucket, body, files)
+        # The core paces replies, but catching up and look-ups draw on the same allowance. A slot comes back
+        # a second after the answer, so that no delay on the way can bunch requests past the limit.
+        await self._slots.acquire()
+        try:
+            return await self._request(method, path, bucket, body, files)
+        finally:
+            asyncio.get_running_loop().call_later(1, self._slots.release)
+
+    async def read(self, path: str) -> Any:
+        """A GET for the receiving side, which has no outbox to repeat it. `None` if Discord refuses it."""
+        for attempt in range(8):
+            try:
+                return await self.call("GET", path)
+            except Refused:
+                return None
+            except (NotSent, aiohttp.ClientError, OSError) as error:
+                wait = getattr(error, "retry_after", None) or 0.1 * 2**attempt
+                if attempt == 7 or wait > 30:
+                    raise
+                await asyncio.sleep(wait)
+
+    async def acknowledge(self, interaction: Json, answer: Json) -> None:
+        """This route has its own token, and is outside the rate limits."""
+        url = f"{self._url}/interactions/{interaction['id']}/{interaction['token']}/callback"
+        async with asyncio.timeout(3), self.session.post(url, json=answer):
+            pass
+
+    async def _request(self, method: str, path: str, bucket: str, body: object, files: Sequence[File]) -> Any:
+        closed_until = self._closed_until.get(bucket, 0) if self._closed_until else 0
+        if (wait := max(self._all_closed_until, closed_until) - time.monotonic()) > 0:
+            raise NotSent("Discord's rate limit is used up", retry_after=wait)
+        data = _form(body, files) if files else None if body is None else msgspec.json.encode(body)
+        headers = self._json_headers if isinstance(data, bytes) else self._headers
+        try:
+            async with self.session.request(method, self._url + path, data=data, headers=headers) as response:
+                raw = await response.read()
+        except self._never_left as error:
+            raise NotSent(f"cannot reach Discord: {error}") from None
+        if response.headers.get("X-RateLimit-Remaining") == "0":
+            reset_after = float(response.headers.get("X-RateLimit-Reset-After", 1))
+            self._closed_until[bucket] = time.monotonic() + reset_after
+        if response.status < 300:
+            return json.loads(raw) if raw else None
+        answer = json.loads(raw) if response.content_type == "application/json" else {}
+        if response.status == 429:
+            wait = float(answer.get("retry_after") or response.headers.get("Retry-After", 60))
+            if answer.get("global", not answer):  # with no JSON it is Cloudflare, which bans the address
+                self._all_closed_until = time.monotonic() + wait
+            raise NotSent("Discord's rate limit was hit", retry_after=wait)
+        if response.status == 401:
+            raise BadToken
+        if response.status >= 500 or response.status == 408:
+            raise ConnectionError(f"Discord answered {response.status}")
+        raise Refused(response.status, answer)
+
+
+def _form(body: object, files: Sequence[File]) -> aiohttp.FormData:
+    form = aiohttp.FormData(quote_fields=False)  # Discord does not read escaped brackets
+    form.add_field("payload_json", msgspec.json.encode(body).decode(), content_type="application/json")
+    for number, file in enumerate(files):
+        name = re.sub(r"[^\w. -]", "_", file.filename)  # it goes into a header
+        form.add_field(f"files[{number}]", file.data, filename=name, content_type=file.mime_type)
+    return form
