@@ -20,7 +20,7 @@ class Inbox:
 
     async def put(self, *events, cursor=None, marks=None):
         await asyncio.sleep(0)
-        self.puts += 1
+        self.puts += bool(events)
         if self.puts == self.die_at:
             raise SystemError("killed before the commit")
         if any(event.content == "malformed" for event in events):

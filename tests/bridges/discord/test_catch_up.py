@@ -54,7 +54,7 @@ async def test_a_replay_with_a_hole_is_not_trusted(dc, inbox, receiving):
     assert inbox.texts(dc.dm()) == ["0", "1", "2"]
 
 
-@pytest.mark.parametrize("commits", range(1, 6))
+@pytest.mark.parametrize("commits", range(1, 5))
 async def test_a_crash_at_any_commit_of_a_catch_up_skips_nothing(dc, inbox, receiving, opened, commits):
     users = range(100, 135)
     async with receiving():
@@ -72,6 +72,7 @@ async def test_a_crash_at_any_commit_of_a_catch_up_skips_nothing(dc, inbox, rece
             await dc.say("live", user=user)
         with pytest.raises(SystemError):
             await task
+    inbox.die_at = None
     async with receiving():
         await inbox.got(2 * len(users) + len(users[::5]))
     for user in users:
