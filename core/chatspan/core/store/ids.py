@@ -1,0 +1,31 @@
+"""Row ids that a process makes by itself, so that no write has to be read back."""
+
+import random
+import time
+
+_EPOCH = 1_735_689_600  # 2025-01-01; 51 bits of microseconds last until 2096
+_TAG_BITS = 12
+
+
+class Ids:
+    """Rising ids: the time in microseconds, then a tag that sets this process apart from others."""
+
+    def __init__(self) -> None:
+        self.tag = random.getrandbits(_TAG_BITS)
+        self._tick = 0
+
+    def next(self) -> int:
+        self._tick = max(self._tick + 1, int((time.time() - _EPOCH) * 1e6))
+        return self._tick << _TAG_BITS | self.tag
+
+    def follow(self, seen: int) -> None:
+        """Keep later ids above one made elsewhere, whatever the two clocks say."""
+        self._tick = max(self._tick, seen >> _TAG_BITS)
+
+
+def time_of(id: int) -> float:
+    return (id >> _TAG_BITS) / 1e6 + _EPOCH
+
+
+def first_id_at(moment: float) -> int:
+    return max(0, int((moment - _EPOCH) * 1e6)) << _TAG_BITS
