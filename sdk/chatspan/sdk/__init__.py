@@ -102,6 +102,7 @@ from ._results import (
 )
 from ._settings import BaseUrl, ChannelSettings, Id, Rule, Secret, Settings, nearest, validate_settings
 from ._turn import Agent, Turn
+from .hooks import Hook
 
 __all__ = [
     "MAX_BUDGET_MS",
@@ -152,6 +153,7 @@ __all__ = [
     "ForModel",
     "GatewayEvent",
     "Handled",
+    "Hook",
     "Host",
     "HttpRequest",
     "HttpResponse",

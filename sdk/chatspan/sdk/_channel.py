@@ -93,7 +93,8 @@ class Channel(ABC):
     name: ClassVar[str]
     limits: Limits = Limits()
     fields: ClassVar[tuple[type[ExtensionFields], ...]] = ()
-    """The extension fields that it sets, beyond those defined in its own module."""
+    """The extension fields that it sets, so that no plugin takes their keys. One defined beside the adapter,
+    with its `name` as the key, need not be listed."""
 
     def __init__(self, *, account_id: str | None = None, **settings: Any) -> None:
         self.account_id = account_id or getattr(self, "name", type(self).__name__)

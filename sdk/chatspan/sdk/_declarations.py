@@ -1,6 +1,6 @@
 """What a `Plugin`'s decorators record, for the gateway to load."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from ._context import Context
 from .hooks import Hook
 
-AnyHandler = Callable[[Any, Context], Awaitable[Any]]
+AnyHandler = Callable[[Any, Context], Coroutine[Any, Any, Any]]
 
 
 @dataclass(frozen=True)

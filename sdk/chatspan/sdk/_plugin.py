@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any, Generic, Literal, TypeVar, cast, overload
 
 from pydantic import BaseModel
@@ -30,7 +30,7 @@ MAX_BUDGET_MS = 600_000
 E = TypeVar("E")
 R = TypeVar("R")
 Config = TypeVar("Config", bound=BaseModel)
-Handler = Callable[[E, Context], Awaitable[R | None]]
+Handler = Callable[[E, Context], Coroutine[Any, Any, R | None]]
 Function = TypeVar("Function", bound=Callable[..., Any])
 Enricher = TypeVar("Enricher", bound=Handler[InboundEvent, SenderFields | ChatFields])
 Command = TypeVar("Command", bound=Handler[str, Reply])

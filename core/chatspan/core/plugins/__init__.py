@@ -1,0 +1,1 @@
+"""Loading plugins, and running their handlers."""

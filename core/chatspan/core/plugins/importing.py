@@ -1,0 +1,74 @@
+"""Finding the operator's code: in a file, a module or an installed entry point."""
+
+import importlib
+import sys
+import traceback
+import types
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from chatspan.sdk import SettingsError, nearest
+
+
+@contextmanager
+def _blaming(key: str, source: object) -> Iterator[None]:
+    try:
+        yield
+    except SettingsError as error:
+        raise SettingsError(f"{key}: {error}") from None
+    except (Exception, SystemExit) as error:
+        frames = [
+            frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(source)
+        ]
+        line = f", line {frames[-1].lineno}" if frames else ""
+        raise SettingsError(
+            f"{key}: {source}{line} cannot be loaded: {type(error).__name__}: {error}"
+        ) from None
+
+
+def import_file(path: Path, key: str) -> types.ModuleType:
+    """Run the file afresh, as a module of its own. A folder is a package. `key` is the setting that names it."""
+    file = path / "__init__.py" if path.is_dir() else path
+    if not file.is_file():
+        raise SettingsError(f"{key}: there is no file {file}. A path is relative to the settings file.")
+    module = types.ModuleType(f"chatspan_{path.stem}_{uuid.uuid4().hex[:8]}")
+    module.__file__ = str(file)
+    module.__path__ = [str(file.parent)]  # so that `from . import neighbour` works
+    module.__package__ = module.__name__
+    sys.modules[module.__name__] = module  # annotations are resolved through it
+    with _blaming(key, file):
+        # Compiled here, since cached bytecode can miss an edit made within the same second.
+        exec(compile(file.read_bytes(), file, "exec"), vars(module))
+    return module
+
+
+def import_object(reference: str, base_dir: Path, key: str) -> Any:
+    """What "file.py:name" or "module:name" refers to."""
+    source, _, name = reference.rpartition(":")
+    if not source or not name.isidentifier():
+        raise SettingsError(f'{key}: write it as "file.py:name" or "module:name".')
+    if source.endswith(".py"):
+        module = import_file(base_dir / source, key)
+    else:
+        with _blaming(key, source):
+            module = importlib.import_module(source)
+    if not hasattr(module, name):
+        public = [known for known in vars(module) if not known.startswith("_")]
+        raise SettingsError(f'{key}: {source} has no "{name}". {nearest(name, public)}')
+    return getattr(module, name)
+
+
+def import_entry_point(group: str, name: str, key: str) -> Any:
+    from importlib.metadata import entry_points
+
+    installed = entry_points(group=group)
+    if name not in installed.names:
+        raise SettingsError(
+            f'{key}: no installed package has a {group} entry point "{name}". {nearest(name, installed.names)} '
+            "Install its package, or give its file as `path`."
+        )
+    with _blaming(key, installed[name].value):
+        return installed[name].load()

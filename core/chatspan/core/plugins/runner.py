@@ -1,0 +1,167 @@
+"""The hook runner: the four kinds of chain, over one way of calling a plugin's function."""
+
+import logging
+from collections.abc import Callable
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import msgspec
+
+from chatspan.sdk import Block, Cancel, Context, Handled, Hook, RequireApproval
+
+from ..checks import as_payload, checked
+from ..deadline import FAILURES, Overdue, raise_if_cancelled, within
+from ..trace import Trace
+from .registry import Handler
+
+if TYPE_CHECKING:
+    from ..runtime import Runtime
+    from ..setup import Setup
+
+log = logging.getLogger("chatspan")
+
+E = TypeVar("E")
+R = TypeVar("R")
+
+MAX_METADATA_BYTES = 8 * 1024
+
+
+class Failure(NamedTuple):
+    """A function raised, ran out of time, or returned what is not taken."""
+
+    reason: str
+
+
+class Verdict(NamedTuple):
+    """What ended a chain, and whose it was."""
+
+    plugin_id: str
+    result: Block | Cancel | Handled | Failure
+
+
+class HookRunner:
+    """Runs hooks for one event, on the plugins that were loaded when its handling began."""
+
+    __slots__ = ("handlers", "runtime", "setup", "trace")
+
+    def __init__(self, runtime: "Runtime", trace: Trace, setup: "Setup | None" = None) -> None:
+        self.runtime = runtime
+        self.trace = trace
+        self.use(setup or runtime.setup)
+
+    def use(self, setup: "Setup") -> None:
+        self.setup = setup
+        self.handlers = setup.registry.handlers
+        """On a busy path, ask `hook in handlers` before building the event."""
+
+    async def observe(self, hook: Hook[E, None], event: E, ctx: Context) -> None:
+        for handler in self.handlers.get(hook, ()):
+            if handler.background:
+                self.runtime.in_background(self.call(handler, event, ctx, hook))
+            else:
+                await self.call(handler, event, ctx, hook)
+
+    async def claim(self, hook: Hook[E, Handled], event: E, ctx: Context) -> Verdict | None:
+        """The first `Handled`, or the `Failure` of a handler marked `on_error="block"`."""
+        for handler in self.handlers.get(hook, ()):
+            result = await self.call(handler, event, ctx, hook)
+            if result is not None:
+                return Verdict(handler.plugin_id, result)
+        return None
+
+    async def rewrite(self, hook: Hook[E, Any], event: E, ctx: Context) -> tuple[E, Verdict | None]:
+        """The event as the handlers left it, and what ended the chain early."""
+        for handler in self.handlers.get(hook, ()):
+            result = await self.call(handler, event, ctx, hook)
+            if isinstance(result, hook.event):
+                event = result
+            elif result is not None:
+                return event, Verdict(handler.plugin_id, result)
+        return event, None
+
+    async def collect(self, hook: Hook[E, R], event: E, ctx: Context) -> list[R]:
+        """Every contribution in order. A `Block` ends the list; a refusing failure raises `Refused`."""
+        contributions = []
+        for handler in self.handlers.get(hook, ()):
+            result = await self.call(handler, event, ctx, hook)
+            if isinstance(result, Failure):
+                raise Refused(
+                    f'the {hook.name} handler of plugin "{handler.plugin_id}" failed: {result.reason}'
+                )
+            if result is not None:
+                contributions.append(result)
+            if isinstance(result, Block):
+                break
+        return contributions
+
+    async def call(
+        self, handler: Handler, event: Any, ctx: Context, takes: Hook[Any, Any] | Callable[[Any], Any]
+    ) -> Any:
+        """Run one function under its budget. `takes` is the hook, or a check that returns what it accepts.
+
+        A failure gives `None`, or a `Failure` if the handler refuses on failure.
+        """
+        span_id = self.trace.new_span_id()
+        ctx = msgspec.structs.replace(
+            ctx, plugin_id=handler.plugin_id, span_id=span_id, parent_span_id=ctx.span_id
+        )
+        handler.calls += 1
+        verdict = ""
+        began = perf_counter()
+        try:
+            result = await within(handler.seconds, handler.function(event, ctx))
+            if perf_counter() - began > handler.seconds:
+                raise Overdue(f"not finished within {handler.seconds:g} s")
+            if result is not None:
+                result = _taken(takes, event, result) if isinstance(takes, Hook) else takes(result)
+                verdict = self._describe(handler, event, result)
+        except FAILURES as error:
+            raise_if_cancelled(error)
+            handler.failures += 1
+            reason = self.runtime.secrets.describe(error)
+            traceback = not isinstance(error, Overdue | _NotTaken)
+            log.error(
+                'Plugin "%s" failed in %s: %s', handler.plugin_id, handler.name, reason, exc_info=traceback
+            )
+            verdict = "timed out" if isinstance(error, Overdue) else f"failed: {type(error).__name__}"
+            result = Failure(reason) if handler.refuses_on_failure else None
+        if not getattr(event, "partial", False):
+            self.trace.add(handler.name, handler.plugin_id, verdict, began, span_id)
+        return result
+
+    def _describe(self, handler: Handler, event: object, result: object) -> str:
+        if type(result) is type(event):
+            return "changed"
+        verdict = type(result).__name__
+        # Why a run was blocked is a secret: it may quote the blocked text.
+        if isinstance(result, Block | Cancel) and handler.name != "before_agent_run":
+            verdict += f": {self.runtime.secrets.scrub(result.reason)}"
+        return verdict
+
+
+class Refused(Exception):
+    """A handler that must not be skipped has failed in a collecting chain."""
+
+
+class _NotTaken(TypeError):
+    """A result that the hook does not take."""
+
+
+def _taken(hook: Hook[Any, Any], event: Any, result: Any) -> Any:
+    if hook.changeable and type(result) is hook.event:
+        for field in event.__struct_fields__:
+            if field not in hook.changeable and getattr(result, field) != getattr(event, field):
+                raise _NotTaken(f"it changed `{field}`; only {', '.join(hook.changeable)} may change")
+        return checked(result)
+    if not isinstance(result, hook.verdicts):
+        takes = [kind.__name__ for kind in hook.verdicts] + ["a changed event"] * bool(hook.changeable)
+        raise _NotTaken(f"it returned {type(result).__name__}; this hook takes {', '.join([*takes, 'None'])}")
+    if isinstance(result, Handled):
+        return result if result.reply is None else Handled(as_payload(result.reply))
+    if isinstance(result, RequireApproval):
+        return checked(result.replace(on_resolution=None)).replace(on_resolution=result.on_resolution)
+    if isinstance(result, dict):
+        return msgspec.convert(result, dict[str, str])
+    if isinstance(result, Cancel) and len(msgspec.json.encode(result.metadata)) > MAX_METADATA_BYTES:
+        result = result.replace(metadata={"truncated": True})  # the cancellation itself must stand
+    return checked(result)

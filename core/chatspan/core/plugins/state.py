@@ -1,0 +1,130 @@
+"""What plugins keep per session: extensions, and text waiting for the next turn."""
+
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from pydantic import BaseModel
+
+from chatspan.sdk import Cleanup, CleanupReason, Context, Injection, nearest
+from chatspan.sdk._context import State
+
+from ..store import Batch, Commit, Store
+from .registry import Registry
+
+if TYPE_CHECKING:
+    from ..scope import Scope
+
+MAX_EXTENSION_BYTES = 256 * 1024
+MAX_INJECTION_CHARS = 32_000
+MAX_WAITING_INJECTIONS = 64
+MAX_BLOCKED_TURNS = 3
+
+_EXTENSION = "extensions WHERE session_key = ? AND plugin_id = ? AND name = ?"
+_SET_EXTENSION = """INSERT INTO extensions VALUES (?, ?, ?, ?)
+    ON CONFLICT (session_key, plugin_id, name) DO UPDATE SET value = excluded.value"""
+_INJECT = """INSERT INTO injections (id, session_key, plugin_id, idempotency_key, expires_at, text)
+    VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING RETURNING id"""
+_WAITING = Batch("""SELECT session_key, id, plugin_id, idempotency_key, expires_at, text FROM injections
+    WHERE session_key IN ({rows}) AND state = 'open' ORDER BY id""")
+_CONSUME = "UPDATE injections SET state = 'done', text = NULL WHERE id = ?"
+_COUNT_BLOCK = f"""UPDATE injections SET blocked_turns = blocked_turns + 1,
+    state = CASE WHEN blocked_turns + 1 >= {MAX_BLOCKED_TURNS} THEN 'dead' ELSE state END WHERE id = ?"""
+
+
+class Extensions:
+    def __init__(self, store: Store, registry: Registry) -> None:
+        self._store, self._registry = store, registry
+
+    async def get(self, session_key: str, plugin_id: str, model: type[State]) -> State | None:
+        self.declared(plugin_id, model.__name__)
+        rows = await self._store.query(
+            f"SELECT value FROM {_EXTENSION}", session_key, plugin_id, model.__name__
+        )
+        return model.model_validate_json(rows[0][0], by_name=True) if rows else None
+
+    async def set(self, session_key: str, plugin_id: str, name: str, value: BaseModel | None) -> None:
+        self.declared(plugin_id, name)
+        if value is None:
+            await self._store.write(f"DELETE FROM {_EXTENSION}", session_key, plugin_id, name)
+            return
+        encoded = value.model_dump_json().encode()
+        if len(encoded) > MAX_EXTENSION_BYTES:
+            raise ValueError(
+                f"{name} is {len(encoded):,} bytes of JSON; a session extension holds at most 256 KiB"
+            )
+        await self._store.write(_SET_EXTENSION, session_key, plugin_id, name, encoded)
+
+    async def patch(
+        self, session_key: str, plugin_id: str, name: str, changes: Mapping[str, Any] | None
+    ) -> None:
+        """An operator's change: set these fields, or remove the state if there are none."""
+        model = self.declared(plugin_id, name)
+        value = None
+        if changes is not None:
+            for field in changes.keys() - model.model_fields.keys():
+                raise ValueError(f'{name} has no field "{field}". {nearest(field, model.model_fields)}')
+            old = await self.get(session_key, plugin_id, model)
+            merged = {**(old.model_dump(mode="json") if old else {}), **changes}
+            value = model.model_validate_json(msgspec.json.encode(merged), by_name=True)
+        await self.set(session_key, plugin_id, name, value)
+
+    def declared(self, plugin_id: str, name: str) -> type[BaseModel]:
+        loaded = self._registry.plugins.get(plugin_id)
+        if loaded is None or name not in loaded.plugin.declared.session_extensions:
+            raise ValueError(f'no loaded plugin "{plugin_id}" has declared plugin.session_extension({name})')
+        return loaded.plugin.declared.session_extensions[name]
+
+
+class Injections:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.in_use = store.shared
+        """Until the first one is stored, turns need not look for any."""
+
+    async def load(self) -> None:
+        self.in_use |= bool(await self._store.query("SELECT 1 FROM injections WHERE state = 'open' LIMIT 1"))
+
+    async def add(self, session_key: str, injection: Injection, ttl_ms: int | None) -> bool:
+        if len(injection.text) > MAX_INJECTION_CHARS:
+            raise ValueError(f"an injection holds at most {MAX_INJECTION_CHARS:,} characters")
+        self.in_use = True
+        if len(await self.waiting(session_key)) >= MAX_WAITING_INJECTIONS:
+            raise ValueError(f"{MAX_WAITING_INJECTIONS} injections are already waiting in this session")
+        expires_at = None if ttl_ms is None else time.time() + ttl_ms / 1000
+        row = (session_key, injection.plugin_id, injection.idempotency_key, expires_at)
+        return bool(
+            await self._store.write(
+                _INJECT, self._store.ids.next(), *row, msgspec.json.encode(injection.text)
+            )
+        )
+
+    async def waiting(self, session_key: str) -> dict[int, Injection]:
+        found = {}
+        if self.in_use:
+            for _, id, plugin_id, key, expires_at, text in await self._store.query(_WAITING, session_key):
+                if expires_at is not None and expires_at <= time.time():
+                    await self._store.write(_CONSUME, id)
+                else:
+                    found[id] = Injection(msgspec.json.decode(text), plugin_id, key)
+        return found
+
+    def settle(self, commit: Commit, used: Mapping[int, Injection], *, blocked: bool) -> None:
+        for id in used:
+            commit.add(_COUNT_BLOCK if blocked else _CONSUME, id)
+
+
+async def clean_up(
+    scope: "Scope", ctx: Context, commit: Commit, reason: CleanupReason, plugin_id: str | None = None
+) -> None:
+    """Tell plugins, and but for a restart remove their state: in `ctx`'s session, or one plugin's everywhere."""
+    for loaded in scope.setup.registry.plugins.values():
+        if plugin_id in (None, loaded.plugin.id):
+            for function in loaded.plugin.declared.cleanups:
+                event = Cleanup(reason, ctx.session_key)
+                await scope.call(loaded.handler("cleanup", function, 5_000), event, ctx, lambda _: None)
+    if reason != "restart":
+        column, value = ("plugin_id", plugin_id) if plugin_id else ("session_key", ctx.session_key)
+        commit.add(f"DELETE FROM extensions WHERE {column} = ?", value)
+        commit.add(f"DELETE FROM injections WHERE {column} = ? AND state <> 'done'", value)

@@ -1,0 +1,122 @@
+"""The gateway as one event's handlers see it: its hooks, its trace, and all that `ctx` can do."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
+from chatspan.sdk import Address, Context, Cron, Dispatch, Injection, Origin, Reply, SendResult
+from chatspan.sdk._context import State
+
+from .checks import as_payload, checked
+from .outbound.dispatch import dispatch
+from .plugins.runner import HookRunner
+from .plugins.state import Extensions
+from .trace import Trace
+
+if TYPE_CHECKING:
+    from .runtime import Runtime
+    from .setup import Setup
+
+
+class Scope(HookRunner):
+    """`cause` names what is being handled, the same on every attempt, so that its sends happen once."""
+
+    __slots__ = ("_counts", "cause", "origin")
+
+    def __init__(
+        self,
+        runtime: "Runtime",
+        trace: Trace,
+        cause: str | None = None,
+        origin: Origin = "plugin",
+        setup: "Setup | None" = None,
+    ) -> None:
+        super().__init__(runtime, trace, setup)
+        self.cause, self.origin = cause, origin
+        self._counts: dict[str, int] = {}
+
+    @staticmethod
+    def of(ctx: Context) -> "Scope":
+        return cast(Scope, ctx.host)
+
+    def context(self, facts: Context | None = None, **changes: Any) -> Context:
+        """A context served by this scope."""
+        trace = self.trace
+        return (facts or Context()).replace(
+            host=self, trace_id=trace.trace_id, span_id=trace.root_span_id, **changes
+        )
+
+    def part(self, name: str, ctx: Context, origin: Origin = "plugin") -> Context:
+        """A context for a step that a rerun may skip. It counts its own sends, so the others' keys stay put."""
+        cause = self.cause and f"{self.cause}/{name}"
+        return ctx.replace(host=Scope(self.runtime, self.trace, cause, origin, self.setup))
+
+    def once_key(self, ctx: Context, effect: str) -> str | None:
+        """Names the next such effect of this plugin, the same way when the event is handled again."""
+        counter = f"{ctx.plugin_id or ''}/{effect}"
+        self._counts[counter] = ordinal = self._counts.get(counter, 0) + 1
+        return self.cause and f"{self.cause}/{counter}{ordinal}"
+
+    @property
+    def workspace_dir(self) -> Path:
+        return self.setup.workspace_dir
+
+    @property
+    def config(self) -> Mapping[str, Any]:
+        return self.setup.public_config
+
+    def plugin_config(self, ctx: Context) -> Any:
+        loaded = self.setup.registry.plugins.get(ctx.plugin_id or "")
+        return loaded.config if loaded else None
+
+    def cron(self, ctx: Context) -> Cron:
+        return self.runtime.schedule.cron_for(ctx)
+
+    async def spawn_subagent(
+        self, ctx: Context, task: str, agent_id: str | None, model: str | None, thread: bool
+    ) -> str:
+        return await self.runtime.schedule.spawn_subagent(ctx, task, agent_id, model, thread)
+
+    async def send(self, ctx: Context, to: Address | None, reply: Reply) -> SendResult:
+        to = to or ctx.address
+        if not isinstance(to, Address):
+            raise ValueError(
+                "there is no chat to send to here: use ctx.send(Address(account_id, chat_id), ...)"
+            )
+        origin = "plugin" if ctx.call_depth else self.origin
+        message = Dispatch(checked(to), (as_payload(reply),), origin)
+        commit = self.runtime.store.commit()
+        sent = await dispatch(self, ctx, message, commit, key=self.once_key(ctx, "send"))
+        await commit.apply()
+        return sent.result()
+
+    async def get_session_extension(self, ctx: Context, model: type[State]) -> State | None:
+        return await self._extensions().get(_session_of(ctx), ctx.plugin_id or "", model)
+
+    async def set_session_extension(self, ctx: Context, model: type[State], value: State | None) -> None:
+        await self._extensions().set(_session_of(ctx), ctx.plugin_id or "", model.__name__, value)
+
+    async def enqueue_next_turn_injection(
+        self,
+        ctx: Context,
+        text: str,
+        session_key: str | None,
+        idempotency_key: str | None,
+        ttl_ms: int | None,
+    ) -> bool:
+        if not self.setup.may_inject(ctx.plugin_id or ""):
+            return False
+        injection = Injection(text, ctx.plugin_id or "", idempotency_key or self.once_key(ctx, "inject"))
+        return await self.runtime.injections.add(session_key or _session_of(ctx), checked(injection), ttl_ms)
+
+    def forget_enrichment(self, ctx: Context, sender_id: str | None, chat_id: str | None) -> None:
+        self.runtime.setup.enrichers.forget(ctx.plugin_id, sender_id, chat_id)
+
+    def _extensions(self) -> Extensions:
+        return Extensions(self.runtime.store, self.setup.registry)
+
+
+def _session_of(ctx: Context) -> str:
+    if ctx.session_key is None:
+        raise ValueError("this context belongs to no session")
+    return ctx.session_key

@@ -1,0 +1,60 @@
+"""Tasks that someone answers for: a failure is logged, and a stop cancels them."""
+
+import asyncio
+import logging
+import random
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any
+
+log = logging.getLogger("chatspan")
+
+
+class Tasks:
+    def __init__(self, on_end: Callable[[], object] | None = None) -> None:
+        self._running: set[asyncio.Task[Any]] = set()
+        self._on_end = on_end
+        self._closed = False
+
+    def __len__(self) -> int:
+        return len(self._running)
+
+    def spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        task = asyncio.get_running_loop().create_task(work)
+        self._running.add(task)
+        task.add_done_callback(self._ended)
+        if self._closed:
+            task.cancel()
+        return task
+
+    async def close(self, patience: float = 0) -> None:
+        """Let them run for `patience` seconds, then cancel the rest. One that will not end is left behind."""
+        if self._running and patience:
+            await asyncio.wait(self._running, timeout=patience)
+        self._closed = True
+        for task in self._running:
+            task.cancel()
+        if self._running:
+            await asyncio.wait(self._running, timeout=0.3)
+
+    def _ended(self, task: asyncio.Task[Any]) -> None:
+        self._running.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            log.error("A task has failed", exc_info=error)
+        if self._on_end:
+            self._on_end()
+
+
+def back_off(failures: int, longest: float = 60) -> float:
+    """Seconds to wait after this many failures in a row: from a quarter, doubling, with jitter."""
+    return min(longest, 0.25 * 2.0 ** min(failures - 1, 16)) * random.uniform(0.8, 1)
+
+
+async def on_each(change: asyncio.Event, react: Callable[[], Awaitable[object]]) -> None:
+    """React to every change, for ever. Changes that come meanwhile count as one."""
+    while True:
+        await change.wait()
+        change.clear()
+        try:
+            await react()
+        except Exception:
+            log.exception("Could not act on a change in the store")
