@@ -1,0 +1,152 @@
+"""One account at run time: its adapter, what the adapter can do, its health, and the loop that keeps it going."""
+
+import asyncio
+import hashlib
+import logging
+import time
+from typing import TYPE_CHECKING, Literal
+
+import msgspec
+
+from chatspan import sdk
+from chatspan.sdk import Address, Attachment, AttachmentUnavailable, Channel, ChannelFatal
+
+from .deadline import FAILURES, raise_if_cancelled, within
+from .inbound.access import Access
+from .inbound.inbox import AccountInbox
+from .outbound.pacing import Pacer, Places
+from .tasks import back_off
+
+if TYPE_CHECKING:
+    from .runtime import Runtime
+
+log = logging.getLogger("chatspan")
+
+_DOWNLOAD_SECONDS = 120
+_STEADY_SECONDS = 60
+
+
+class Account:
+    def __init__(self, runtime: "Runtime", channel: Channel) -> None:
+        self._runtime, self.channel = runtime, channel
+        self.id, self.settings = channel.account_id, channel.settings
+        self.edits = channel if isinstance(channel, sdk.Edits) else None
+        self.drafts = channel if isinstance(channel, sdk.Drafts) else None
+        self.typing = channel if isinstance(channel, sdk.Typing) else None
+        self.reactions = channel if isinstance(channel, sdk.Reactions) else None
+        self.pins = channel if isinstance(channel, sdk.Pins) else None
+        self.buttons = channel if isinstance(channel, sdk.Buttons) else None
+        self.uploads = channel if isinstance(channel, sdk.Uploads) else None
+        self.threads = channel if isinstance(channel, sdk.Threads) else None
+        self.access = Access(self.id, channel.settings)
+        self.inbox = AccountInbox(runtime, self)
+        self.pacer = Pacer()
+
+        self.state: Literal["idle", "starting", "receiving", "finished", "failed"] = "idle"
+        self.problem: str | None = None
+        self.alive_at: float | None = None
+        self.alive_within: float | None = None
+        self.bot_id: str | None = None
+        self.link: str | None = None
+        self.task: asyncio.Task[None] | None = None
+        self._greeted = False
+
+    def health(self) -> str | None:
+        """What is wrong, if anything."""
+        if self.alive_at and self.alive_within and (quiet := time.time() - self.alive_at) > self.alive_within:
+            return self.problem or f"no poll or heartbeat has completed for {quiet:.0f} s"
+        return self.problem
+
+    def start(self) -> None:
+        self.state = "starting"
+        self.task = self._runtime.receivers.spawn(self._keep_receiving())
+
+    def heard_from(self) -> None:
+        self.alive_at, self.problem = time.time(), None
+        if self.state == "starting":
+            self.state = "receiving"
+            log.info("%s: connected.%s", self.id, f" {self.link}" if self.link else "")
+            self._runtime.progressed()
+        if not self._greeted:
+            self._greeted = True
+            self._runtime.chores.spawn(self.sync_menu())
+
+    def current_address(self, to: Address) -> Address:
+        moved = self.access.moved_to.get(to.chat_id)
+        return to.replace(chat_id=moved) if moved else to
+
+    async def pace(self, chat_id: str, direct: bool) -> Places:
+        """Wait until a send may start."""
+        await self.pacer.unthrottled(chat_id)
+        places = (
+            await self.pacer.take(self.channel.limits, chat_id, direct) if self.settings.rate_limit else []
+        )
+        await self._runtime.placement.confirm()
+        if self._runtime.halted:
+            raise asyncio.CancelledError  # a send cut short by the exit could show twice
+        return places
+
+    def spare(self, chat_id: str, direct: bool, *, is_message: bool) -> Places | None:
+        limits = self.channel.limits if self.settings.rate_limit else None
+        return self.pacer.take_spare(limits, chat_id, direct, is_message=is_message)
+
+    async def download(self, attachment: Attachment) -> bytes:
+        limit = int(self.settings.max_download_mb * 1_000_000)
+        too_large = AttachmentUnavailable(
+            f"it is larger than the limit of {self.settings.max_download_mb:g} MB"
+        )
+        if (attachment.size or 0) > limit:
+            raise too_large
+        if not isinstance(self.channel, sdk.Downloads):
+            raise AttachmentUnavailable("this channel cannot download files")
+        try:
+            data = await within(_DOWNLOAD_SECONDS, self.channel.download(attachment, limit))
+        except AttachmentUnavailable as error:
+            raise AttachmentUnavailable(self._runtime.secrets.scrub(str(error))) from None
+        except Exception as error:
+            log.warning("%s: a download failed: %s", self.id, self._runtime.secrets.describe(error))
+            raise AttachmentUnavailable("the download failed") from None
+        if len(data) > limit:
+            raise too_large
+        return data
+
+    async def sync_menu(self) -> None:
+        """Give the platform the commands, if they differ from those it was last given."""
+        if not isinstance(self.channel, sdk.Menus):
+            return
+        menu = self._runtime.setup.menu()
+        digest = hashlib.sha256(msgspec.json.encode((self.bot_id, menu))).hexdigest()
+        if await self.inbox.recall_one("menu") == digest:
+            return
+        try:
+            await within(60, self.channel.set_commands(menu))
+        except Exception as error:
+            log.warning(
+                "%s: the command menu was not updated: %s", self.id, self._runtime.secrets.describe(error)
+            )
+        else:
+            await self.inbox.remember("menu", digest)
+
+    async def _keep_receiving(self) -> None:
+        await self._runtime.pairing.offer_ownership(self)
+        failures = 0
+        while True:
+            began = time.monotonic()
+            try:
+                await self.channel.receive(self.inbox)
+                problem = "its connection ended"
+            except (ChannelFatal, sdk.SettingsError) as error:
+                self.state, self.problem = "failed", self._runtime.secrets.scrub(str(error))
+                log.error("%s has stopped: %s", self.id, self.problem)
+            except FAILURES as error:
+                raise_if_cancelled(error)
+                problem = self._runtime.secrets.describe(error)
+                log.debug("%s: receiving failed", self.id, exc_info=True)
+            if self.state in ("finished", "failed"):
+                self._runtime.account_ended.set()
+                self._runtime.progressed()
+                return
+            failures = 1 if time.monotonic() - began > _STEADY_SECONDS else failures + 1
+            self.state = "starting"
+            self.inbox.trouble(f"{problem}; reconnecting")
+            await asyncio.sleep(back_off(failures))

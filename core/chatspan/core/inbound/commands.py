@@ -1,0 +1,120 @@
+"""Running chat commands and button presses, built in or a plugin's."""
+
+import re
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from chatspan.sdk import Context, Dispatch, InboundEvent, Origin, Reply
+
+from ..checks import as_payload
+from ..outbound import buttons
+from ..outbound.dispatch import dispatch
+from ..plugins.registry import Handler
+from ..plugins.runner import Failure
+from ..store import Commit
+from .work import Task, Work
+
+if TYPE_CHECKING:
+    from .session import Session
+
+_COMMAND = re.compile(r"\s*/([A-Za-z0-9_]{1,32})(?:\s+|$)")
+
+
+@dataclass(frozen=True)
+class Call:
+    """What a built-in command is given. Its writes go into `commit`, with its reply."""
+
+    session: "Session"
+    work: Work
+    ctx: Context
+    arguments: str
+    commit: Commit
+
+
+@dataclass(frozen=True)
+class Command:
+    name: str
+    description: str
+    run: Callable[[Call], Awaitable[Reply | None]] | Handler
+    owner_only: bool = False
+    in_turn: bool = False
+    """It waits in line with the turns, rather than running as it is taken in."""
+    listed: bool = True
+
+
+def _words(event: InboundEvent) -> tuple[str, str]:
+    """The command's name and arguments, or empty strings."""
+    match = (
+        _COMMAND.match(event.content)
+        if event.kind in ("message", "action") and not event.forwarded_from
+        else None
+    )
+    return (match[1].lower(), event.content[match.end() :].strip()) if match else ("", "")
+
+
+def find(work: Work, event: InboundEvent) -> tuple[Command, str] | None:
+    """The command that an event asks for, with its arguments. An unknown one is a message like any other."""
+    known = work.scope.setup.commands
+    name, arguments = _words(event)
+    if event.kind == "action" and name != "approve":
+        name, arguments = "press", event.content
+    return (known[name], arguments) if name in known else None
+
+
+def waiting_command(work: Work) -> tuple[Command, str] | None:
+    return find(work, work.body) if isinstance(work.body, InboundEvent) else None
+
+
+def act_at_once(session: "Session", work: Work) -> bool:
+    """Stops and approvals wait for nothing. They are then taken in like any event, which sends the answer."""
+    runtime, event = session.runtime, work.body
+    if isinstance(event, Task):
+        if event.kind == "stop":
+            session.stop(event.text or "stopped")
+        return True  # and no task is refused for the backlog
+    name, arguments = _words(event)
+    account = runtime.accounts.get(work.account_id) if name else None
+    if account and name == "stop" and event.kind == "message":
+        anyones = event.chat.kind == "direct" or event.sender.id in account.access.owners
+        sender_id = None if anyones else event.sender.id
+        work.control = runtime.sessions.tasks.spawn(
+            _stopped(session, sender_id, session.stop("stopped", sender_id))
+        )
+    elif account and name == "approve":
+        work.control = runtime.sessions.tasks.spawn(
+            runtime.approvals.answer(account, event.sender.id, arguments)
+        )
+    return work.control is not None
+
+
+async def _stopped(session: "Session", sender_id: str | None, found: bool) -> str:
+    children = await session.runtime.schedule.end_children(session.key, "killed", sender_id)
+    return "Stopped." if found or children else "Nothing of yours is running."
+
+
+async def answer(session: "Session", work: Work, command: Command, arguments: str) -> None:
+    """Run the command, and finish its row together with the reply."""
+    commit, ctx = session.runtime.store.commit(), work.ctx
+    origin: Origin = "command"
+    if command.name == "press" and ctx.address:
+        pressed = await buttons.look_up(session.runtime.store, arguments, ctx.address)
+        if pressed and pressed[0] in work.scope.setup.actions:
+            command, arguments, origin = work.scope.setup.actions[pressed[0]], pressed[1], "action"
+
+    outcome = f"{origin} {command.name}"
+    if command.owner_only and not ctx.is_owner:
+        reply: Reply | Failure | None = "Only an owner can do that."
+        outcome += ": for owners only"
+    elif isinstance(command.run, Handler):
+        reply = await work.scope.call(
+            command.run, arguments, work.scope.part(origin, ctx, origin), as_payload
+        )
+        ctx = ctx.replace(plugin_id=command.run.plugin_id)
+    else:
+        reply = await command.run(Call(session, work, ctx, arguments, commit))
+    if isinstance(reply, Failure):
+        reply, outcome = "Sorry, that did not work.", f"{outcome}: failed"
+    if reply and ctx.address:
+        await dispatch(work.scope, ctx, Dispatch(ctx.address, (as_payload(reply),), origin), commit)
+    await work.finish(commit, outcome).apply()

@@ -1,0 +1,80 @@
+"""What one sender may use: messages a minute, tokens a day, and for bots, turns in a row."""
+
+import time
+from typing import TYPE_CHECKING
+
+from cachetools import TTLCache
+
+from chatspan.sdk import ChannelSettings, Context
+
+from ..caches import expiring
+from ..store import Batch, Commit, Store
+
+if TYPE_CHECKING:
+    from ..account import Account
+    from .session import Session
+
+OPEN_MESSAGES_PER_MINUTE = 30
+_SENDERS = 50_000
+
+_TOKENS = Batch("SELECT sender_key, day, tokens FROM token_use WHERE sender_key IN ({rows})")
+_SPEND = """INSERT INTO token_use VALUES (?, ?, ?)
+    ON CONFLICT (sender_key, day) DO UPDATE SET tokens = token_use.tokens + excluded.tokens"""
+
+
+def today() -> int:
+    return int(time.time() // 86400)
+
+
+class SenderLimits:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._counts: dict[str, int] = {}
+        self._minute_began = float("-inf")
+        self._told: TTLCache[str, bool] = expiring(_SENDERS, 60)
+
+    async def refusal(
+        self, session: "Session", account: "Account", ctx: Context
+    ) -> tuple[str, str | None] | None:
+        """The outcome of a message past a limit, and a notice unless the sender has just had one."""
+        settings, record = account.settings, session.history.record
+        assert record and ctx.sender
+        record.bot_turns = record.bot_turns + 1 if ctx.sender.is_bot else 0
+        if record.bot_turns > settings.max_bot_turns:
+            return "over the limit: max_bot_turns", None  # a notice would feed the loop
+        if ctx.is_owner:
+            return None
+        key = f"{account.id}:{ctx.sender.id}"
+        if (per_minute := _per_minute(settings)) and self._count(key) > per_minute:
+            return self._over(
+                key, "messages_per_minute", "You are writing faster than I may answer. Please wait a minute."
+            )
+        if settings.tokens_per_day:
+            rows = await self._store.query(_TOKENS, key)
+            if sum(tokens for _, day, tokens in rows if day == today()) >= settings.tokens_per_day:
+                return self._over(
+                    key, "tokens_per_day", "You have used today's allowance. Please come back tomorrow."
+                )
+        return None
+
+    def spend(self, commit: Commit, account: "Account", sender_id: str, tokens: int) -> None:
+        if account.settings.tokens_per_day and tokens:
+            commit.add(_SPEND, f"{account.id}:{sender_id}", today(), tokens)
+
+    def _count(self, key: str) -> int:
+        if time.monotonic() - self._minute_began >= 60 or len(self._counts) >= _SENDERS:
+            self._counts, self._minute_began = {}, time.monotonic()
+        self._counts[key] = count = self._counts.get(key, 0) + 1
+        return count
+
+    def _over(self, key: str, setting: str, notice: str) -> tuple[str, str | None]:
+        told = key in self._told
+        if not told:
+            self._told[key] = True
+        return f"over the sender's limit: {setting}", None if told else notice
+
+
+def _per_minute(settings: ChannelSettings) -> int:
+    if settings.messages_per_minute is not None:
+        return settings.messages_per_minute
+    return OPEN_MESSAGES_PER_MINUTE if "open" in (settings.dm_policy, settings.group_policy) else 0

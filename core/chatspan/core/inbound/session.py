@@ -1,0 +1,207 @@
+"""One session's two queues: events are taken in one by one, and turns run one by one, side by side."""
+
+import asyncio
+import logging
+import time
+from typing import TYPE_CHECKING
+
+from chatspan.sdk import InboundEvent
+
+from ..agent.history import History
+from ..agent.journal import Journal
+from ..agent.run import Run
+from . import commands
+from .intake import take_in
+from .work import MAX_ATTEMPTS, Task, Work
+
+if TYPE_CHECKING:
+    from ..runtime import Runtime
+
+log = logging.getLogger("chatspan")
+
+MAX_COLLECTED = 50
+_NOTICE_SECONDS = 60
+
+
+class Session:
+    __slots__ = (
+        "_intake",
+        "_told_full",
+        "_turns",
+        "arrivals",
+        "history",
+        "key",
+        "open",
+        "overheard",
+        "parked",
+        "run",
+        "runtime",
+        "waiting",
+    )
+
+    def __init__(self, runtime: "Runtime", key: str) -> None:
+        self.runtime, self.key = runtime, key
+        self.history = History(runtime.store, key)
+        self.open = 0
+        self.arrivals: list[Work] = []
+        self.waiting: list[Work] = []
+        """Taken in, and in line for a turn."""
+        self.run: Run | None = None
+        self.parked = 0
+        """How many approvals the running turn is waiting for."""
+        self.overheard = 0
+        self._intake: asyncio.Task[None] | None = None
+        self._turns: asyncio.Task[None] | None = None
+        self._told_full = float("-inf")
+
+    @property
+    def is_parked(self) -> bool:
+        return bool(self.parked) and self._intake is None
+
+    @property
+    def is_working(self) -> bool:
+        return bool(self._intake or (self._turns and not self.parked))
+
+    def arrive(self, work: Work) -> None:
+        limits = self.runtime.setup.config.limits
+        if work.since and time.time() - work.since > limits.max_age_hours * 3600:
+            self.skip_as_old(work)
+        elif commands.act_at_once(self, work) or self.open <= limits.session_backlog or work.recovered:
+            self.arrivals.append(work)
+            self._intake = self._intake or self.runtime.sessions.tasks.spawn(self._take_in_all())
+        else:
+            tell = time.monotonic() - self._told_full > _NOTICE_SECONDS
+            self._told_full = time.monotonic() if tell else self._told_full
+            notice = "Too many messages are waiting here, so I am skipping new ones. Please try again later."
+            self.runtime.sessions.tasks.spawn(
+                self.refuse(work, "refused: the backlog is full", notice if tell else None)
+            )
+
+    def skip_as_old(self, work: Work) -> None:
+        log.warning("Event %s in %s is older than limits.max_age_hours, and is skipped.", work.id, self.key)
+        work.finish(self.runtime.store.commit(), "skipped: too old").apply()
+
+    def queue(self, work: Work) -> None:
+        """Put a row in line for its turn."""
+        self.waiting.append(work)
+        if self.run and self.run.mode == "interrupt" and self.run.may_join(work):
+            self.run.stop("interrupted")
+        self._turns = self._turns or self.runtime.sessions.tasks.spawn(self._take_turns())
+
+    def stop(self, reason: str, sender_id: str | None = None) -> bool:
+        """End the running turn and those in line: one sender's, or all. Says whether there was any."""
+        found = False
+        for work in (*self.arrivals, *self.waiting):
+            event = work.body
+            if isinstance(event, InboundEvent) and sender_id in (None, event.sender.id) and not work.control:
+                work.stopped = True
+                found |= not event.content.startswith("/")
+        if self.run and sender_id in (None, self.run.ctx.sender_id):
+            self.run.stop(reason)
+            found = True
+        return found
+
+    async def refuse(self, work: Work, outcome: str, notice: str | None, *, dead: bool = False) -> None:
+        commit = self.runtime.store.commit()
+        if notice and isinstance(work.body, InboundEvent) and work.account_id in self.runtime.accounts:
+            await self.runtime.notify(work.context(), notice, commit)
+        await work.finish(commit, outcome, dead=dead).apply()
+
+    async def _take_in_all(self) -> None:
+        turnstile = self.runtime.sessions.turnstile
+        while self.arrivals:
+            work = self.arrivals[0]
+            if work.attempt > MAX_ATTEMPTS:
+                await self._bury(work, f"the gateway died {MAX_ATTEMPTS} times while handling it")
+            elif work.attempt == MAX_ATTEMPTS:
+                await self._last_attempt(work)
+            else:
+                if turnstile.closed:
+                    await self.runtime.until(lambda: not turnstile.closed)
+                if work.recovered and self._turns is None:
+                    await work.count_attempt()
+                if await self._take_in(work):
+                    self.queue(work)
+            del self.arrivals[0]
+            if work.recovered:
+                self.runtime.progressed()
+        self._intake = None
+        self.runtime.progressed()
+
+    async def _last_attempt(self, work: Work) -> None:
+        """Alone in the process, so that a message that kills it takes no other along."""
+        if self._turns:
+            await asyncio.wait([self._turns])
+        await self.runtime.sessions.turnstile.enter(alone=True)
+        try:
+            await work.count_attempt()
+            if await self._take_in(work):
+                self.waiting.append(work)
+                await self._take_turn()
+        finally:
+            self.runtime.sessions.turnstile.leave()
+            self.runtime.progressed()
+
+    async def _take_in(self, work: Work) -> bool:
+        try:
+            return await take_in(self, work)
+        except Exception as error:
+            log.exception("Taking in event %s has failed", work.id)
+            await self._bury(work, type(error).__name__)
+            return False
+
+    async def _take_turns(self) -> None:
+        turnstile = self.runtime.sessions.turnstile
+        while self.waiting and not self.runtime.closing:
+            if self.waiting[0].recovered:  # the rest of its turn must be back in line first
+                await self.runtime.until(
+                    lambda: not (self.arrivals and 1 < self.arrivals[0].attempt < MAX_ATTEMPTS)
+                )
+            await turnstile.enter()
+            try:
+                await self._take_turn()
+            finally:
+                turnstile.leave()
+        self._turns = None
+        self.runtime.progressed()
+
+    async def _take_turn(self) -> None:
+        work = self.waiting.pop(0)
+        work.scope.use(self.runtime.setup)
+        try:
+            journal = Journal(self.runtime.store, work.id)
+            if work.recovered:
+                await asyncio.gather(work.count_attempt(), journal.load())
+            if isinstance(work.body, Task):
+                await self.runtime.task_kinds[work.body.kind](self, work, work.body, journal)
+            elif command := commands.waiting_command(work):
+                await commands.answer(self, work, *command)
+            else:
+                run = Run(self, work, journal)
+                self._collect(run, journal)
+                await run.answer()
+                await run.conclude(self.runtime.store.commit())
+        except Exception as error:
+            log.exception("The turn for event %s has failed", work.id)
+            self.history = History(self.runtime.store, self.key)  # memory may be ahead of the store
+            await self._bury(work, type(error).__name__)
+        finally:
+            self.run = None
+
+    def _collect(self, run: Run, journal: Journal) -> None:
+        """A turn that had begun to call tools is put together again from the same messages."""
+        members = journal.get("members", list[int])
+        while self.waiting and len(run.works) < MAX_COLLECTED:
+            following = self.waiting[0]
+            joins = (
+                run.mode != "followup" and run.may_join(following)
+                if members is None
+                else following.id in members
+            )
+            if not joins:
+                break
+            run.join(self.waiting.pop(0))
+
+    async def _bury(self, work: Work, why: str) -> None:
+        notice = "Sorry, I could not handle that message. It has been kept for my operator to look at."
+        await self.refuse(work, f"failed: {why}", notice, dead=True)

@@ -1,0 +1,73 @@
+"""All sessions in memory: those at work, and a bounded number of idle ones."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import TYPE_CHECKING
+
+from ..store import Row
+from ..tasks import Tasks
+from .session import Session
+from .turnstile import Turnstile
+from .work import Work
+
+if TYPE_CHECKING:
+    from ..runtime import Runtime
+
+
+class Sessions:
+    def __init__(self, runtime: "Runtime") -> None:
+        self._runtime = runtime
+        self.busy: dict[str, Session] = {}
+        self._idle: OrderedDict[str, tuple[Session, int]] = OrderedDict()
+        self._idle_tokens = 0
+        self.tasks = Tasks(runtime.progressed)
+        self.turnstile = Turnstile(lambda: runtime.setup.config.limits.concurrent_turns)
+        self.open = 0
+        """Unfinished rows in memory."""
+
+    def __iter__(self) -> Iterator[Session]:
+        return chain(self.busy.values(), (session for session, _ in self._idle.values()))
+
+    def add(self, work: Work) -> None:
+        """Take on a row that is stored and held by this process."""
+        key = work.session_key
+        session = self.busy.get(key)
+        if session is None:
+            session = self.busy[key] = self.forget(key) or Session(self._runtime, key)
+        self.open += 1
+        session.open += 1
+        session.arrive(work)
+
+    def resume(self, rows: Iterable[Row]) -> None:
+        """Take over rows, as `work.CLAIMED_COLUMNS`, that another process stored or left unfinished."""
+        for row in sorted(rows):
+            self._runtime.store.ids.follow(row[0])
+            self.add(Work.claimed(self._runtime, row))
+
+    def finished(self, work: Work, outcome: str) -> None:
+        session = self.busy[work.session_key]
+        self.open -= 1
+        session.open -= 1
+        if not session.open:
+            self._rest(session)
+        for listener in self._runtime.on_finished:
+            listener(work, outcome)
+        self._runtime.progressed()
+
+    def forget(self, key: str) -> Session | None:
+        """Drop an idle session from memory."""
+        session, tokens = self._idle.pop(key, (None, 0))
+        self._idle_tokens -= tokens
+        return session
+
+    def _rest(self, session: Session) -> None:
+        del self.busy[session.key]
+        self._idle[session.key] = (session, session.history.tokens)
+        self._idle_tokens += session.history.tokens
+        limits = self._runtime.setup.config.limits
+        while (
+            len(self._idle) > limits.cached_sessions or self._idle_tokens * 4 > limits.cached_history_mb * 1e6
+        ):
+            self.forget(next(iter(self._idle)))
+        self._runtime.placement.session_rests(session.key)

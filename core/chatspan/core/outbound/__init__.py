@@ -1,0 +1,1 @@
+"""The one way out: hooks, parts, the outbox, pacing and previews."""

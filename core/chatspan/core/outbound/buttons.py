@@ -1,0 +1,88 @@
+"""Buttons. What a press means stays in the store; the platform carries only a random token."""
+
+import secrets
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, TypeVar
+
+import msgspec
+
+from chatspan.sdk import Address, Context, Key, Limits, Part, Presentation, markdown, nearest
+
+from ..store import Commit, Store
+
+if TYPE_CHECKING:
+    from ..scope import Scope
+
+T = TypeVar("T")
+
+MAX_BUTTONS = 100
+MAX_VALUE_CHARS = 4096
+APPROVE = "/approve "
+"""An approval's button carries the command itself, which only an approver can give, pressed or typed."""
+
+_ADD = "INSERT INTO buttons VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
+_FIND = "SELECT action, value FROM buttons WHERE token = ? AND account_id = ? AND chat_id = ?"
+
+
+def register(
+    scope: "Scope", ctx: Context, to: Address, presentation: Presentation, commit: Commit
+) -> list[Key]:
+    if len(presentation.buttons) > MAX_BUTTONS:
+        raise ValueError(f"a reply holds at most {MAX_BUTTONS} buttons")
+    keys = []
+    for button in presentation.buttons:
+        if not button.label.strip() or bool(button.action) == bool(button.url):
+            raise ValueError("a button needs a label, and either an action or a url")
+        if len(button.value) > MAX_VALUE_CHARS:
+            raise ValueError(f"a button's value holds at most {MAX_VALUE_CHARS} characters")
+        token = button.action
+        if token and not token.startswith(APPROVE):
+            action = _qualified(token, ctx.plugin_id, list(scope.setup.actions))
+            token = secrets.token_hex(8)
+            commit.add(
+                _ADD, token, to.account_id, to.chat_id, action, msgspec.json.encode(button.value), time.time()
+            )
+        keys.append(Key(button.label, token, button.url))
+    return keys
+
+
+async def look_up(store: Store, token: str, at: Address) -> tuple[str, str] | None:
+    """The action and value of a button that was really sent to this chat."""
+    rows = await store.query(_FIND, token, at.account_id, at.chat_id) if token.isalnum() else []
+    return (rows[0][0], msgspec.json.decode(rows[0][1])) if rows else None
+
+
+def as_text(keys: Sequence[Key]) -> list[str]:
+    def how(key: Key) -> str:
+        return key.url or (
+            key.token if key.token and key.token.startswith(APPROVE) else f"/press {key.token}"
+        )
+
+    return [f"{key.label}: {how(key)}" for key in keys]
+
+
+def with_keys(parts: list[Part], keys: Sequence[Key], limits: Limits) -> list[Part]:
+    """Put the buttons under the last part, and those that do not fit under further ones."""
+    parts = list(parts)
+    for page in _in_groups(keys, limits.buttons):
+        if not parts or parts[-1].files or parts[-1].keys:
+            parts.append(Part(text="…", tree=markdown.literal("…")))
+        parts[-1] = parts[-1].replace(keys=_in_groups(page, limits.buttons_per_row))
+    return parts
+
+
+def _in_groups(items: Sequence[T], size: int) -> tuple[tuple[T, ...], ...]:
+    return tuple(tuple(items[start : start + size]) for start in range(0, len(items), size))
+
+
+def _qualified(action: str, plugin_id: str | None, known: list[str]) -> str:
+    for name in (action, f"{plugin_id}:{action}"):
+        if name in known:
+            return name
+    matches = [name for name in known if name.endswith(f":{action}")]
+    if len(matches) != 1:
+        raise ValueError(
+            f'a button names the action "{action}", which is not that of one plugin. {nearest(action, known)}'
+        )
+    return matches[0]

@@ -1,0 +1,224 @@
+"""Delivering one parcel: the only retry layer, with a receipt after every part."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Coroutine
+from time import perf_counter
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import msgspec
+
+from chatspan.sdk import Address, MarkupRejected, MessageSent, NotSent, Part, Rejected, hooks, markdown
+
+from ..deadline import FAILURES, raise_if_cancelled, within
+from ..store import Batch
+from ..store.ids import time_of
+from ..tasks import back_off
+from ..trace import Trace
+from .dispatch import dispatch
+from .parcel import Parcel
+from .parts import cut
+
+if TYPE_CHECKING:
+    from ..runtime import Runtime
+
+log = logging.getLogger("chatspan")
+
+T = TypeVar("T")
+
+SEND_SECONDS = 120
+MAX_UNKNOWN_SENDS = 12
+
+_RECEIPT = Batch(
+    """WITH new (id, receipts) AS (VALUES {rows})
+    UPDATE outbox SET receipts = new.receipts FROM new WHERE outbox.id = new.id""",
+    "(CAST(? AS BIGINT), CAST(? AS BLOB))",
+)
+_DONE = Batch(
+    """WITH new (id, receipts, trace) AS (VALUES {rows})
+    UPDATE outbox SET state = 'done', body = NULL, error = NULL, receipts = new.receipts, trace = new.trace
+    FROM new WHERE outbox.id = new.id""",
+    "(CAST(? AS BIGINT), CAST(? AS BLOB), CAST(? AS BLOB))",
+)
+_DEAD = "UPDATE outbox SET state = 'dead', error = ?, trace = ? WHERE id = ?"
+_REWRITE = "UPDATE outbox SET body = ? WHERE id = ?"
+_FILE = "SELECT data FROM files WHERE outbox_id = ? AND ordinal = ?"
+_DROP_FILES = "DELETE FROM files WHERE outbox_id = ?"
+
+_encode = msgspec.json.Encoder().encode
+
+
+class Courier:
+    __slots__ = ("_doubt_since", "_receipts", "_runtime", "_since", "_trace", "account", "id", "parcel")
+
+    def __init__(self, runtime: "Runtime", id: int, parcel: Parcel, retried_at: float | None = None) -> None:
+        self._runtime, self.id, self.parcel = runtime, id, parcel
+        self._since = retried_at or time_of(id)
+        self._receipts: list[str] = []
+        self._doubt_since: float | None = None
+        self._trace = Trace(id, parcel.ctx.trace_id)
+
+    def resume(self, receipts: list[str], *, in_doubt: bool) -> None:
+        self._receipts = receipts
+        self._doubt_since = time_of(self.id) if in_doubt else None
+
+    async def deliver(self) -> Coroutine[Any, Any, None] | None:
+        """Send all that has no receipt yet. What is returned reports the end, and need not hold up the lane."""
+        if self.parcel.unguarded:
+            await self._dispatch_anew()
+            return None
+        error = None
+        try:
+            if self.parcel.to.account_id not in self._runtime.accounts:
+                raise Rejected("its account is no longer configured")
+            self.account = self._runtime.accounts[self.parcel.to.account_id]
+            await self._send_parts()
+        except Rejected as rejection:
+            error = self._runtime.secrets.scrub(str(rejection))[:1000] or "rejected"
+        if hooks.message_sent in self._runtime.setup.registry.handlers and (
+            self.parcel.parts or self.parcel.reaction
+        ):
+            if self._receipts:
+                await self._runtime.store.write(_RECEIPT, self.id, _encode(self._receipts))
+            return self._report(error)
+        await self._close(error)
+        return None
+
+    async def _send_parts(self) -> None:
+        account, receipts = self.account, self._receipts
+        if self.parcel.reaction and account.reactions and not receipts:
+            await self._optional("react", account.reactions.react, *self.parcel.reaction)
+        while (index := len(receipts)) < len(self.parcel.parts):
+            try:
+                receipts.append(await self._send_part(index))
+            except MarkupRejected:
+                await self._make_plain(index)
+                continue
+            self._doubt_since = None
+            if len(receipts) < len(self.parcel.parts) or self.parcel.pin or self.parcel.previews:
+                await self._runtime.store.write(_RECEIPT, self.id, _encode(receipts))
+        if account.edits:
+            for message_id in self.parcel.previews:
+                if message_id not in receipts:
+                    await self._optional("delete", account.edits.delete, message_id)
+        if self.parcel.pin and account.pins and receipts:
+            await self._optional("pin", account.pins.pin, receipts[0])
+
+    async def _send_part(self, index: int) -> str:
+        account, previews = self.account, self.parcel.previews
+        part = self.parcel.parts[index].replace(nonce=f"{self.id:x}-{index:x}")
+        # After one part was sent anew, editing an older preview would put the text out of order.
+        in_place = index < len(previews) and list(previews[:index]) == self._receipts
+        if in_place and account.edits and not part.files:
+            try:
+                await self._insist("edit", account.edits.edit, previews[index], part)
+                return previews[index]
+            except MarkupRejected:
+                raise
+            except Rejected:
+                pass  # the preview is gone
+        send = account.channel.send
+        if part.files and account.uploads:
+            send, part = account.uploads.send_files, await self._with_file_data(part, index)
+        elif part.keys and account.buttons:
+            send = account.buttons.send_buttons
+
+        def attempt(to: Address) -> Coroutine[Any, Any, str]:
+            if self._doubt_since is None:
+                return send(to, part)
+            if not (account.settings.resend_unknown or account.channel.limits.idempotent):
+                raise Rejected("it may have arrived, and `resend_unknown` is off")
+            return send(to, part.replace(maybe_sent_since=self._doubt_since))
+
+        return str(await self._insist("send", attempt))
+
+    async def _insist(self, action: str, call: Callable[..., Coroutine[Any, Any, T]], *args: Any) -> T:
+        """Make a paced call until it works, or raise `Rejected`."""
+        runtime, account, to = self._runtime, self.account, self.parcel.to
+        failures = unknown = 0
+        problem = "the gateway was not running"
+        while time.time() - self._since < runtime.setup.config.limits.max_age_hours * 3600:
+            places = await account.pace(to.chat_id, self.parcel.direct)
+            began = perf_counter()
+            try:
+                result = await within(SEND_SECONDS, call(account.current_address(to), *args))
+            except Rejected as error:
+                self._trace.add(action, "rejected", runtime.secrets.scrub(str(error)), began)
+                raise
+            except FAILURES as error:
+                raise_if_cancelled(error)
+                failures += 1
+                problem, wait = runtime.secrets.describe(error), back_off(failures)
+                if isinstance(error, NotSent):
+                    wait = error.retry_after or wait
+                    outcome = "rate limited" if error.retry_after else "not sent"
+                else:
+                    outcome, unknown = "unknown", unknown + 1
+                    self._doubt_since = self._doubt_since or time.time() - (perf_counter() - began)
+                self._trace.add(action, outcome, problem, began)
+                log.warning("%s: a %s to %s: %s (%s)", account.id, action, to.chat_id, outcome, problem)
+            else:
+                self._trace.add(action, "sent", "", began)
+                return result
+            finally:
+                account.pacer.give_back(places)
+            if unknown >= MAX_UNKNOWN_SENDS:
+                raise Rejected(f"{unknown} tries had no clear answer, and it may have arrived: {problem}")
+            await asyncio.sleep(wait)
+        raise Rejected(f"not delivered within limits.max_age_hours: {problem}")
+
+    async def _optional(
+        self, action: str, call: Callable[..., Coroutine[Any, Any, None]], *args: Any
+    ) -> None:
+        try:
+            await self._insist(action, call, *args)
+        except Rejected as error:
+            log.warning("%s: could not %s in %s: %s", self.account.id, action, self.parcel.to.chat_id, error)
+
+    async def _make_plain(self, index: int) -> None:
+        parts = self.parcel.parts
+        old, plain = parts[index], markdown.literal(parts[index].text)
+        if old.tree == plain:
+            raise Rejected("the platform refused the text even without formatting")
+        new = cut(plain, self.account.channel.limits)
+        if old.files:  # the caption is sent apart, since it may have grown
+            new.insert(0, Part(text="", tree=markdown.literal(""), files=old.files))
+        new[0] = new[0].replace(quote_id=old.quote_id)
+        new[-1] = new[-1].replace(keys=old.keys)
+        new = [part.replace(silent=old.silent) for part in new]
+        self.parcel = self.parcel.replace(parts=(*parts[:index], *new, *parts[index + 1 :]))
+        await self._runtime.store.write(_REWRITE, _encode(self.parcel), self.id)
+
+    async def _with_file_data(self, part: Part, index: int) -> Part:
+        position = sum(len(earlier.files) for earlier in self.parcel.parts[:index])
+        files = []
+        for offset, file in enumerate(part.files):
+            rows = await self._runtime.store.query(_FILE, self.id, position + offset)
+            files.append(file.replace(data=rows[0][0]) if rows else file)
+        return part.replace(files=tuple(files))
+
+    async def _report(self, error: str | None) -> None:
+        parcel, scope = self.parcel, self._runtime.scope(self._trace, f"sent{self.id}")
+        event = MessageSent(
+            not error, parcel.content, parcel.to, parcel.origin, str(self.id), tuple(self._receipts), error
+        )
+        await scope.observe(hooks.message_sent, event, parcel.ctx.replace(host=scope))
+        await self._close(error)
+
+    def _close(self, error: str | None) -> asyncio.Future[Any]:
+        commit, to = self._runtime.store.commit(), self.parcel.to
+        if error:
+            log.error("A reply to %s:%s is a dead letter (%s): %s", to.account_id, to.chat_id, self.id, error)
+            commit.add(_DEAD, error, _encode(self._trace.steps), self.id)
+        else:
+            commit.add(_DONE, self.id, _encode(self._receipts), _encode(self._trace.steps))
+            if any(part.files for part in self.parcel.parts):
+                commit.add(_DROP_FILES, self.id)
+        return commit.then(self._runtime.delivered, self.id, self.parcel, self._trace, error).apply()
+
+    async def _dispatch_anew(self) -> None:
+        assert self.parcel.unguarded
+        commit, scope = self._runtime.store.commit(), self._runtime.scope(self._trace)
+        await dispatch(scope, self.parcel.ctx.replace(host=scope), self.parcel.unguarded, commit)
+        await commit.add(_DONE, self.id, b"[]", _encode(self._trace.steps)).apply()

@@ -1,0 +1,126 @@
+"""A reply's files and speech: which may leave, and how they are grouped into parts."""
+
+import asyncio
+import logging
+import mimetypes
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
+
+from chatspan.sdk import File, Limits, Media, MediaKind, Part, Suppression, markdown
+
+from ..agent.models.request import ModelError
+
+if TYPE_CHECKING:
+    from ..account import Account
+    from ..scope import Scope
+
+log = logging.getLogger("chatspan")
+
+MAX_FILES = 50
+_KINDS: dict[str, MediaKind] = {
+    "image/png": "image",
+    "image/jpeg": "image",
+    "image/webp": "image",
+    "video/mp4": "video",
+    "audio/mpeg": "audio",
+    "audio/mp4": "audio",
+}
+_ALBUMS = {"image": "visual", "video": "visual", "audio": "audio", "document": "document"}
+
+
+async def gather(
+    scope: "Scope", account: "Account", media: Sequence[Media], refusals: list[Suppression]
+) -> tuple[list[File], list[str]]:
+    """The files that can be sent, and a line of text for each that cannot."""
+    if len(media) > MAX_FILES:
+        raise ValueError(f"a reply holds at most {MAX_FILES} files")
+    files, notes = [], []
+    for item in media:
+        name = item.filename or PurePosixPath(item.path or urlsplit(item.url or "").path).name or "file"
+        try:
+            data = await _content(scope, item, account.channel.limits.upload_bytes)
+            if data is not None and not account.uploads:
+                raise ValueError("this channel carries no files")
+        except (ValueError, OSError) as error:
+            log.warning("The file %r was not attached: %s", item.path or name, error)
+            refusals.append(Suppression("refused_file", "", f"{item.path or name}: {error}"))
+            notes.append(f"[{name} could not be attached]")
+            continue
+        if account.uploads:
+            mime_type = item.mime_type or mimetypes.guess_type(name)[0] or "application/octet-stream"
+            files.append(
+                File(item.kind or _KINDS.get(mime_type, "document"), name, mime_type, data, item.url)
+            )
+        else:
+            notes.append(str(item.url))
+    return files, notes
+
+
+async def _content(scope: "Scope", item: Media, limit: int) -> bytes | None:
+    if [item.path, item.data, item.url].count(None) != 2:
+        raise ValueError("give exactly one of `path`, `data` and `url`")
+    if item.url is not None:
+        if urlsplit(item.url).scheme not in ("http", "https"):
+            raise ValueError("its url is not http or https")
+        return None
+    data = item.data
+    if item.path is not None:
+        data = await asyncio.to_thread(
+            _read, scope.setup.base_dir / item.path, scope.setup.media_dirs, limit + 1
+        )
+    if not data or len(data) > limit:
+        raise ValueError(f"it is empty, or past the channel's {limit:,} bytes")
+    return data
+
+
+def _read(path: Path, allowed: Sequence[Path], limit: int) -> bytes:
+    path = path.resolve()
+    if not any(path.is_relative_to(folder.resolve()) for folder in allowed):
+        raise ValueError("it is outside every folder in security.media_dirs")
+    if not path.is_file():
+        raise ValueError("there is no such file")
+    with path.open("rb") as file:
+        return file.read(limit)
+
+
+async def speech(scope: "Scope", account: "Account", text: str) -> File | None:
+    """The text as a voice message, if that can be had."""
+    voice = scope.setup.config.voice
+    if not (voice.speech_model and account.uploads):
+        return None
+    try:
+        words = markdown.to_plain(markdown.parse(text))
+        audio = await scope.setup.providers[voice.provider].speak(voice.speech_model, voice.voice, words)
+    except ModelError as error:
+        log.warning("A reply is written instead of spoken: %s", error)
+        return None
+    return File("voice", "voice.ogg", "audio/ogg", audio)
+
+
+def with_files(parts: list[Part], files: Sequence[File], limits: Limits, *, may_caption: bool) -> list[Part]:
+    """The text, then the files in albums. A short text becomes the first album's caption."""
+    albums: list[list[File]] = []
+    for file in files:
+        if albums and _fits(albums[-1], file, limits):
+            albums[-1].append(file)
+        else:
+            albums.append([file])
+    file_parts = [Part(text="", tree=markdown.literal(""), files=tuple(album)) for album in albums]
+    if may_caption and len(parts) == 1 and files[0].kind in _ALBUMS and _is_caption(parts[0], limits):
+        return [parts[0].replace(files=file_parts[0].files), *file_parts[1:]]
+    return parts + file_parts
+
+
+def _fits(album: list[File], file: File, limits: Limits) -> bool:
+    return (
+        len(album) < limits.album
+        and _ALBUMS.get(album[0].kind, "alone") == _ALBUMS.get(file.kind)
+        and sum(len(other.data or b"") for other in (*album, file)) <= limits.upload_bytes
+    )
+
+
+def _is_caption(part: Part, limits: Limits) -> bool:
+    shown = markdown.to_markdown(part.tree) if limits.markup == "markdown" else part.text
+    return markdown.measure(shown, limits.unit) <= limits.caption

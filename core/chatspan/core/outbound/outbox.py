@@ -1,0 +1,132 @@
+"""The outbox: a reply is stored, then sent. Each chat has a lane, and lanes do not wait for each other."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from chatspan.sdk import Address
+
+from ..store import Batch, Commit, Row
+from ..tasks import Tasks
+from .courier import Courier
+from .parcel import Parcel
+
+if TYPE_CHECKING:
+    from ..runtime import Runtime
+
+log = logging.getLogger("chatspan")
+
+_ADD = Batch(
+    """INSERT INTO outbox (id, account_id, chat_id, send_key, holder, claims, body, state)
+    VALUES {rows} ON CONFLICT DO NOTHING""",
+    "(?, ?, ?, ?, ?, ?, ?, 'open')",
+    present=Batch("SELECT id FROM outbox WHERE id IN ({rows})"),
+)
+_ADD_DEAD = """INSERT INTO outbox (id, account_id, chat_id, send_key, holder, claims, body, state, error)
+    VALUES (?, ?, ?, ?, '', 0, ?, 'dead', ?) ON CONFLICT DO NOTHING"""
+_ADD_FILE = "INSERT INTO files VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
+CLAIMED_COLUMNS = "id, claims, retried_at, body, receipts"
+
+_encode = msgspec.json.Encoder().encode
+
+
+class Outbox:
+    def __init__(self, runtime: "Runtime") -> None:
+        self._runtime = runtime
+        self._lanes: dict[tuple[str, str], deque[Courier]] = {}
+        self.tasks = Tasks()
+        self.open = 0
+        """Deliveries in memory that have not ended."""
+
+    def add(self, commit: Commit, parcel: Parcel, key: str | None) -> int:
+        """Store the parcel with this commit, and then send it."""
+        runtime, to = self._runtime, parcel.to
+        id = runtime.store.ids.next()
+        if any(part.files for part in parcel.parts):
+            parcel = _put_files_aside(commit, id, parcel)
+        if runtime.placement.sends_for(to.account_id):
+            commit.add(_ADD, id, to.account_id, to.chat_id, key, runtime.placement.holder, 1, _encode(parcel))
+            commit.then(self._stored, commit, id, parcel)
+        else:
+            commit.add(_ADD, id, to.account_id, to.chat_id, key, "", 0, _encode(parcel))
+            runtime.store.announce(commit, "outbox")
+        return id
+
+    def add_dead(self, commit: Commit, parcel: Parcel, why: str, key: str | None) -> int:
+        id = self._runtime.store.ids.next()
+        log.error(
+            "A reply to %s:%s is a dead letter (%s): %s", parcel.to.account_id, parcel.to.chat_id, id, why
+        )
+        commit.add(_ADD_DEAD, id, parcel.to.account_id, parcel.to.chat_id, key, _encode(parcel), why)
+        return id
+
+    def resume(self, rows: Iterable[Row]) -> None:
+        """Take over rows, as `CLAIMED_COLUMNS`, that another process stored or left unfinished."""
+        for id, claims, retried_at, body, receipts in sorted(rows):
+            self._runtime.store.ids.follow(id)
+            courier = Courier(self._runtime, id, msgspec.json.decode(body, type=Parcel), retried_at)
+            # Only the first of a lane can have been on its way when its holder died.
+            in_doubt = claims > 1 and not self.is_busy(courier.parcel.to)
+            courier.resume(msgspec.json.decode(receipts or b"[]", type=list[str]), in_doubt=in_doubt)
+            self._enqueue(courier)
+
+    def is_busy(self, to: Address) -> bool:
+        return (to.account_id, to.chat_id) in self._lanes
+
+    def is_full(self, to: Address) -> bool:
+        return (
+            len(self._lanes.get((to.account_id, to.chat_id), ()))
+            >= self._runtime.setup.config.limits.chat_outbox
+        )
+
+    async def room(self, to: Address) -> None:
+        await self._runtime.until(lambda: not self.is_full(to))
+
+    def _stored(self, commit: Commit, id: int, parcel: Parcel) -> None:
+        if id not in commit.skipped:
+            self._enqueue(Courier(self._runtime, id, parcel))
+
+    def _enqueue(self, courier: Courier) -> None:
+        self.open += 1
+        key = (courier.parcel.to.account_id, courier.parcel.to.chat_id)
+        if key in self._lanes:
+            self._lanes[key].append(courier)
+        else:
+            self._lanes[key] = deque([courier])
+            self.tasks.spawn(self._run_lane(key))
+
+    async def _run_lane(self, key: tuple[str, str]) -> None:
+        lane = self._lanes[key]
+        while lane:
+            try:
+                report = await lane[0].deliver()
+            except Exception:
+                log.exception(
+                    "Delivery %s has failed, and stays in the outbox until the next start", lane[0].id
+                )
+                report = None
+            lane.popleft()
+            if report:
+                self.tasks.spawn(report).add_done_callback(self._ended)
+            else:
+                self._ended()
+        del self._lanes[key]
+
+    def _ended(self, _: asyncio.Task[None] | None = None) -> None:
+        self.open -= 1
+        self._runtime.progressed()
+
+
+def _put_files_aside(commit: Commit, id: int, parcel: Parcel) -> Parcel:
+    """A waiting parcel must not keep megabytes in memory."""
+    for position, file in enumerate(file for part in parcel.parts for file in part.files):
+        if file.data:
+            commit.add(_ADD_FILE, id, position, file.data)
+    parts = (
+        part.replace(files=tuple(file.replace(data=None) for file in part.files)) for part in parcel.parts
+    )
+    return parcel.replace(parts=tuple(parts))

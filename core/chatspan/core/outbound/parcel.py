@@ -1,0 +1,25 @@
+"""A payload as the outbox stores it."""
+
+from chatspan.sdk import Address, Context, Dispatch, Origin, Part, Record, ReplyPayload
+
+
+class Parcel(Record):
+    to: Address
+    origin: Origin
+    ctx: Context
+    """For `message_sent`, which may fire after a restart."""
+    content: str = ""
+    parts: tuple[Part, ...] = ()
+    """The bytes of their files are stored apart."""
+    direct: bool = False
+    pin: bool = False
+    reaction: tuple[str, str] | None = None
+    """The message id and the emoji."""
+    previews: tuple[str, ...] = ()
+    """Messages that show an unfinished form of this one. The parts replace them, and any left are deleted."""
+    unguarded: Dispatch | None = None
+    """Set on a dead letter that has not passed the hooks. It is never sent; retrying dispatches it anew."""
+
+
+def content_of(payload: ReplyPayload) -> str:
+    return payload.text or payload.spoken_text or ""

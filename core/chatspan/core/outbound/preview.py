@@ -1,0 +1,211 @@
+"""What a chat sees during a turn: typing, and the reply as it grows. Neither is ever waited for or retried."""
+
+import asyncio
+import logging
+import re
+from collections.abc import Callable, Coroutine
+from typing import TYPE_CHECKING, Any
+
+from chatspan.sdk import Address, Context, Dispatch, NotSent, Part, Record, Rejected, ReplyPayload, markdown
+
+from ..checks import whole_characters
+from ..deadline import FAILURES, raise_if_cancelled, within
+from ..store import Commit
+from .dispatch import guard
+from .parcel import Parcel
+from .parts import text_parts
+
+if TYPE_CHECKING:
+    from ..account import Account
+    from ..agent.journal import Journal
+    from ..scope import Scope
+
+log = logging.getLogger("chatspan")
+
+_QUIET_SECONDS = 0.25  # a turn this quick needs neither typing nor a preview
+_TYPING_SECONDS = 4
+_CALL_SECONDS = 15
+_MAX_ERRORS = 3
+_MAX_PREVIEW_CHARS = 50_000
+_UP_TO_LAST_SPACE = re.compile(r".*\s", re.DOTALL)
+_SKIPPED = object()
+
+
+class Shown(Record):
+    """Journalled, so that after a crash the reply finishes these messages."""
+
+    message_ids: tuple[str, ...] = ()
+    unanswered: bool = False
+    """One more was sent, and its id is not known."""
+
+
+class Preview:
+    def __init__(
+        self, scope: "Scope", ctx: Context, to: Address, account: "Account", journal: "Journal"
+    ) -> None:
+        self._scope, self._ctx, self.to, self._account, self._journal = scope, ctx, to, account, journal
+        self._direct = ctx.chat is not None and ctx.chat.kind == "direct"
+        self._shown = journal.get("preview", Shown) or Shown()
+        self._drafts = account.drafts if self._direct else None
+        self._chunks: list[str] = []
+        self._fresh = False
+        self._showing: dict[int, Part] = {}
+        self._errors = 0
+        self._ended: asyncio.Event | None = None
+        self._typing: asyncio.Task[None] | None = None
+        self._streaming: asyncio.Task[None] | None = None
+        self.streams = (
+            account.settings.streaming
+            and bool(self._drafts or account.edits)
+            and not scope.setup.registry.stream_holders
+        )
+        self._timer = None
+        if self.streams or (account.settings.typing and account.typing):
+            self._timer = asyncio.get_running_loop().call_later(_QUIET_SECONDS, self._begin)
+
+    def feed(self, chunk: str | None) -> None:
+        """More of the reply; `None` starts it over."""
+        if chunk is None:
+            self._chunks.clear()
+        else:
+            self._chunks.append(chunk)
+            self._fresh = True
+
+    def abandon(self) -> None:
+        """Start nothing more."""
+        if self._timer:
+            self._timer.cancel()
+        if self._typing:
+            self._typing.cancel()
+        if self._ended:
+            self._ended.set()
+
+    async def end(self) -> None:
+        """Stop, and learn what the chat shows."""
+        self.abandon()
+        if self._streaming:
+            await self._streaming  # a send that is cut short would leave a message with no known id
+        if self._shown.unanswered and self._account.channel.limits.idempotent:
+            places = await self._account.pace(self.to.chat_id, self._direct)
+            await self._add_message(Part(text="…", tree=markdown.literal("…")), places)
+
+    def hand_over(self) -> tuple[str, ...]:
+        """The preview's messages, for the final reply to replace."""
+        message_ids, self._shown = self._shown.message_ids, Shown()
+        return message_ids
+
+    def withdraw(self, commit: Commit) -> None:
+        """Delete the messages that no reply has taken over."""
+        if self._shown.message_ids:
+            nothing = Parcel(self.to, "notice", self._ctx.replace(host=None), direct=self._direct)
+            self._scope.runtime.outbox.add(commit, nothing.replace(previews=self.hand_over()), None)
+
+    def _begin(self) -> None:
+        runtime = self._scope.runtime
+        if runtime.placement.sends_for(self._account.id):
+            if self._account.settings.typing and self._account.typing:
+                self._typing = runtime.sessions.tasks.spawn(self._keep_typing(self._account.typing.typing))
+            if self.streams:
+                self._ended = asyncio.Event()
+                self._streaming = runtime.sessions.tasks.spawn(self._keep_showing(self._ended))
+
+    async def _keep_typing(self, typing: Callable[[Address], Coroutine[Any, Any, None]]) -> None:
+        errors = 0
+        while errors < _MAX_ERRORS:
+            places = self._account.spare(self.to.chat_id, self._direct, is_message=False)
+            if places is not None:
+                errors = errors + 1 if isinstance(await self._attempt(places, typing), BaseException) else 0
+            await asyncio.sleep(_TYPING_SECONDS)
+
+    async def _keep_showing(self, ended: asyncio.Event) -> None:
+        while not ended.is_set() and self._errors < _MAX_ERRORS:
+            wait = 0.05
+            # A preview must not overtake an earlier reply that is still waiting in the outbox.
+            if self._fresh and not self._scope.runtime.outbox.is_busy(self.to):
+                self._fresh = False
+                if parts := await self._parts():
+                    await self._show(parts)
+                    wait = self._account.channel.limits.preview_seconds
+            try:
+                await asyncio.wait_for(ended.wait(), wait)
+            except TimeoutError:
+                continue
+
+    async def _parts(self) -> list[Part]:
+        whole_words = _UP_TO_LAST_SPACE.match(text := "".join(self._chunks)[:_MAX_PREVIEW_CHARS])
+        guarded = bool(self._scope.setup.registry.guards_previews)
+        text = (whole_words[0] if whole_words else "") if guarded else text
+        message = Dispatch(self.to, (ReplyPayload(whole_characters(text)),), "agent", partial=True)
+        if guarded and text:
+            ctx = self._scope.part("preview", self._ctx.replace(call_depth=1))
+            message = (await guard(type(self._scope).of(ctx), ctx, message)).message
+        if message.to != self.to or not message.payloads:
+            return []
+        return text_parts(message.payloads[0].text, self._account, partial=True)
+
+    async def _show(self, parts: list[Part]) -> None:
+        """Make one call towards showing these parts."""
+        known = len(self._shown.message_ids)
+        drafts = None if known else self._drafts
+        wanted = [len(parts) - 1] if drafts else range(len(parts))
+        stale = [index for index in wanted if self._showing.get(index) != parts[index]]
+        if not stale:
+            return
+        index, part = stale[0], parts[stale[0]]
+        places = self._account.spare(self.to.chat_id, self._direct, is_message=not drafts)
+        if places is None:
+            result = _SKIPPED
+        elif drafts:
+            draft_id = (self._journal.run_id >> 12) % 0x7FFF0000 + index + 1
+            result = await self._attempt(places, drafts.draft, draft_id, part)
+            if isinstance(result, Rejected):
+                self._drafts, self._showing = None, {}
+                self._errors += 0 if self._account.edits else _MAX_ERRORS
+        elif index < known and self._account.edits:
+            result = await self._attempt(
+                places, self._account.edits.edit, self._shown.message_ids[index], part
+            )
+        else:
+            # A repeated nonce brings back the earlier message with its earlier text, which is edited next.
+            repeated = self._shown.unanswered
+            result = await self._add_message(part, places)
+            result = _SKIPPED if repeated and isinstance(result, str) else result
+        if isinstance(result, BaseException):
+            self._errors += 1
+        elif result is not _SKIPPED:
+            self._showing[index], self._errors = part, 0
+            stale.pop(0)
+        self._fresh |= bool(stale)
+
+    async def _add_message(self, part: Part, places: list[Any]) -> object:
+        before = self._shown
+        quote_id = None if self._direct or before.message_ids else self._ctx.message_id
+        part = part.replace(nonce=f"p{self._journal.run_id:x}-{len(before.message_ids):x}", quote_id=quote_id)
+        await self._remember(before.replace(unanswered=True))
+        result = await self._attempt(places, self._account.channel.send, part)
+        if isinstance(result, NotSent | Rejected):
+            await self._remember(before)
+        elif not isinstance(result, BaseException):
+            await self._remember(Shown((*before.message_ids, str(result))))
+        elif not self._account.channel.limits.idempotent:
+            self._errors = _MAX_ERRORS  # another try could leave a second copy
+        return result
+
+    async def _remember(self, shown: Shown) -> None:
+        self._shown = shown
+        await self._journal.put("preview", shown)
+
+    async def _attempt(
+        self, places: list[Any], call: Callable[..., Coroutine[Any, Any, Any]], *args: Any
+    ) -> object:
+        """The call's result, or its exception."""
+        try:
+            return await within(_CALL_SECONDS, call(self._account.current_address(self.to), *args))
+        except FAILURES as error:
+            raise_if_cancelled(error)
+            if isinstance(error, NotSent) and error.retry_after:
+                self._account.pacer.throttle(self.to.chat_id, error.retry_after)
+            log.debug("%s: a preview or typing call failed: %r", self._account.id, error)
+            return error
+        finally:
+            self._account.pacer.give_back(places)

@@ -1,0 +1,77 @@
+"""The gateway's one HTTP server for adapters. It listens only while a route is mounted."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from aiohttp import web
+
+from chatspan.sdk import ChannelFatal, HttpRequest, RouteHandler
+
+from .config import HttpSettings
+
+log = logging.getLogger("chatspan")
+
+_BODY_SECONDS = 30
+
+
+class Server:
+    def __init__(self, settings: HttpSettings | None) -> None:
+        self._settings = settings or HttpSettings()
+        self._routes: dict[str, tuple[RouteHandler, int]] = {}
+        self._runner: web.AppRunner | None = None
+        self._changing = asyncio.Lock()
+        self.port: int | None = None
+
+    @asynccontextmanager
+    async def route(self, path: str, handler: RouteHandler, max_bytes: int) -> AsyncIterator[None]:
+        if path in self._routes:
+            raise ChannelFatal(f"another account already serves {path}. Give each its own path.")
+        self._routes[path] = (handler, max_bytes)
+        try:
+            await self._match_routes()
+            yield
+        finally:
+            del self._routes[path]
+            await self._match_routes()
+
+    async def _match_routes(self) -> None:
+        async with self._changing:
+            if self._routes and not self._runner:
+                await self._listen()
+            elif self._runner and not self._routes:
+                runner, self._runner = self._runner, None
+                await runner.cleanup()
+
+    async def _listen(self) -> None:
+        host, port = self._settings.host, self.port or self._settings.port
+        app = web.Application()
+        app.router.add_post("/{path:.*}", self._handle)
+        runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
+        await runner.setup()
+        try:
+            await web.TCPSite(runner, host, port, backlog=1024).start()
+        except OSError as error:
+            await runner.cleanup()
+            raise OSError(
+                f"cannot listen on {host}:{port} ({error.strerror}); see http.host and http.port"
+            ) from None
+        self._runner, self.port = runner, runner.addresses[0][1]
+        log.info("Listening for webhooks on %s:%s", host, self.port)
+
+    async def _handle(self, request: web.Request) -> web.Response:
+        if request.path not in self._routes:
+            raise web.HTTPNotFound
+        handler, max_bytes = self._routes[request.path]
+        try:
+            async with asyncio.timeout(_BODY_SECONDS):
+                body = await request.clone(client_max_size=max_bytes + 1).read()
+        except TimeoutError:
+            raise web.HTTPRequestTimeout from None
+        if len(body) > max_bytes:
+            raise web.HTTPRequestEntityTooLarge(max_bytes, len(body))
+        answer = await handler(
+            HttpRequest({name.lower(): value for name, value in request.headers.items()}, body)
+        )
+        return web.Response(status=answer.status, text=answer.body)
