@@ -80,8 +80,7 @@ class FunctionTool(Tool):
         try:
             return self._model.model_validate_json(_to_json(params))
         except pydantic.ValidationError as error:
-            faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors()[:10])
-            raise ToolError(f"Wrong parameters. {'; '.join(faults)}") from None
+            raise wrong_parameters(error) from None
 
     def _parameters_model(self) -> type[pydantic.BaseModel]:
         function = self._function
@@ -106,6 +105,11 @@ class FunctionTool(Tool):
 def declare(function: Callable[..., Any], **limits: Any) -> ToolDeclaration:
     """A built-in tool, named and described by its function."""
     return ToolDeclaration(function, function.__name__, inspect.getdoc(function) or "", **limits)
+
+
+def wrong_parameters(error: pydantic.ValidationError) -> ToolError:
+    faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors()[:10])
+    return ToolError(f"Wrong parameters. {'; '.join(faults)}")
 
 
 def as_result(value: object) -> ToolResult:

@@ -1,7 +1,7 @@
 """What every tool is, wherever it comes from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ class ToolError(Exception):
 class Plan:
     """A call that is ready to run."""
 
-    run: Callable[[], Awaitable[ToolResult]]
+    run: Callable[[], Coroutine[Any, Any, ToolResult]]
     approval: RequireApproval | None = None
     """The tool's own demand, beside those of the hooks."""
     note: str = ""

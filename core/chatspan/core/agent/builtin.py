@@ -1,0 +1,167 @@
+"""The built-in agent: call the model, run the tools that it asks for, and call it again."""
+
+import asyncio
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from chatspan.sdk import AgentRun, File, InboundEvent, LlmInput, LlmOutput, Message, hooks
+
+from . import attachments
+from .blocking import mark_blocked
+from .compaction import compact
+from .models.request import Completion, ModelError, ModelRequest
+
+if TYPE_CHECKING:
+    from .run import Run
+    from .turn import AgentTurn
+
+MAX_OVERFLOWS = 3
+CUT_SHORT = "\n\n[The answer was cut short by the model's length limit.]"
+OUT_OF_STEPS = "I had to stop before finishing, as this took more steps than I am allowed."
+_CANCELLED = "The run was stopped before this call finished. It may or may not have had its effect."
+
+
+class BuiltinAgent:
+    def __init__(self, run: "Run", turn: "AgentTurn") -> None:
+        self._run, self._turn = run, turn
+        self._thread = [Message("user", turn.prompt)]
+        """This turn as the model sees it."""
+        self._images: list[File] = []
+        self._reasoning: dict[str, Mapping[str, Any]] = {}
+        self._step = 0
+
+    async def answer(self) -> str:
+        run = self._run
+        if run.attachments and not self._step:
+            await self._load_images()
+        while True:
+            self._step += 1
+            may_call = self._step <= run.agent.settings.max_steps
+            completion = run.journal.get(f"step{self._step}", Completion) or await self._complete(may_call)
+            if not completion.tool_calls:
+                if not completion.text.strip() and (completion.truncated or self._step == 1):
+                    raise ModelError(f"{run.model.name} answered with no text")
+                return completion.text + CUT_SHORT if completion.truncated else completion.text
+            if not may_call:
+                return completion.text or OUT_OF_STEPS
+            await self._use_tools(completion)
+            if run.mode == "steer":
+                await self._take_steering()
+
+    def revise(self, answer: str, request: str) -> None:
+        self._thread += [Message("assistant", answer), Message("user", request)]
+
+    async def _complete(self, may_call: bool) -> Completion:
+        run, turn, scope, model = self._run, self._turn, self._run.scope, self._run.model
+        ctx = scope.part(f"step{self._step}", run.ctx) if turn.tools else run.ctx
+        on_text = run.preview.feed if run.preview and run.preview.streams else None
+        overflows = 0
+        while True:
+            if hooks.llm_input in scope.handlers:
+                messages = (*turn.messages, *self._thread[1:])
+                seen = LlmInput(turn.system_prompt, turn.prompt, messages, model.provider, model.name)
+                await scope.observe(hooks.llm_input, seen, ctx)
+            if on_text:
+                on_text(None)
+            request = ModelRequest(
+                model.name,
+                turn.system_prompt,
+                turn.messages,
+                self._thread,
+                turn.tools if may_call else (),
+                self._images,
+                run.agent.settings.options,
+                self._reasoning,
+            )
+            try:
+                completion = await model.complete(request, ctx, on_text)
+                break
+            except ModelError as error:
+                overflows += error.kind == "overflow"
+                if error.kind == "images" and self._images:
+                    self._without_images("this model takes no images")
+                elif error.kind != "overflow" or overflows > MAX_OVERFLOWS or not await self._shrink():
+                    raise
+        if hooks.llm_output in scope.handlers:
+            output = LlmOutput(texts=(completion.text,), usage=completion.usage, **model.facts())
+            await scope.observe(hooks.llm_output, output, ctx)
+        return completion
+
+    async def _shrink(self) -> bool:
+        """After an overflow: summarise the history, or failing that, halve this turn's longest tool result."""
+        if self._run.session.history.turns:
+            await compact(self._run, overflowed=True)
+            self._turn.messages = self._run.session.history.messages()
+            return True
+        results = [
+            (len(each.content), index) for index, each in enumerate(self._thread) if each.role == "tool"
+        ]
+        size, index = max(results, default=(0, 0))
+        if size > 200:
+            self._thread[index] = self._thread[index].replace(
+                content=f"{self._thread[index].content[: size // 4]} [cut]"
+            )
+        return size > 200
+
+    async def _use_tools(self, completion: Completion) -> None:
+        run, requests = self._run, completion.tool_calls
+        await run.journal.put(f"step{self._step}", completion)
+        self._reasoning[requests[0].id] = completion.reasoning
+        self._say(Message("assistant", completion.text, tool_calls=requests))
+        calls = [
+            asyncio.ensure_future(self._turn.calls.call(each.name, each.arguments, each.id))
+            for each in requests
+        ]
+        try:
+            await asyncio.gather(*calls)
+        finally:
+            for request, call in zip(requests, calls, strict=True):
+                finished = call.done() and not call.cancelled() and not call.exception()
+                call.cancel()
+                self._say(
+                    call.result()
+                    if finished
+                    else Message("tool", _CANCELLED, tool_call_id=request.id, is_error=True)
+                )
+
+    async def _take_steering(self) -> None:
+        """Bring in what the sender has written meanwhile. It passes the same guard as a prompt."""
+        run, turn, waiting = self._run, self._turn, self._run.session.waiting
+        while waiting and run.may_join(work := waiting[0]) and isinstance(work.body, InboundEvent):
+            text = await run.describe(work.body)
+            if any(map(attachments.is_image, work.body.attachments)):
+                return  # only a turn's prompt can carry images
+            steered, verdict = await run.guard(AgentRun(text, turn.messages, turn.system_prompt, turn.tools))
+            waiting.pop(0)
+            if verdict:
+                commit = run.scope.runtime.store.commit()
+                mark_blocked(commit, work.account_id, work.body)
+                await run.scope.runtime.notify(work.ctx, run.block(verdict), commit)
+                await work.finish(commit, f"blocked by {verdict.plugin_id}").apply()
+            else:
+                run.join(work)
+                self._say(Message("user", steered.prompt, run.ctx.sender_id))
+
+    async def _load_images(self) -> None:
+        if self._run.agent.settings.vision:
+            self._images, notes = await attachments.load_images(self._run.attachments)
+            self._note(notes)
+        else:
+            self._without_images("images are turned off for this agent")
+
+    def _without_images(self, reason: str) -> None:
+        self._images = []
+        self._note(
+            [
+                attachments.unavailable(each, reason)
+                for each in self._run.attachments
+                if attachments.is_image(each)
+            ]
+        )
+
+    def _note(self, notes: list[str]) -> None:
+        self._thread[0] = Message("user", "\n".join([self._thread[0].content, *notes]))
+
+    def _say(self, message: Message) -> None:
+        self._thread.append(message)
+        self._run.added.append(message)

@@ -1,0 +1,128 @@
+"""A session's beginning and end, and the tasks by which an operator or a job changes one."""
+
+import asyncio
+import time
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING
+
+from chatspan.sdk import Context, Message, SessionEnd, SessionEndReason, SessionReset, SessionStart, hooks
+
+from ..config import SessionSettings
+from ..plugins.state import clean_up
+from ..scope import Scope
+from ..store import Commit
+from .history import SessionRecord
+from .writing import fit_for_history
+
+if TYPE_CHECKING:
+    from ..inbound.session import Session
+    from ..inbound.work import Task, Work
+    from ..runtime import Runtime
+    from .journal import Journal
+
+FAREWELL_SECONDS = 2
+
+
+async def open_session(session: "Session", ctx: Context) -> Context:
+    """Load the history, end it if it has expired, and tell plugins of a start."""
+    scope, history = Scope.of(ctx), session.history
+    record = await history.load()
+    if record.started_at and (reason := _expiry(record, scope.setup.config.sessions)):
+        commit = scope.runtime.store.commit()
+        record = await end_session(session, scope.part("expiry", ctx), commit, reason)
+        await commit.apply()
+    if ctx.session_id != record.session_id:
+        ctx = ctx.replace(session_id=record.session_id)
+
+    if record.started_at is None:
+        record.started_at = time.time()
+        start = SessionStart(record.previous_end, record.previous_id)
+    elif record.updated_at < scope.runtime.resumed_at:
+        start = SessionStart("restart", record.session_id)
+    else:
+        return ctx
+    record.updated_at = time.time()
+    if hooks.session_start in scope.handlers:
+        await scope.observe(hooks.session_start, start, scope.part("start", ctx))
+    return ctx
+
+
+async def end_session(
+    session: "Session", ctx: Context, commit: Commit, reason: SessionEndReason
+) -> SessionRecord:
+    """Leave the conversation behind. Only a deletion removes it from the store."""
+    scope, history = Scope.of(ctx), session.history
+    record = await history.load()
+    ctx = ctx.replace(session_id=record.session_id)
+    if record.started_at:
+        if reason != "compaction":
+            await scope.observe(hooks.before_reset, SessionReset(history.messages(), reason), ctx)
+        await scope.observe(hooks.session_end, SessionEnd(reason, record.message_count), ctx)
+    if reason != "compaction":
+        await clean_up(scope, ctx, commit, "delete" if reason == "deleted" else "reset")
+    if reason in ("new", "reset", "deleted"):
+        await scope.runtime.schedule.end_children(session.key, "deleted" if reason == "deleted" else "reset")
+        commit.add("DELETE FROM overheard WHERE session_key = ?", session.key)
+    record = history.start_over(reason)
+    if reason == "deleted":
+        commit.add("DELETE FROM history WHERE session_key = ?", session.key)
+        commit.add("DELETE FROM sessions WHERE session_key = ?", session.key)
+    else:
+        history.save(commit)
+    return record
+
+
+async def end_active_sessions(runtime: "Runtime", reason: SessionEndReason) -> None:
+    """At a stop or a reload. The conversations go on afterwards, each with a new `session_start`."""
+    if hooks.session_end not in runtime.setup.registry.handlers:
+        return
+    scope, farewells = runtime.scope(), []
+    for session in runtime.sessions:
+        if (
+            (record := session.history.record)
+            and record.started_at
+            and record.updated_at >= runtime.resumed_at
+        ):
+            ctx = scope.context(
+                session_key=session.key, session_id=record.session_id, agent_id=record.agent_id
+            )
+            if record.address:
+                ctx = ctx.replace(account_id=record.address.account_id, address=record.address)
+            farewells.append(
+                runtime.chores.spawn(
+                    scope.observe(hooks.session_end, SessionEnd(reason, record.message_count), ctx)
+                )
+            )
+    if farewells:
+        for late in (await asyncio.wait(farewells, timeout=FAREWELL_SECONDS))[1]:
+            late.cancel()
+
+
+async def do_task(session: "Session", work: "Work", task: "Task", journal: "Journal") -> None:
+    """`reset` and `delete` end the session, and `note` puts what the bot said elsewhere into its history.
+    `stop` has been acted on at its arrival."""
+    commit = session.runtime.store.commit()
+    if task.kind in ("reset", "delete"):
+        await end_session(session, work.ctx, commit, "reset" if task.kind == "reset" else "deleted")
+    elif task.kind == "note":
+        ctx = await open_session(session, work.ctx)
+        if kept := await fit_for_history(work.scope, ctx, [Message("assistant", task.text)]):
+            session.history.add(commit, kept)
+        session.history.save(commit)
+    await work.finish(commit, task.kind).apply()
+
+
+def _expiry(record: SessionRecord, settings: SessionSettings) -> SessionEndReason | None:
+    if settings.idle_minutes and time.time() - record.updated_at > settings.idle_minutes * 60:
+        return "idle"
+    if settings.daily_at:
+        from zoneinfo import ZoneInfo
+
+        hour, minute = map(int, settings.daily_at.split(":"))
+        now = datetime.fromtimestamp(time.time(), ZoneInfo(settings.timezone))
+        boundary = now.replace(hour=hour, minute=minute, second=0, microsecond=0, fold=0)
+        if boundary.timestamp() > now.timestamp():
+            boundary -= timedelta(days=1)
+        if record.updated_at < boundary.timestamp():
+            return "daily"
+    return None

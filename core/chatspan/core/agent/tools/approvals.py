@@ -1,0 +1,243 @@
+"""Pausing a tool call until an approver decides. The table of approvals is also their audit record."""
+
+import asyncio
+import base64
+import hashlib
+import inspect
+import logging
+import re
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from chatspan.sdk import (
+    Address,
+    Button,
+    Context,
+    Decision,
+    Dispatch,
+    Presentation,
+    Record,
+    ReplyPayload,
+    RequireApproval,
+    Resolution,
+    ToolCall,
+)
+
+from ...outbound.buttons import APPROVE
+from ...outbound.dispatch import dispatch
+from ...plugins.registry import Handler
+from ...scope import Scope
+from ...store import Store
+from .tool import ToolError
+
+if TYPE_CHECKING:
+    from ...account import Account
+    from ...inbound.session import Session
+    from ...runtime import Runtime
+
+log = logging.getLogger("chatspan")
+
+_LABELS = {"allow-once": "Allow once", "allow-always": "Always allow", "deny": "Deny"}
+_REFUSALS = {"deny": "An approver denied this call.", "timeout": "Nobody approved this call in time."}
+
+_ADD = "INSERT INTO approvals VALUES (?, ?, ?, ?, ?, ?, ?, ?, NULL) ON CONFLICT DO NOTHING"
+_STATE = "SELECT decision, expires_at, request FROM approvals WHERE id = ?"
+_REMEMBERED = (
+    "SELECT id FROM approvals WHERE fingerprint = ? AND decision = 'allow-always' AND revoked_at IS NULL"
+)
+_DECIDE = """UPDATE approvals SET decision = ?, decided_by = ?, decided_at = ?
+    WHERE id = ? AND decision IS NULL RETURNING id"""
+
+
+class Question(Record):
+    """An approval as it was asked."""
+
+    title: str
+    description: str
+    severity: str
+    allowed_decisions: tuple[Decision, ...]
+    plugin_id: str | None
+    tool_name: str
+    params: dict[str, Any]
+    note: str
+    requester: str | None
+    session_key: str | None
+
+
+async def decide(store: Store, id: str, decision: str, decided_by: str) -> None:
+    """Record an approver's decision, from any process. A `ValueError` says why it does not count."""
+    rows = await store.query(_STATE, id) if id.isalnum() else []
+    if not rows:
+        raise ValueError("There is no such approval.")
+    allowed = msgspec.json.decode(rows[0][2], type=Question).allowed_decisions
+    if decision not in allowed:
+        raise ValueError(f"The decision is one of: {', '.join(allowed)}.")
+    commit = store.commit().add(_DECIDE, decision, decided_by, time.time(), id)
+    store.announce(commit, "approvals")
+    if rows[0][1] < time.time() or not await commit.apply():
+        raise ValueError("That approval has already been decided, or has run out.")
+
+
+class Approvals:
+    def __init__(self, runtime: "Runtime") -> None:
+        self._runtime = runtime
+        self._waiting: dict[asyncio.Event, Session] = {}
+
+    def wake(self) -> None:
+        for event, session in self._waiting.items():
+            if not event.is_set():
+                event.set()
+                session.parked -= 1
+
+    def may_decide(self, account: "Account", sender_id: str) -> bool:
+        named = self._runtime.setup.config.security.approvers
+        return f"{account.id}:{sender_id}" in named if named else sender_id in account.access.owners
+
+    async def answer(self, account: "Account", sender_id: str, arguments: str) -> str:
+        """`/approve`, typed or pressed."""
+        if not self.may_decide(account, sender_id):
+            return "Only an approver can decide that."
+        words = arguments.lower().split()
+        if len(words) != 2:
+            return "Write: /approve ID allow-once, allow-always or deny"
+        try:
+            await decide(self._runtime.store, words[0], words[1], f"{account.id}:{sender_id}")
+        except ValueError as error:
+            return str(error)
+        self.wake()
+        return "Denied." if words[1] == "deny" else "Allowed."
+
+    async def require(
+        self,
+        session: "Session",
+        ctx: Context,
+        call: ToolCall,
+        request: RequireApproval,
+        note: str,
+        place: str,
+    ) -> None:
+        """Return if the call may run, or raise `ToolError`. A rerun finds the question that it asked before."""
+        requester = f"{ctx.account_id}:{ctx.sender.id}" if ctx.sender else None
+        asked = (
+            request.plugin_id,
+            call.tool_kind,
+            call.tool_name,
+            requester or ctx.job_id or ctx.trigger,
+            call.params,
+            note,
+        )
+        fingerprint = hashlib.sha256(msgspec.json.encode(asked, order="sorted")).hexdigest()
+        id = (
+            base64.b32encode(hashlib.sha256(f"{ctx.run_id}/{place}/{fingerprint}".encode()).digest())[:10]
+            .decode()
+            .lower()
+        )
+        question = Question(
+            *(
+                request.title,
+                request.description,
+                request.severity,
+                request.allowed_decisions,
+                request.plugin_id,
+            ),
+            *(call.tool_name, call.params, note, requester, ctx.session_key),
+        )
+        try:
+            if not await self._runtime.store.query(_STATE, id):
+                await self._ask(ctx, id, fingerprint, question, request.timeout_ms / 1000)
+            resolution = await self._wait(session, id)
+        except asyncio.CancelledError:
+            if not self._runtime.closing:  # at a shutdown it stays open, for the rerun
+                self._runtime.store.write(_DECIDE, "cancelled", "the run was stopped", time.time(), id)
+                self._runtime.in_background(_tell(ctx, request, "cancelled"))
+            raise
+        Scope.of(ctx).trace.add("approval", id, resolution)
+        await _tell(ctx, request, resolution)
+        if not (request.timeout_behavior if resolution == "timeout" else resolution).startswith("allow"):
+            raise ToolError(
+                _REFUSALS.get(resolution, "This call needs an approval, and nobody could be asked.")
+            )
+
+    async def _ask(self, ctx: Context, id: str, fingerprint: str, question: Question, seconds: float) -> None:
+        store, now = self._runtime.store, time.time()
+        commit = store.commit()
+        remembered = "allow-always" in question.allowed_decisions and await store.query(
+            _REMEMBERED, fingerprint
+        )
+        decided: tuple[object, ...] = (None, None, None)
+        if remembered:
+            decided = ("allow-once", f"remembered from {remembered[0][0]}", now)
+        else:
+            sends = [
+                await dispatch(Scope.of(ctx), ctx, Dispatch(to, (_wording(id, question),), "notice"), commit)
+                for to in self._places_to_ask(ctx)
+            ]
+            if not any(sent.delivery_ids for sent in sends):
+                decided = ("cancelled", "nobody could be asked", now)
+        await commit.add(
+            _ADD, id, fingerprint, msgspec.json.encode(question), now, now + seconds, *decided
+        ).apply()
+
+    def _places_to_ask(self, ctx: Context) -> list[Address]:
+        accounts = self._runtime.accounts.values()
+        named = self._runtime.setup.config.security.approvers
+        if self._runtime.one_shot or not (named or any(account.access.owners for account in accounts)):
+            return []
+        here, account = [ctx.address] if ctx.address else [], self._runtime.accounts.get(ctx.account_id or "")
+        if account and ctx.sender and self.may_decide(account, ctx.sender.id):
+            return here
+        direct = [
+            Address(each.id, chat_id)
+            for each in accounts
+            for sender_id, chat_id in each.access.direct_chats.items()
+            if self.may_decide(each, sender_id)
+        ]
+        in_group = ctx.chat is not None and ctx.chat.kind != "direct"
+        return [*here, *direct] if in_group else direct or here
+
+    async def _wait(self, session: "Session", id: str) -> Resolution:
+        store = self._runtime.store
+        while True:
+            change = asyncio.Event()
+            self._waiting[change] = session
+            session.parked += 1
+            try:
+                ((decision, expires_at, _),) = await store.query(_STATE, id)
+                if decision:
+                    return decision  # type: ignore[no-any-return]
+                if expires_at <= time.time():
+                    await store.write(_DECIDE, "timeout", None, time.time(), id)
+                    continue
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(change.wait(), expires_at - time.time())
+            finally:
+                del self._waiting[change]
+                session.parked -= not change.is_set()
+
+
+async def _tell(ctx: Context, request: RequireApproval, resolution: Resolution) -> None:
+    async def call(resolution: Resolution, ctx: Context) -> None:
+        if request.on_resolution and inspect.isawaitable(pending := request.on_resolution(resolution)):
+            await pending
+
+    if request.on_resolution:
+        await Scope.of(ctx).call(
+            Handler(request.plugin_id or "", "on_resolution", call, 15), resolution, ctx, bool
+        )
+
+
+def _wording(id: str, question: Question) -> ReplyPayload:
+    """The parameters stand whole in a code block that they cannot close, with invisible characters spelt out."""
+    params = msgspec.json.format(msgspec.json.encode(question.params)).decode()
+    shown = "\n".join(filter(None, [question.tool_name, params, question.note]))
+    shown = "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in shown)
+    fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`+", shown) or [""]))
+    asker = f"Asked for by {question.requester}." if question.requester else ""
+    lines = [f"**Approval needed ({question.severity}):** {question.title}", question.description, asker]
+    buttons = tuple(Button(_LABELS[each], f"{APPROVE}{id} {each}") for each in question.allowed_decisions)
+    return ReplyPayload(
+        "\n".join(filter(None, [*lines, fence, shown, fence])), presentation=Presentation(buttons)
+    )

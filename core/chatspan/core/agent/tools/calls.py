@@ -1,0 +1,176 @@
+"""The one way to call a tool: policies, hooks, approvals, the journal, and the hooks on its result."""
+
+import asyncio
+import hashlib
+import logging
+from collections import Counter
+from collections.abc import Coroutine, Mapping, Sequence
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from chatspan.sdk import (
+    Block,
+    Context,
+    Message,
+    MessageWrite,
+    RequireApproval,
+    ToolCall,
+    ToolCallEnded,
+    ToolResult,
+    ToolSpec,
+    hooks,
+)
+
+from ...checks import MALFORMED, checked, whole_characters
+from ...deadline import FAILURES, Overdue, raise_if_cancelled, within
+from ...plugins.registry import Handler
+from ...scope import Scope
+from ..writing import WITHHELD
+from .tool import Tool, ToolError
+
+if TYPE_CHECKING:
+    from ..run import Run
+
+log = logging.getLogger("chatspan")
+
+MAX_AT_ONCE = 16
+INTERRUPTED = "The gateway was restarted while this call was running. It may or may not have had its effect."
+
+
+class ToolCalls:
+    def __init__(self, run: "Run", allowed: Sequence[ToolSpec]) -> None:
+        self._run = run
+        names = {spec.name for spec in allowed}
+        self._tools = {
+            name: tool for name, tool in run.agent.toolbox.offered(run.ctx).items() if name in names
+        }
+        self._seen: Counter[str] = Counter()
+        self._at_once = asyncio.Semaphore(MAX_AT_ONCE)
+
+    def reuse_results(self) -> None:
+        """From now on, a call like an earlier one gets that one's result."""
+        self._seen.clear()
+
+    def call(
+        self, tool: Tool | str, params: Mapping[str, Any] | str, call_id: str | None = None
+    ) -> Coroutine[Any, Any, Message]:
+        """`params` may be the model's JSON text. Calls are numbered now, in the order that they are made."""
+        name = tool if isinstance(tool, str) else tool.spec.name
+        text = params if isinstance(params, str) else msgspec.json.encode(params, order="sorted").decode()
+        digest = hashlib.sha256(repr((name, text)).encode()).hexdigest()[:16]
+        self._seen[digest] += 1
+        key = f"{digest}-{self._seen[digest]}"
+        return self._call(
+            name, self._tools.get(tool) if isinstance(tool, str) else tool, text, key, call_id or key
+        )
+
+    async def _call(self, name: str, tool: Tool | None, arguments: str, key: str, call_id: str) -> Message:
+        run = self._run
+        if stored := run.journal.get(key, Message):
+            return stored.replace(tool_call_id=call_id)
+        ctx = run.scope.part(key, run.ctx)
+        scope, began = Scope.of(ctx), perf_counter()
+        call = ToolCall(name, {}, call_id)
+        try:
+            if tool is None:
+                raise ToolError(
+                    f'There is no tool "{name}". The tools are: {", ".join(self._tools) or "none"}.'
+                )
+            call = _described(call, tool, tool.check(_parsed(arguments)), ctx)
+            call, approvals = await self._judge(tool, call, ctx)
+            result = await self._perform(tool, call, approvals, ctx, key)
+        except FAILURES as error:
+            raise_if_cancelled(error)
+            if not isinstance(error, ToolError | Overdue):
+                log.warning("The tool %s failed", name, exc_info=True)
+            why = str(error) if isinstance(error, ToolError) else scope.runtime.secrets.describe(error)
+            result = ToolResult(why, is_error=True)
+        scope.trace.add("tool", name if tool else "(unknown)", "error" if result.is_error else "ok", began)
+
+        result = result.replace(content=_capped(scope.runtime.secrets.scrub(result.content), run))
+        ended = ToolCallEnded(
+            **msgspec.structs.asdict(call),
+            result=result,
+            duration_ms=(perf_counter() - began) * 1000,
+            error=result.content if result.is_error else None,
+        )
+        await scope.observe(hooks.after_tool_call, ended, ctx)
+        message = Message(
+            "tool", result.content, tool_call_id=call_id, is_error=result.is_error, details=result.details
+        )
+        written, verdict = await scope.rewrite(hooks.tool_result_persist, MessageWrite(message), ctx)
+        message = (Message("tool", WITHHELD, is_error=True) if verdict else written.message).replace(
+            role="tool", tool_call_id=call_id
+        )
+        await run.journal.put(key, message)
+        return message
+
+    async def _judge(
+        self, tool: Tool, call: ToolCall, ctx: Context
+    ) -> tuple[ToolCall, list[RequireApproval]]:
+        scope = Scope.of(ctx)
+        policies = scope.setup.registry.policies
+        judged, by_policies = await _chain(policies, tool, call, ctx)
+        final, by_handlers = await _chain(scope.handlers.get(hooks.before_tool_call, ()), tool, judged, ctx)
+        if final.params != judged.params:
+            final, by_policies = await _chain(policies, tool, final, ctx)
+        return final, by_policies + by_handlers
+
+    async def _perform(
+        self, tool: Tool, call: ToolCall, approvals: list[RequireApproval], ctx: Context, key: str
+    ) -> ToolResult:
+        run = self._run
+        own_ctx = Scope.of(ctx).part("run", ctx.replace(plugin_id=tool.plugin_id), "tool")
+        plan = await tool.plan(checked(call).params, own_ctx)
+        run.journal.put("members", [work.id for work in run.works])
+        for index, request in enumerate(filter(None, [*approvals, plan.approval])):
+            await run.scope.runtime.approvals.require(
+                run.session, ctx, call, request, plan.note, f"{key}/{index}"
+            )
+        async with self._at_once:
+            await run.journal.put(key, Message("tool", INTERRUPTED, is_error=True))
+            result = await within(tool.timeout_seconds or run.agent.settings.tool_timeout_seconds, plan.run())
+        return checked(result.replace(content=whole_characters(result.content)))
+
+
+async def _chain(
+    handlers: Sequence[Handler], tool: Tool, call: ToolCall, ctx: Context
+) -> tuple[ToolCall, list[RequireApproval]]:
+    approvals = []
+    for handler in handlers:
+        # Each handler gets a copy, so that parameters changed in place cannot slip past the others.
+        result = await Scope.of(ctx).call(handler, checked(call), ctx, hooks.before_tool_call)
+        if isinstance(result, ToolCall):
+            call = _described(call, tool, tool.check(result.params), ctx)
+        elif isinstance(result, RequireApproval):
+            approvals.append(result.replace(plugin_id=handler.plugin_id))
+        elif result is not None:
+            raise ToolError(
+                (result.message if isinstance(result, Block) else None) or "This call was blocked."
+            )
+    return call, approvals
+
+
+def _described(call: ToolCall, tool: Tool, params: dict[str, Any], ctx: Context) -> ToolCall:
+    paths = tool.paths(params, ctx)
+    return call.replace(
+        params=params, tool_kind=tool.spec.kind, tool_input_kind=tool.input_kind, derived_paths=paths
+    )
+
+
+def _parsed(arguments: str) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(arguments.strip() or "{}", type=dict[str, Any])
+    except MALFORMED as error:
+        raise ToolError(f"The arguments must be one JSON object: {error}") from None
+
+
+def _capped(content: str, run: "Run") -> str:
+    limit = run.agent.settings.max_tool_result_chars
+    return (
+        content
+        if len(content) <= limit
+        else f"{content[:limit]}\n[{len(content) - limit:,} more characters were cut]"
+    )

@@ -1,0 +1,54 @@
+"""What may enter a history: the persistence hooks, and keeping tool calls paired with their results."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from chatspan.sdk import Context, Message, MessageWrite, hooks
+
+if TYPE_CHECKING:
+    from ..scope import Scope
+
+MAX_DETAILS_BYTES = 8 * 1024
+WITHHELD = "[This result was withheld.]"
+
+
+async def fit_for_history(scope: "Scope", ctx: Context, messages: Sequence[Message]) -> Sequence[Message]:
+    if hooks.before_message_write in scope.handlers:
+        judged = []
+        for message in messages:
+            event, verdict = await scope.rewrite(hooks.before_message_write, MessageWrite(message), ctx)
+            if not verdict:
+                judged.append(event.message)
+        messages = judged
+    elif len(messages) <= 2 and not any(message.tool_calls for message in messages):
+        return messages
+    return _paired([_with_small_details(message) for message in messages])
+
+
+def _paired(messages: Sequence[Message]) -> list[Message]:
+    """A result without its call is dropped, and a call without its result gets a placeholder."""
+    valid: list[Message] = []
+    unanswered: list[str] = []
+    for message in (*messages, None):
+        if message and message.role == "tool":
+            if message.tool_call_id in unanswered:
+                unanswered.remove(message.tool_call_id)
+                valid.append(message)
+            continue
+        valid += [Message("tool", WITHHELD, tool_call_id=id, is_error=True) for id in unanswered]
+        if message:
+            valid.append(message)
+            unanswered = [call.id for call in message.tool_calls]
+    return valid
+
+
+def _with_small_details(message: Message) -> Message:
+    details = message.details
+    if details is None or (size := len(msgspec.json.encode(details))) <= MAX_DETAILS_BYTES:
+        return message
+    summary: dict[str, object] = {"bytes": size}
+    if isinstance(details, dict):
+        summary["keys"] = [str(key)[:64] for key in list(details)[:20]]
+    return message.replace(details=summary, persisted_details_truncated=True)
