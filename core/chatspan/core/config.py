@@ -38,50 +38,64 @@ TimeOfDay = Annotated[str, Field(pattern=r"^([01]?\d|2[0-3]):[0-5]\d$")]
 class ProviderSettings(Settings):
     """An OpenAI-compatible server."""
 
-    base_url: BaseUrl = Field("https://api.openai.com/v1", description="The URL before `/chat/completions`.")
-    api_key: Secret | None = Field(None, description="Sent as a bearer token.")
-    headers: dict[str, Secret] = Field({}, description="More headers for every request.")
-    proxy: Secret | None = Field(None, description="An HTTP proxy's URL.")
-    context_window: int = Field(128_000, ge=256, description="The tokens that its models can take.")
-    timeout_seconds: float = Field(300, gt=0, description="The deadline of one call, retries included.")
-    stall_seconds: float = Field(120, gt=0, description="The longest silence within a call.")
-    retries: int = Field(2, ge=0, le=10, description="More tries after a failure that may pass.")
+    base_url: BaseUrl = Field(
+        default="https://api.openai.com/v1", description="The URL before `/chat/completions`."
+    )
+    api_key: Secret | None = Field(default=None, description="Sent as a bearer token.")
+    headers: dict[str, Secret] = Field(default={}, description="More headers for every request.")
+    proxy: Secret | None = Field(default=None, description="An HTTP proxy's URL.")
+    context_window: int = Field(default=128_000, ge=256, description="The tokens that its models can take.")
+    timeout_seconds: float = Field(
+        default=300, gt=0, description="The deadline of one call, retries included."
+    )
+    stall_seconds: float = Field(default=120, gt=0, description="The longest silence within a call.")
+    retries: int = Field(default=2, ge=0, le=10, description="More tries after a failure that may pass.")
 
 
 class ExecSettings(Settings):
     """Where and how the `exec` tool runs commands."""
 
     host: Literal["gateway", "sandbox", "node"] = Field(
-        "gateway", description="On this machine, in bubblewrap, or on another machine through ssh."
+        default="gateway", description="On this machine, in bubblewrap, or on another machine through ssh."
     )
-    node: str | None = Field(None, description='The ssh destination of `host = "node"`, such as "bot@build".')
-    ssh_options: tuple[str, ...] = Field((), description="More arguments for ssh.")
-    owner_only: bool = Field(True, description="Offer the tool only to owners.")
-    approval: bool = Field(True, description="Ask an approver before each command.")
-    timeout_seconds: float = Field(120, gt=0, description="The longest that a command may run.")
-    max_output_bytes: int = Field(30_000, ge=100, description="Output past this is left out.")
+    node: str | None = Field(
+        default=None, description='The ssh destination of `host = "node"`, such as "bot@build".'
+    )
+    ssh_options: tuple[str, ...] = Field(default=(), description="More arguments for ssh.")
+    owner_only: bool = Field(default=True, description="Offer the tool only to owners.")
+    approval: bool = Field(default=True, description="Ask an approver before each command.")
+    timeout_seconds: float = Field(default=120, gt=0, description="The longest that a command may run.")
+    max_output_bytes: int = Field(default=30_000, ge=100, description="Output past this is left out.")
 
 
 class AgentSettings(Settings):
     """An agent: the built-in one with a `model`, or your own with an `entry`."""
 
-    model: str | None = Field(None, description="The model's name at the provider.")
-    provider: str = Field("default", description="The name of a `[providers.*]` table.")
-    entry: str | None = Field(None, description='Your own agent, as "file.py:name" or "module:name".')
-    fallback_model: str | None = Field(None, description="Called when the model fails.")
-    fallback_provider: str | None = Field(None, description="The fallback's provider, if it is another.")
-    system_prompt: str = Field("You are a helpful assistant.", description="The model's standing orders.")
-    options: dict[str, Any] = Field(
-        {}, description="More keys for each model request, such as `temperature`."
+    model: str | None = Field(default=None, description="The model's name at the provider.")
+    provider: str = Field(default="default", description="The name of a `[providers.*]` table.")
+    entry: str | None = Field(default=None, description='Your own agent, as "file.py:name" or "module:name".')
+    fallback_model: str | None = Field(default=None, description="Called when the model fails.")
+    fallback_provider: str | None = Field(
+        default=None, description="The fallback's provider, if it is another."
     )
-    vision: bool = Field(True, description="Send images to the model.")
-    queue: QueueMode = Field("collect", description="What happens to messages that arrive mid-turn.")
-    context_tokens: int | None = Field(None, ge=256, description="A cap below the provider's context window.")
-    timeout_seconds: float = Field(1800, gt=0, description="The deadline of a whole turn.")
-    tools: tuple[str, ...] = Field((), description="The built-in tools that it may use.")
-    max_steps: int = Field(20, ge=1, description="Rounds of tool calls in one turn.")
-    tool_timeout_seconds: float = Field(120, gt=0, description="The deadline of a tool that sets none.")
-    max_tool_result_chars: int = Field(32_000, ge=100, description="A longer tool result is cut.")
+    system_prompt: str = Field(
+        default="You are a helpful assistant.", description="The model's standing orders."
+    )
+    options: dict[str, Any] = Field(
+        default={}, description="More keys for each model request, such as `temperature`."
+    )
+    vision: bool = Field(default=True, description="Send images to the model.")
+    queue: QueueMode = Field(default="collect", description="What happens to messages that arrive mid-turn.")
+    context_tokens: int | None = Field(
+        default=None, ge=256, description="A cap below the provider's context window."
+    )
+    timeout_seconds: float = Field(default=1800, gt=0, description="The deadline of a whole turn.")
+    tools: tuple[str, ...] = Field(default=(), description="The built-in tools that it may use.")
+    max_steps: int = Field(default=20, ge=1, description="Rounds of tool calls in one turn.")
+    tool_timeout_seconds: float = Field(
+        default=120, gt=0, description="The deadline of a tool that sets none."
+    )
+    max_tool_result_chars: int = Field(default=32_000, ge=100, description="A longer tool result is cut.")
     exec: ExecSettings = Field(default_factory=ExecSettings, description="The `exec` tool.")
 
     @model_validator(mode="after")
@@ -95,44 +109,48 @@ class Route(Settings):
     """Sends what matches every given key to an agent. The first route that matches wins."""
 
     agent: str = Field(description="The name of an `[agents.*]` table.")
-    account: str | None = Field(None, description="The name of a `[channels.*]` table.")
-    chat: Id | None = Field(None, description="A chat, or a category or server that holds it.")
-    thread: Id | None = Field(None, description="A thread or topic.")
-    sender: Id | None = Field(None, description="A sender's id.")
+    account: str | None = Field(default=None, description="The name of a `[channels.*]` table.")
+    chat: Id | None = Field(default=None, description="A chat, or a category or server that holds it.")
+    thread: Id | None = Field(default=None, description="A thread or topic.")
+    sender: Id | None = Field(default=None, description="A sender's id.")
 
 
 class HookSettings(Settings):
     """What the operator allows a plugin's handlers."""
 
-    timeout_ms: BudgetMs | None = Field(None, description="The budget of all its handlers.")
-    timeouts: dict[HookName, BudgetMs] = Field({}, description="Budgets by hook; they beat `timeout_ms`.")
-    allow_conversation_access: bool = Field(False, description="Allow the hooks that see the conversation.")
-    allow_prompt_injection: bool = Field(True, description="Allow it to add to prompts.")
+    timeout_ms: BudgetMs | None = Field(default=None, description="The budget of all its handlers.")
+    timeouts: dict[HookName, BudgetMs] = Field(
+        default={}, description="Budgets by hook; they beat `timeout_ms`."
+    )
+    allow_conversation_access: bool = Field(
+        default=False, description="Allow the hooks that see the conversation."
+    )
+    allow_prompt_injection: bool = Field(default=True, description="Allow it to add to prompts.")
 
 
 class PluginSettings(Settings):
     """A plugin to load."""
 
     path: Path | None = Field(
-        None, description="Its file. Without it, the installed entry point of this name."
+        default=None, description="Its file. Without it, the installed entry point of this name."
     )
-    enabled: bool = Field(True, description="Whether it is loaded.")
-    config: dict[str, Any] = Field({}, description="The plugin's own settings.")
+    enabled: bool = Field(default=True, description="Whether it is loaded.")
+    config: dict[str, Any] = Field(default={}, description="The plugin's own settings.")
     hooks: HookSettings = Field(default_factory=HookSettings, description="Budgets and permissions.")
 
 
 class McpSettings(Settings):
     """An MCP server, started by `command` or reached at `url`."""
 
-    command: tuple[str, ...] = Field((), description="The program and its arguments.")
-    env: dict[str, Secret] = Field({}, description="Its environment, beyond a minimal one.")
-    url: BaseUrl | None = Field(None, description="A streamable HTTP endpoint.")
-    headers: dict[str, Secret] = Field({}, description="Headers for `url`.")
-    owner_only: bool = Field(False, description="Offer its tools only to owners.")
+    command: tuple[str, ...] = Field(default=(), description="The program and its arguments.")
+    env: dict[str, Secret] = Field(default={}, description="Its environment, beyond a minimal one.")
+    url: BaseUrl | None = Field(default=None, description="A streamable HTTP endpoint.")
+    headers: dict[str, Secret] = Field(default={}, description="Headers for `url`.")
+    owner_only: bool = Field(default=False, description="Offer its tools only to owners.")
     roles: tuple[Id, ...] = Field(
-        (), description="Offer its tools only to owners and holders of these roles."
+        default=(), description="Offer its tools only to owners and holders of these roles."
     )
-    agents: tuple[str, ...] = Field((), description="Offer its tools only to these agents.")
+    agents: tuple[str, ...] = Field(default=(), description="Offer its tools only to these agents.")
 
     @model_validator(mode="after")
     def _one_transport(self) -> Self:
@@ -144,25 +162,28 @@ class McpSettings(Settings):
 class SessionSettings(Settings):
     """When a conversation starts afresh, and who shares one."""
 
-    idle_minutes: float | None = Field(None, gt=0, description="End a session after this long a silence.")
-    daily_at: TimeOfDay | None = Field(
-        None, description='End sessions each day at this time, such as "04:00".'
+    idle_minutes: float | None = Field(
+        default=None, gt=0, description="End a session after this long a silence."
     )
-    timezone: TimeZone = Field("UTC", description="The time zone of `daily_at`.")
+    daily_at: TimeOfDay | None = Field(
+        default=None, description='End sessions each day at this time, such as "04:00".'
+    )
+    timezone: TimeZone = Field(default="UTC", description="The time zone of `daily_at`.")
     links: dict[str, tuple[str, ...]] = Field(
-        {}, description='People whose direct chats share a session: name = ["telegram:42", "discord:77"].'
+        default={},
+        description='People whose direct chats share a session: name = ["telegram:42", "discord:77"].',
     )
 
 
 class VoiceSettings(Settings):
     """Speech in and out, through a provider's audio endpoints."""
 
-    provider: str = Field("default", description="The name of a `[providers.*]` table.")
-    transcribe_model: str | None = Field(None, description="Transcribes voice messages.")
-    speech_model: str | None = Field(None, description="Speaks a reply's `spoken_text`.")
-    voice: str = Field("alloy", description="The voice's name at the provider.")
+    provider: str = Field(default="default", description="The name of a `[providers.*]` table.")
+    transcribe_model: str | None = Field(default=None, description="Transcribes voice messages.")
+    speech_model: str | None = Field(default=None, description="Speaks a reply's `spoken_text`.")
+    voice: str = Field(default="alloy", description="The voice's name at the provider.")
     speak_replies: Literal["never", "to_voice", "always"] = Field(
-        "to_voice", description="When the agent's text replies are spoken as well as written."
+        default="to_voice", description="When the agent's text replies are spoken as well as written."
     )
 
 
@@ -170,65 +191,78 @@ class SecuritySettings(Settings):
     """Who approves, and which files may leave."""
 
     approvers: tuple[str, ...] = Field(
-        (), description='Who decides approvals, as "account:sender id". Without it, the owners.'
+        default=(), description='Who decides approvals, as "account:sender id". Without it, the owners.'
     )
-    media_dirs: tuple[Path, ...] = Field((), description="Folders whose files a reply may attach by path.")
+    media_dirs: tuple[Path, ...] = Field(
+        default=(), description="Folders whose files a reply may attach by path."
+    )
 
 
 class LimitSettings(Settings):
     """Bounds on work and on what is kept."""
 
-    concurrent_turns: int = Field(2000, ge=1, description="Turns that run at once; the rest wait in line.")
-    session_backlog: int = Field(500, ge=1, description="Unanswered messages in a session; more are refused.")
+    concurrent_turns: int = Field(
+        default=2000, ge=1, description="Turns that run at once; the rest wait in line."
+    )
+    session_backlog: int = Field(
+        default=500, ge=1, description="Unanswered messages in a session; more are refused."
+    )
     open_events: int = Field(
-        20_000, ge=1, description="Unanswered messages in all; past it, receiving waits."
+        default=20_000, ge=1, description="Unanswered messages in all; past it, receiving waits."
     )
     chat_outbox: int = Field(
-        500, ge=1, description="Undelivered replies to a chat; past it, its senders wait."
+        default=500, ge=1, description="Undelivered replies to a chat; past it, its senders wait."
     )
-    cached_sessions: int = Field(5000, ge=1, description="Idle sessions kept in memory.")
-    cached_history_mb: float = Field(32, gt=0, description="Their history, in all.")
+    cached_sessions: int = Field(default=5000, ge=1, description="Idle sessions kept in memory.")
+    cached_history_mb: float = Field(default=32, gt=0, description="Their history, in all.")
     max_age_hours: float = Field(
-        48, gt=0, description="Older messages are skipped; older replies are given up."
+        default=48, gt=0, description="Older messages are skipped; older replies are given up."
     )
-    retention_days: float = Field(7, gt=0, description="How long tombstones, traces and receipts are kept.")
+    retention_days: float = Field(
+        default=7, gt=0, description="How long tombstones, traces and receipts are kept."
+    )
     dead_letter_days: float = Field(
-        90, gt=0, description="How long dead letters, buttons and approvals are kept."
+        default=90, gt=0, description="How long dead letters, buttons and approvals are kept."
     )
-    shutdown_seconds: float = Field(3, ge=0, description="How long a stop waits for running turns and sends.")
+    shutdown_seconds: float = Field(
+        default=3, ge=0, description="How long a stop waits for running turns and sends."
+    )
 
 
 class HttpSettings(Settings):
     """The server for adapters' routes. It listens only if this table is set or an adapter mounts a route."""
 
-    host: str = Field("127.0.0.1", description="The address to listen on.")
-    port: Port = Field(8080, description="The port.")
+    host: str = Field(default="127.0.0.1", description="The address to listen on.")
+    port: Port = Field(default=8080, description="The port.")
 
 
 class Config(Settings):
     """The whole of `chatspan.toml`."""
 
-    store: str = Field("chatspan.db", description='A SQLite file, or "postgresql://..." for several nodes.')
+    store: str = Field(
+        default="chatspan.db", description='A SQLite file, or "postgresql://..." for several nodes.'
+    )
     workspace: Path = Field(
-        Path("workspace"), description="The folder that the file tools and `exec` work in."
+        default=Path("workspace"), description="The folder that the file tools and `exec` work in."
     )
-    providers: dict[str, ProviderSettings] = Field({}, description="Model servers, by name.")
+    providers: dict[str, ProviderSettings] = Field(default={}, description="Model servers, by name.")
     agents: dict[str, AgentSettings] = Field(
-        {}, description='Agents, by name. "default" answers unrouted chats.'
+        default={}, description='Agents, by name. "default" answers unrouted chats.'
     )
-    routes: tuple[Route, ...] = Field((), description="Which agent answers where.")
+    routes: tuple[Route, ...] = Field(default=(), description="Which agent answers where.")
     channels: dict[str, dict[str, Any]] = Field(
-        {}, description="Accounts, by id. `type` names the adapter if the id does not; `path` names its file."
+        default={},
+        description="Accounts, by id. `type` names the adapter if the id does not; `path` names its file.",
     )
-    plugins: dict[str, PluginSettings] = Field({}, description="Plugins, by id, in load order.")
-    mcp: dict[str, McpSettings] = Field({}, description="MCP servers, by name.")
+    plugins: dict[str, PluginSettings] = Field(default={}, description="Plugins, by id, in load order.")
+    mcp: dict[str, McpSettings] = Field(default={}, description="MCP servers, by name.")
     sessions: SessionSettings = Field(
         default_factory=SessionSettings, description="Expiry and identity links."
     )
     voice: VoiceSettings = Field(default_factory=VoiceSettings, description="Speech.")
     security: SecuritySettings = Field(default_factory=SecuritySettings, description="Approvers and files.")
     limits: LimitSettings = Field(default_factory=LimitSettings, description="Bounds.")
-    http: HttpSettings | None = Field(None, description="The server for webhooks.")
+    http: HttpSettings | None = Field(default=None, description="The server for webhooks.")
 
     @model_validator(mode="after")
     def _names_exist(self) -> Self:
@@ -237,6 +271,18 @@ class Config(Settings):
             if name not in known:
                 raise ValueError(f"{key}: there is no [{table}.{name}]; add it. {nearest(name, known)}")
         return self
+
+    def for_one_turn(self, agent: str | None) -> "Config":
+        """Without the accounts and all that names one, and with everything routed to this agent."""
+        if agent and agent not in ("default", *self.agents):
+            raise SettingsError(f"There is no [agents.{agent}]. {nearest(agent, self.agents)}")
+        changes = {
+            "channels": {},
+            "routes": (Route(agent=agent or "default"),),
+            "sessions": SessionSettings(),
+            "security": self.security.model_copy(update={"approvers": ()}),
+        }
+        return self.model_copy(update=changes)
 
     def _references(self) -> Iterator[tuple[str, str, str]]:
         """Each key that names a provider or an agent, with that name and the table that must hold it."""

@@ -1,0 +1,3 @@
+from chatspan.core.cli import main
+
+main()

@@ -1,0 +1,79 @@
+"""Finding and checking the adapters that the settings name."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from chatspan.sdk import Channel, SettingsError
+
+from .config import Config
+from .plugins.importing import import_entry_point, import_file, import_object
+
+
+def load_channels(config: Config, base_dir: Path, in_code: Sequence[Channel]) -> dict[str, Channel]:
+    channels: dict[str, Channel] = {}
+    for channel in (
+        *in_code,
+        *(build_channel(name, table, base_dir) for name, table in config.channels.items()),
+    ):
+        if not isinstance(channel, Channel):
+            raise SettingsError(f"channels: {channel!r} is not an instance of a chatspan.sdk.Channel.")
+        _check_adapter(type(channel), "channels")
+        if not hasattr(channel, "account_id"):
+            raise SettingsError(
+                f"channels: {type(channel).__name__}.__init__ must call super().__init__(**settings)."
+            )
+        if ":" in channel.account_id or channel.account_id.startswith("@"):
+            raise SettingsError(
+                f"channels.{channel.account_id}: an account's id holds no colon, and starts with no @."
+            )
+        if channels.setdefault(channel.account_id, channel) is not channel:
+            raise SettingsError(
+                f'Two accounts have the id "{channel.account_id}". Give one another `account_id`.'
+            )
+    return channels
+
+
+def build_channel(account_id: str, table: Mapping[str, Any], base_dir: Path) -> Channel:
+    """The adapter of a `[channels.*]` table."""
+    key, settings = f"channels.{account_id}", dict(table)
+    kind, path = str(settings.pop("type", account_id)), settings.pop("path", None)
+    if path is None:
+        adapter = import_entry_point("chatspan.channels", kind, key)
+    else:
+        adapter = _adapter_in(str(path), kind, base_dir, f"{key}.path")
+    _check_adapter(adapter, key)
+    channel: Channel = adapter(account_id=account_id, **settings)
+    return channel
+
+
+def _adapter_in(path: str, kind: str, base_dir: Path, key: str) -> Any:
+    if ".py:" in path:
+        return import_object(path, base_dir, key)
+    module = import_file(base_dir / path, key)
+    found = [each for each in vars(module).values() if isinstance(each, type) and issubclass(each, Channel)]
+    found = [each for each in found if each.__module__.startswith(module.__name__)]
+    found = [each for each in found if getattr(each, "name", None) == kind] or found
+    if len(found) != 1:
+        raise SettingsError(
+            f'{key}: {path} must define one subclass of Channel, or be written "{path}:ClassName".'
+        )
+    return found[0]
+
+
+def _check_adapter(adapter: Any, key: str) -> None:
+    if not (isinstance(adapter, type) and issubclass(adapter, Channel)):
+        raise SettingsError(f"{key}: {adapter!r} is not a subclass of chatspan.sdk.Channel.")
+    if not isinstance(getattr(adapter, "name", None), str):
+        raise SettingsError(
+            f'{key}: {adapter.__name__} needs a name. Add: name = "{adapter.__name__.lower()}"'
+        )
+    for method, signature in (("receive", "self, inbox"), ("send", "self, to, part")):
+        function = getattr(adapter, method)
+        if method in adapter.__abstractmethods__ or not inspect.iscoroutinefunction(function):
+            raise SettingsError(
+                f"{key}: {adapter.__name__} is incomplete. Add: async def {method}({signature})"
+            )
+    if hasattr(adapter, "edit") != hasattr(adapter, "delete"):
+        raise SettingsError(f"{key}: {adapter.__name__} needs both `edit` and `delete`, or neither.")

@@ -1,0 +1,38 @@
+"""The `chatspan` command. A subcommand's module is imported only when it runs."""
+
+import pkgutil
+from typing import Any
+
+import click
+
+COMMANDS = {
+    "run": ("run:run", "Run the gateway."),
+    "ask": ("ask:ask", "Run one turn of the agent and print its reply."),
+}
+"""Each subcommand, with its place in this package and its line in `--help`."""
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
+        return pkgutil.resolve_name(f"{__name__}.{COMMANDS[name][0]}") if name in COMMANDS else None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, summary) for name, (_, summary) in COMMANDS.items()])
+
+    def invoke(self, ctx: click.Context) -> Any:
+        from chatspan.sdk import SettingsError
+
+        try:
+            return super().invoke(ctx)
+        except SettingsError as error:
+            raise click.ClickException(str(error)) from None
+
+
+@click.group(cls=_Commands)
+@click.version_option(package_name="chatspan", prog_name="chatspan")
+def main() -> None:
+    """Bridge an AI agent to chat platforms."""

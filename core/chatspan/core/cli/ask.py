@@ -1,0 +1,69 @@
+"""`chatspan ask`: one turn, on a store of its own in memory, so that a running gateway is not disturbed."""
+
+import asyncio
+import logging
+import re
+
+import click
+
+from chatspan.sdk import Address, Channel, Chat, InboundEvent, Inbox, Limits, Part, Sender
+
+from ..config_file import ConfigFile
+from ..logs import show_logs
+from ..redaction import Secrets
+from ..runtime import Runtime
+from ..setup import InCode, Setup
+from ..store import store_at
+from .options import config_option
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class _Asker(Channel):
+    name = "ask"
+    limits = Limits(text=2_000_000)
+
+    async def receive(self, inbox: Inbox) -> None:
+        inbox.finish()
+
+    async def send(self, to: Address, part: Part) -> str:
+        click.echo(_CONTROL.sub(lambda found: ascii(found[0])[1:-1], part.text))
+        return part.nonce
+
+
+@click.command()
+@config_option
+@click.option("--agent", help="The name of an [agents.*] table, if not the default.")
+@click.argument("prompt")
+def ask(source: ConfigFile, agent: str | None, prompt: str) -> None:
+    """Run one turn of the agent as its owner, with the plugins, and print the reply.
+
+    It starts no account and keeps no history. A tool that needs an approval is refused.
+    """
+    show_logs()
+    logging.getLogger("chatspan").setLevel(logging.WARNING)
+    secrets = Secrets()
+    setup = Setup(
+        source.read(secrets).for_one_turn(agent),
+        source.base_dir,
+        InCode(channels=[_Asker(owners=["local"])]),
+        secrets,
+    )
+    with secrets.kept_from_logs():
+        outcome = asyncio.run(_one_turn(setup, secrets, prompt))
+    if outcome.startswith(("failed", "blocked")):
+        raise click.ClickException(f"The turn ended as: {outcome}")
+
+
+async def _one_turn(setup: Setup, secrets: Secrets, prompt: str) -> str:
+    runtime = Runtime(setup, store_at(":memory:", setup.base_dir, serving=True), secrets)
+    runtime.one_shot = True
+    outcomes: list[str] = []
+    runtime.on_finished.append(lambda work, outcome: outcomes.append(outcome))
+    async with runtime.running():
+        event = InboundEvent(
+            message_id="1", sender=Sender("local"), chat=Chat("local", "direct"), content=prompt
+        )
+        await runtime.accounts["ask"].inbox.put(event)
+        await runtime.settled()
+    return outcomes[0]

@@ -1,0 +1,30 @@
+"""`chatspan run`."""
+
+import os
+import threading
+from pathlib import Path
+
+import click
+
+from ..config_file import ConfigFile
+from ..gateway import Gateway
+from ..logs import show_logs
+from .options import config_option
+
+
+@click.command()
+@config_option
+@click.option("--verbose", "-v", is_flag=True, help="Log details too, such as each refused message.")
+@click.option("--raw-stream", is_flag=True, help="Write the model's raw stream events to raw-stream.jsonl.")
+@click.option(
+    "--raw-stream-path", type=click.Path(dir_okay=False, path_type=Path), help="Write them to this file."
+)
+def run(source: ConfigFile, verbose: bool, raw_stream: bool, raw_stream_path: Path | None) -> None:
+    """Run the gateway. With no account configured, it chats in this terminal."""
+    show_logs(verbose=verbose)
+    raw_stream_path = raw_stream_path or (source.base_dir / "raw-stream.jsonl" if raw_stream else None)
+    Gateway(config=source, raw_stream=raw_stream_path).run()
+    # Python waits at exit for every worker thread, and a plain tool that hangs has one.
+    last_resort = threading.Timer(0.5, os._exit, [0])
+    last_resort.daemon = True
+    last_resort.start()

@@ -1,0 +1,139 @@
+"""`Gateway`: what a program builds, runs and stops."""
+
+import asyncio
+import gc
+import signal
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import Any, Self
+
+from chatspan.sdk import Address, Agent, Channel, Plugin, Reply, SendResult, SettingsError, validate_settings
+
+from .config import Config
+from .config_file import ConfigFile
+from .logs import show_logs
+from .redaction import Secrets
+from .runtime import Runtime
+from .setup import InCode, Setup
+from .store import store_at
+
+
+class Gateway:
+    """An agent, its accounts and its plugins. Whatever is wrong with them raises `SettingsError` here.
+
+    `config` is a settings file, or a mapping with the same keys. What is passed in code is added to it:
+    `agent` becomes the default agent, and `store` replaces that setting.
+    """
+
+    runtime: Runtime
+    """Its inner parts, while it runs. They are not a public interface."""
+
+    def __init__(
+        self,
+        agent: Agent | None = None,
+        channels: Sequence[Channel] = (),
+        plugins: Sequence[Plugin[Any]] = (),
+        *,
+        config: str | Path | Mapping[str, Any] | ConfigFile | None = None,
+        store: str | Path | None = None,
+        raw_stream: Path | None = None,
+    ) -> None:
+        self._source = ConfigFile.find(config) if isinstance(config, str | Path) else config or {}
+        self._in_code = InCode(agent, tuple(channels), tuple(plugins))
+        self._store, self._raw_stream = store, raw_stream
+        self._secrets = Secrets()
+        self.setup = self.load()
+        self._stop_asked = asyncio.Event()
+
+    def load(self) -> Setup:
+        """Read the settings and the code that they name, afresh."""
+        source = self._source
+        if not isinstance(source, ConfigFile):
+            return Setup(validate_settings(Config, source), Path.cwd(), self._in_code, self._secrets)
+        config = source.read(self._secrets)
+        if not (config.channels or self._in_code.channels):
+            config = config.model_copy(update={"channels": {"terminal": {}}})
+        try:
+            return Setup(config, source.base_dir, self._in_code, self._secrets)
+        except SettingsError as error:
+            raise source.blame(self._secrets.scrub(str(error))) from None
+
+    def run(self) -> None:
+        """Be the program: serve until SIGINT or SIGTERM, and exit with one message if that cannot be done."""
+        show_logs()
+        if sys.platform == "win32":
+            loop = asyncio.new_event_loop()
+        else:
+            import uvloop
+
+            loop = uvloop.new_event_loop()
+            for number in (signal.SIGINT, signal.SIGTERM):
+                loop.add_signal_handler(number, self.stop)
+        # Turns leave few cycles, while a full collection walks every message in flight.
+        gc.freeze()
+        gc.set_threshold(50_000, 10, 10)
+        try:
+            loop.run_until_complete(
+                self.serve()
+            )  # `asyncio.run` would wait for a task that ignores cancellation
+        except SettingsError as error:
+            raise SystemExit(str(error)) from None
+        finally:
+            loop.close()
+
+    async def serve(self) -> None:
+        """Serve until `stop`, until cancelled, or until every account has finished or failed."""
+        async with self:
+            ended = asyncio.create_task(self._accounts_ended())
+            stopped = asyncio.create_task(self._stop_asked.wait())
+            try:
+                await asyncio.wait([ended, stopped], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                ended.cancel()
+                stopped.cancel()
+        self._stop_asked.clear()
+        accounts = self.runtime.accounts.values()
+        if accounts and all(account.state == "failed" for account in accounts):
+            raise SettingsError(
+                f"No account is working, so the gateway has stopped: {', '.join(self.runtime.accounts)}."
+            )
+
+    def stop(self) -> None:
+        self._stop_asked.set()
+
+    async def send(self, to: Address, reply: Reply) -> SendResult:
+        """Send from the surrounding program, through the hooks and the outbox, while the gateway runs."""
+        return await self.runtime.scope().context().send(to, reply)
+
+    async def __aenter__(self) -> Self:
+        """Run in the background for the length of an `async with`."""
+        async with AsyncExitStack() as stack:
+            stack.enter_context(self._secrets.kept_from_logs())
+            raw_stream = None
+            if self._raw_stream:
+                from .agent.models.raw_stream import RawStream
+
+                raw_stream = RawStream(self._raw_stream, self._secrets.scrub)
+                stack.callback(raw_stream.close)
+            self._secrets.learn(location := str(self._store or self.setup.config.store))
+            store = store_at(location, self.setup.base_dir, serving=True)
+            self.runtime = Runtime(self.setup, store, self._secrets, raw_stream)
+            await stack.enter_async_context(self.runtime.running())
+            self._running = stack.pop_all()
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self._running.aclose()
+
+    async def _accounts_ended(self) -> None:
+        runtime = self.runtime
+        while True:
+            runtime.account_ended.clear()
+            states = [account.state for account in runtime.accounts.values()]
+            if states and all(state in ("finished", "failed") for state in states):
+                break
+            await runtime.account_ended.wait()
+        if "finished" in states:
+            await runtime.settled()

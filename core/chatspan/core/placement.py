@@ -1,0 +1,68 @@
+"""Which process handles what. Alone on its store, a gateway takes every account and every row."""
+
+import asyncio
+import secrets
+from typing import TYPE_CHECKING
+
+from .inbound import work
+from .outbound import outbox
+from .tasks import on_each
+
+if TYPE_CHECKING:
+    from .runtime import Runtime
+
+_CLAIM = "UPDATE {table} SET holder = ?, claims = claims + 1 WHERE {unclaimed} RETURNING {columns}"
+_UNCLAIMED = "state <> 'done' AND state = 'open' AND holder <> ?"  # the first test picks the partial index
+_FORGIVE = (
+    "UPDATE inbox SET attempt = 1 WHERE state <> 'done' AND state = 'open' AND holder = ? AND attempt > 1"
+)
+
+
+class Placement:
+    takes_all_sessions = True
+    """A new inbox row goes straight to this process's session, rather than by way of the store."""
+
+    def __init__(self, runtime: "Runtime") -> None:
+        self.runtime = runtime
+        self.holder = secrets.token_hex(4)
+        """Marks the rows that this process has in memory."""
+
+    async def start(self) -> None:
+        """Pick up what is unfinished, then begin to receive."""
+        runtime = self.runtime
+        for topic, claim in (("outbox", self.claim_outbox), ("inbox", self.claim_inbox)):
+            change = runtime.store.watch(topic)
+            await claim()
+            runtime.receivers.spawn(on_each(change, claim))
+        for account in runtime.accounts.values():
+            account.start()
+
+    async def stop(self) -> None:
+        """An orderly stop shows that no unfinished message killed the process."""
+        if not self.runtime.store.problem:
+            await asyncio.wait([self.runtime.store.write(_FORGIVE, self.holder)], timeout=1)
+
+    def sends_for(self, account_id: str) -> bool:
+        """This process runs the account's outbox."""
+        return True
+
+    async def confirm(self) -> None:
+        """Return once this process may still act for what it holds. It is awaited before every send."""
+
+    def session_rests(self, session_key: str) -> None:
+        """The session has no unfinished row in memory."""
+
+    async def claim_inbox(self) -> None:
+        await self._claim("inbox", work.CLAIMED_COLUMNS)
+
+    async def claim_outbox(self) -> None:
+        await self._claim("outbox", outbox.CLAIMED_COLUMNS)
+
+    async def _claim(self, table: str, columns: str) -> None:
+        store = self.runtime.store
+        if await store.query(f"SELECT 1 FROM {table} WHERE {_UNCLAIMED} LIMIT 1", self.holder):
+            commit = store.commit().add(
+                _CLAIM.format(table=table, unclaimed=_UNCLAIMED, columns=columns), self.holder, self.holder
+            )
+            resume = self.runtime.sessions.resume if table == "inbox" else self.runtime.outbox.resume
+            await commit.then(lambda: resume(commit.rows)).apply()

@@ -1,0 +1,226 @@
+"""The parts of a running gateway, and the order in which they start and stop."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
+
+from chatspan.sdk import Connects, Context, Dispatch, GatewayEvent, Reply, hooks
+
+from .account import Account
+from .agent import lifecycle
+from .agent.journal import Journal
+from .agent.tools.approvals import Approvals
+from .checks import as_payload
+from .deadline import Overdue, within
+from .inbound.access import ALL_GRANTS
+from .inbound.limits import SenderLimits
+from .inbound.pairing import Pairing
+from .inbound.session import Session
+from .inbound.sessions import Sessions
+from .inbound.work import Task, Work
+from .outbound.dispatch import dispatch
+from .outbound.outbox import Outbox
+from .outbound.parcel import Parcel
+from .placement import Placement
+from .plugins.state import Injections, clean_up
+from .redaction import Secrets
+from .schedule import Schedule
+from .scope import Scope
+from .setup import Setup, echo
+from .store import Commit, Store
+from .tasks import Tasks, on_each
+from .trace import Trace
+
+if TYPE_CHECKING:
+    from .agent.models.raw_stream import RawStream
+    from .server import Server
+
+log = logging.getLogger("chatspan")
+
+MAX_BACKGROUND = 10_000
+FAREWELL_SECONDS = 5
+"""For `session_end`, `gateway_stop`, cleanups and background handlers together, after turns have stopped."""
+
+TaskKind = Callable[[Session, Work, Task, Journal], Awaitable[None]]
+"""Does a task in its session's turn, and finishes its row."""
+
+
+class Runtime:
+    def __init__(
+        self, setup: Setup, store: Store, secrets: Secrets, raw_stream: "RawStream | None" = None
+    ) -> None:
+        self.setup, self.store, self.secrets, self.raw_stream = setup, store, secrets, raw_stream
+        self.resumed_at = time.time()
+        """When it started or last reloaded."""
+        self.closing = self.halted = False
+        """Closing, it starts no more turns; halted, no more sends."""
+        self.one_shot = False
+        """It serves one command: nothing scheduled runs, nothing listens, and nobody can be asked."""
+        self.account_ended = asyncio.Event()
+        self._progress = asyncio.Event()
+        self._watched = 0
+        store.on_idle = self.progressed
+
+        self.receivers = Tasks()
+        """What brings in new work. It is the first to stop."""
+        self.chores = Tasks()
+        self.background = Tasks(self.progressed)
+        self.placement = Placement(self)
+        self.sessions = Sessions(self)
+        self.outbox = Outbox(self)
+        self.pairing = Pairing(self)
+        self.approvals = Approvals(self)
+        self.injections = Injections(store)
+        self.sender_limits = SenderLimits(store)
+        self.accounts = {id: Account(self, channel) for id, channel in setup.channels.items()}
+        self.learnt_windows: dict[tuple[str, str], int] = {}
+        self.task_kinds: dict[str, TaskKind] = dict.fromkeys(
+            ("reset", "delete", "note", "stop"), lifecycle.do_task
+        )
+        self.on_finished: list[Callable[[Work, str], object]] = []
+        """Told of each inbox row and its outcome, once that is committed."""
+        self.on_delivered: list[Callable[[int, Parcel, Trace, str | None], object]] = []
+        """Told of each outbox row that has ended, with its error."""
+        self.schedule = Schedule(self)
+
+    @cached_property
+    def server(self) -> "Server":
+        from .server import Server
+
+        return Server(self.setup.config.http)
+
+    def scope(self, trace: Trace | None = None, cause: str | None = None) -> Scope:
+        return Scope(self, trace or Trace(self.store.ids.next()), cause)
+
+    def in_background(self, work: Coroutine[Any, Any, Any]) -> None:
+        if len(self.background) < MAX_BACKGROUND:
+            self.background.spawn(work)
+        else:
+            log.error("%d background handlers are unfinished, so %s is skipped.", MAX_BACKGROUND, work)
+            work.close()
+
+    async def notify(self, ctx: Context, notice: Reply, commit: Commit | None = None) -> None:
+        """Say something of the gateway's own in the context's chat, through the hooks like any reply."""
+        assert ctx.address
+        own = commit or self.store.commit()
+        await dispatch(Scope.of(ctx), ctx, Dispatch(ctx.address, (as_payload(notice),), "notice"), own)
+        if commit is None:
+            await own.apply()
+
+    def delivered(self, id: int, parcel: Parcel, trace: Trace, error: str | None) -> None:
+        for listener in self.on_delivered:
+            listener(id, parcel, trace, error)
+
+    def progressed(self) -> None:
+        """Something has ended that `until` may be waiting for."""
+        if self._watched:
+            self._progress.set()
+            self._progress.clear()
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        self._watched += 1
+        try:
+            while not condition():
+                await self._progress.wait()
+        finally:
+            self._watched -= 1
+
+    def has_room(self) -> bool:
+        return self.sessions.open + self.outbox.open < self.setup.config.limits.open_events
+
+    async def settled(self) -> None:
+        """Wait until nothing is left to do but wait for approvers."""
+        while True:
+            await self.until(self._is_settled)
+            await asyncio.sleep(0)  # a commit may just have woken a watcher
+            if self._is_settled():
+                return
+
+    def _is_settled(self) -> bool:
+        if self.store.busy or self.outbox.open or self.background:
+            return False
+        # A session's tasks outlive its last row for a moment, in which `agent_end` is still to come.
+        busy = self.sessions.busy.values()
+        return all(session.is_parked for session in busy) and (bool(busy) or not self.sessions.tasks)
+
+    async def load_grants(self) -> None:
+        rows = await self.store.query(ALL_GRANTS)
+        for account in self.accounts.values():
+            account.access.load(rows)
+
+    async def announce_start(self, reason: Literal["start", "restart"] = "start") -> None:
+        if self.setup.agents["default"].function is echo:
+            log.warning(
+                "No model is configured, so the echo agent answers. Set CHATSPAN_MODEL, or run `chatspan init`."
+            )
+        for handler in self.setup.registry.stream_holders:
+            log.info(
+                'Replies are not streamed: plugin "%s" handles %s without streaming=True.',
+                handler.plugin_id,
+                handler.name,
+            )
+        scope = self.scope()
+        await scope.observe(hooks.gateway_start, GatewayEvent(reason), scope.context())
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        async with AsyncExitStack() as stack:
+            await stack.enter_async_context(self.store)
+            stack.push_async_callback(self._release)
+            for account in self.accounts.values():
+                if isinstance(account.channel, Connects):
+                    await account.channel.open()
+            await self.setup.open()
+            self.chores.spawn(on_each(self.store.watch("grants"), self.load_grants))
+            self.chores.spawn(on_each(self.store.watch("approvals"), self._wake_approvals))
+            await asyncio.gather(self.load_grants(), self.injections.load())
+            await self.schedule.open()
+            stack.push_async_callback(self._wind_down)
+            await self.announce_start()
+            await self.placement.start()
+            await self.schedule.start()
+            yield
+
+    async def _wake_approvals(self) -> None:
+        self.approvals.wake()
+
+    async def _wind_down(self) -> None:
+        """Whatever does not end in time stays in the store, for the next start."""
+        self.closing = True
+        await self.receivers.close()
+        with suppress(Overdue):
+            await within(self.setup.config.limits.shutdown_seconds, self.until(self._is_quiet))
+        await self.sessions.tasks.close()
+        await asyncio.wait([self.chores.spawn(self._say_farewell())], timeout=FAREWELL_SECONDS)
+        self.halted = True
+        await self.outbox.tasks.close(patience=0.5)
+        await self.placement.stop()
+
+    def _is_quiet(self) -> bool:
+        running = (session for session in self.sessions.busy.values() if session.is_working)
+        return bool(self.store.problem) or not (self.store.busy or self.outbox.open or any(running))
+
+    async def _say_farewell(self) -> None:
+        await lifecycle.end_active_sessions(self, "shutdown")
+        scope = self.scope()
+        await scope.observe(hooks.gateway_stop, GatewayEvent("shutdown"), scope.context())
+        await clean_up(scope, scope.context(), self.store.commit(), "restart")
+        await self.until(lambda: not self.background)
+        with suppress(Overdue):  # what plugins said in parting
+            await within(1, self.until(lambda: not self.outbox.open))
+
+    async def _release(self) -> None:
+        self.closing = self.halted = True
+        groups = (self.receivers, self.sessions.tasks, self.outbox.tasks, self.background, self.chores)
+        await asyncio.gather(*(tasks.close() for tasks in groups))
+        closers = [
+            each.channel.close() for each in self.accounts.values() if isinstance(each.channel, Connects)
+        ]
+        closing = Tasks()
+        for closer in (*closers, self.setup.close()):
+            closing.spawn(closer)
+        await closing.close(patience=1)
