@@ -11,7 +11,7 @@ from chatspan.sdk import Agent, Channel, InboundEvent, MenuEntry, Plugin, Settin
 
 from .adapters import load_channels
 from .agent.models.provider import Provider
-from .agent.tools.builtin import builtin_tools
+from .agent.tools.builtin import builtin_tools, check_workspace
 from .agent.tools.tool import Tool
 from .agent.tools.toolbox import Toolbox
 from .config import AgentSettings, Config
@@ -62,6 +62,7 @@ class Setup:
         secrets.learn([channel.settings for channel in self.channels.values()])
         secrets.learn([loaded.config for loaded in self.registry.plugins.values()])
         self._check_accounts_named()
+        check_workspace(config, base_dir, self.workspace_dir)
 
         self.enrichers = Enrichers(self.registry, self.channels.values())
         self.commands, self.actions = command_tables(self.registry)

@@ -1,9 +1,10 @@
 """The tools that come with chatspan. Each is off until an agent's `tools` lists it."""
 
 import pkgutil
+from pathlib import Path
 from types import MappingProxyType
 
-from chatspan.core.config import AgentSettings
+from chatspan.core.config import AgentSettings, Config
 from chatspan.sdk import SettingsError, nearest
 
 from .tool import Tool
@@ -31,3 +32,19 @@ def builtin_tools(agent_id: str, agent: AgentSettings) -> list[Tool]:
         tool.agents = (agent_id,)
         tools.append(tool)
     return tools
+
+
+def check_workspace(config: Config, base_dir: Path, workspace: Path) -> None:
+    """Tools that are confined to the workspace must not find the gateway's secrets and history in it."""
+    confined = any(
+        name in ("read_file", "write_file", "patch_file", "send_message")
+        or (name == "exec" and agent.exec.host == "sandbox")
+        for agent in config.agents.values()
+        for name in agent.tools
+    )
+    private = (base_dir, base_dir / Path(config.store).expanduser())
+    if confined and any(path.resolve().is_relative_to(workspace.resolve()) for path in private):
+        raise SettingsError(
+            "workspace: it holds the settings, the .env or the store, which the agent's tools could then read "
+            'and change. Give it a folder of its own, such as "workspace".'
+        )
