@@ -75,6 +75,11 @@ class Account:
         moved = self.access.moved_to.get(to.chat_id)
         return to.replace(chat_id=moved) if moved else to
 
+    def paced_as(self, to: Address) -> str:
+        return (
+            f"{to.chat_id}/{to.thread_id}" if to.thread_id and self.channel.limits.per_thread else to.chat_id
+        )
+
     async def pace(self, chat_id: str, direct: bool) -> Places:
         """Wait until a send may start."""
         await self.pacer.unthrottled(chat_id)

@@ -31,6 +31,8 @@ class Limits(Record, kw_only=True):
     per_chat: Rate | None = None
     per_group: Rate | None = None
     """Holds as well as `per_chat` in every chat that is not known to be direct."""
+    per_thread: bool = False
+    """Each thread has a `per_chat` rate of its own."""
     per_account: Rate | None = None
     preview_seconds: float = 1.0
     """The least time between two updates of a streamed reply."""
@@ -76,3 +78,5 @@ class Part(Record, kw_only=True):
     """Rows of buttons. A part with files has none."""
     maybe_sent_since: float | None = None
     """Set when an earlier attempt, no older than this time, may have arrived."""
+    follows: str | None = None
+    """Beside `maybe_sent_since`: the id of the reply's previous part, which may have the same text."""

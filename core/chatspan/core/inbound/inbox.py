@@ -59,7 +59,7 @@ class AccountInbox:
         runtime, account = self._runtime, self._account
         if self._waiting or not runtime.has_room():
             await self._wait_for_room()
-        if account.alive_within is None:
+        if events and account.alive_within is None:
             account.heard_from()
 
         commit = runtime.store.commit()

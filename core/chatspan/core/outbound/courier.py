@@ -129,7 +129,8 @@ class Courier:
                 return send(to, part)
             if not (account.settings.resend_unknown or account.channel.limits.idempotent):
                 raise Rejected("it may have arrived, and `resend_unknown` is off")
-            return send(to, part.replace(maybe_sent_since=self._doubt_since))
+            follows = self._receipts[-1] if self._receipts else None
+            return send(to, part.replace(maybe_sent_since=self._doubt_since, follows=follows))
 
         return str(await self._insist("send", attempt))
 
@@ -139,7 +140,7 @@ class Courier:
         failures = unknown = 0
         problem = "the gateway was not running"
         while time.time() - self._since < runtime.setup.config.limits.max_age_hours * 3600:
-            places = await account.pace(to.chat_id, self.parcel.direct)
+            places = await account.pace(account.paced_as(to), self.parcel.direct)
             began = perf_counter()
             try:
                 result = await within(SEND_SECONDS, call(account.current_address(to), *args))

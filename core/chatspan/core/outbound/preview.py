@@ -86,7 +86,7 @@ class Preview:
         if self._streaming:
             await self._streaming  # a send that is cut short would leave a message with no known id
         if self._shown.unanswered and self._account.channel.limits.idempotent:
-            places = await self._account.pace(self.to.chat_id, self._direct)
+            places = await self._account.pace(self._account.paced_as(self.to), self._direct)
             await self._add_message(Part(text="…", tree=markdown.literal("…")), places)
 
     def hand_over(self) -> tuple[str, ...]:
@@ -112,7 +112,7 @@ class Preview:
     async def _keep_typing(self, typing: Callable[[Address], Coroutine[Any, Any, None]]) -> None:
         errors = 0
         while errors < _MAX_ERRORS:
-            places = self._account.spare(self.to.chat_id, self._direct, is_message=False)
+            places = self._account.spare(self._account.paced_as(self.to), self._direct, is_message=False)
             if places is not None:
                 errors = errors + 1 if isinstance(await self._attempt(places, typing), BaseException) else 0
             await asyncio.sleep(_TYPING_SECONDS)
@@ -152,7 +152,7 @@ class Preview:
         if not stale:
             return
         index, part = stale[0], parts[stale[0]]
-        places = self._account.spare(self.to.chat_id, self._direct, is_message=not drafts)
+        places = self._account.spare(self._account.paced_as(self.to), self._direct, is_message=not drafts)
         if places is None:
             result = _SKIPPED
         elif drafts:
@@ -204,7 +204,7 @@ class Preview:
         except FAILURES as error:
             raise_if_cancelled(error)
             if isinstance(error, NotSent) and error.retry_after:
-                self._account.pacer.throttle(self.to.chat_id, error.retry_after)
+                self._account.pacer.throttle(self._account.paced_as(self.to), error.retry_after)
             log.debug("%s: a preview or typing call failed: %r", self._account.id, error)
             return error
         finally:
