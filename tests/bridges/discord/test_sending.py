@@ -70,7 +70,9 @@ async def test_a_repeat_shows_nothing_new_whether_the_nonce_holds_or_has_lapsed(
         lost = await channel.send(to, part("never arrived", nonce="b", maybe_sent_since=time.time() - 600))
         await dc.delete(42, lost)
         await channel.send(to, part("never arrived", nonce="b"))
-    assert dc.texts(42) == ["once"]
+        assert dc.texts(42) == ["once"]
+        await channel.send(to, part("once", nonce="c", maybe_sent_since=time.time() - 600, follows=sent))
+    assert dc.texts(42) == ["once", "once"]
 
 
 async def test_a_reply_arrives_although_it_cannot_quote(dc, opened):

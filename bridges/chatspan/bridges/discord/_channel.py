@@ -32,6 +32,7 @@ class Discord(Channel):
         caption=2000,
         album=10,
         per_chat=Rate(5, 5),
+        per_thread=True,
         per_account=Rate(REQUESTS_PER_SECOND, 1),
         preview_seconds=1.25,  # leaves one send in five for the final text
         paste=1900,
@@ -59,12 +60,7 @@ class Discord(Channel):
         # The message that a thread starts from is in the parent channel, and shows above it anyway.
         quote_id = None if part.quote_id == to.thread_id else part.quote_id
         body, files = _outbound.new_message(part, quote_id, self.settings.link_previews)
-        since = part.maybe_sent_since
-        if (
-            since
-            and time.time() - since > _NONCE_SECONDS
-            and (earlier := await self._look_for(to, body, since))
-        ):
+        if earlier := await self._look_for(to, part, body):
             return earlier
         try:
             return str((await self._router.call(to, "POST", "/messages", body, files))["id"])
@@ -127,13 +123,17 @@ class Discord(Channel):
     async def check(self) -> Sequence[Finding]:
         return await _account.check(self._rest, self.settings)
 
-    async def _look_for(self, to: Address, body: Json, since: float) -> str | None:
+    async def _look_for(self, to: Address, part: Part, body: Json) -> str | None:
         """Once its nonce has lapsed, an earlier attempt can only be told by what it shows."""
+        if not part.maybe_sent_since or time.time() - part.maybe_sent_since < _NONCE_SECONDS:
+            return None
         bot_id = self._directory.bot_id or (await self._rest.call("GET", "/users/@me"))["id"]
-        page = await self._router.call(to, "GET", f"/messages?limit=100&after={snowflake(since)}")
-        files = len(body.get("attachments", ()))
-        for message in page:  # newest first, and nothing of the bot's can have overtaken this part
-            if message["author"]["id"] == bot_id:
-                same = message["content"] == body["content"].strip() and len(message["attachments"]) == files
-                return str(message["id"]) if same else None
-        return None
+        after = max(snowflake(part.maybe_sent_since), int(part.follows or 0))
+        page = await self._router.call(to, "GET", f"/messages?limit=100&after={after}")
+        # The page is newest first, and nothing of the bot's can have overtaken this part.
+        latest = next((message for message in page if message["author"]["id"] == bot_id), None)
+        if latest is None or latest["content"] != body["content"].strip():
+            return None
+        quoted = (latest.get("message_reference") or {}).get("message_id", part.quote_id)
+        same = quoted == part.quote_id and len(latest["attachments"]) == len(body.get("attachments", ()))
+        return str(latest["id"]) if same else None

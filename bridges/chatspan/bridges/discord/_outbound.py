@@ -72,7 +72,8 @@ class Router:
         key = to.thread_id or to.chat_id
         if not (key.isdecimal() and to.chat_id.isdecimal()):
             raise Rejected(f"{key!r} is not a Discord id; those are numbers")
-        return to.chat_id if key in self._directory.unborn else self._instead.get(key, key)
+        unborn = key in self._directory.unborn and key not in self._directory.places
+        return to.chat_id if unborn else self._instead.get(key, key)
 
     async def call(self, to: Address, method: str, path: str, *payload: Any) -> Any:
         """Make a request under the address's channel."""

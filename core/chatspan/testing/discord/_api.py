@@ -132,8 +132,11 @@ class Api:
                 raise ApiError(403, 160002, "Cannot reply without permission to read message history")
             if str(reference["message_id"]) in channel.history:
                 shown.reply_to = str(reference["message_id"])
+                fields |= {"type": 19, "message_reference": reference | {"channel_id": channel.wire["id"]}}
             elif reference.get("fail_if_not_exists", True):
                 raise invalid("message_reference: Unknown message")
+        files = ({"id": self.new_id(), "filename": n, "size": len(d)} for n, d in request.files.items())
+        fields["attachments"] = [file | {"url": self.url, "proxy_url": self.url} for file in files]
         wire = self.post(channel, self.bot, fields)
         shown.id = wire["id"]
         channel.shown[shown.id] = shown
