@@ -1,4 +1,4 @@
-"""A fake Telegram, and a bridge that runs against it without a gateway."""
+"""A fake Telegram, and a bridge that runs against it with or without a gateway."""
 
 import asyncio
 import json
@@ -13,6 +13,7 @@ from chatspan.bridges.telegram import Telegram
 from chatspan.sdk import InboundEvent, InvalidEvent
 from chatspan.testing._server import Watched
 from chatspan.testing.telegram import FakeTelegram
+from support.gateway import running
 
 SCALARS = {"Integer": int, "String": str, "Boolean": bool, "Float": float}
 
@@ -67,6 +68,20 @@ async def tg(request, api_description):
         yield fake
     if api_description:
         assert api_description.faults(fake.requests) == []
+
+
+@pytest.fixture
+def serve(tg, tmp_path):
+    """Runs a gateway whose owner is 42 and which admits the group -1001, unpaced unless asked."""
+
+    def serve(agent=None, *plugins, config=None, **settings):
+        usual = {"owners": [42], "allow_chats": [-1001], "rate_limit": False}
+        bridge = Telegram(**tg.channel_settings() | usual | settings)
+        if not bridge.settings.rate_limit:
+            bridge.limits = bridge.limits.replace(preview_seconds=0.01)
+        return running(tmp_path, bridge, agent=agent, plugins=plugins, **config or {})
+
+    return serve
 
 
 class RecordingInbox(Watched):

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import random
+import re
 import socket
 import traceback
 from contextlib import asynccontextmanager, suppress
@@ -10,7 +12,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from chatspan.sdk import Address, Attachment, File, Key, MarkupRejected, MenuEntry, NotSent, Part, Rejected
-from chatspan.sdk.markdown import parse, to_plain
+from chatspan.sdk.markdown import parse, split, to_plain
 
 TO = Address("telegram", "42")
 PHOTO = File("image", "a.png", "image/png", b"png")
@@ -42,6 +44,30 @@ async def test_markdown_goes_as_entities_and_a_deleted_question_still_gets_its_a
         {"type": "bold", "offset": 3, "length": 3},
         {"type": "text_link", "offset": 7, "length": 1, "url": "https://a.example/a_b_c"},
     ]
+
+
+@pytest.mark.parametrize("seed", range(10))
+async def test_any_markdown_is_taken_and_shows_every_word(tg, bridge, seed):
+    marks = [
+        "**",
+        "*",
+        "~~",
+        "||",
+        "`",
+        "\n```\n",
+        "\n> ",
+        "\n# ",
+        "\n- ",
+        "\n\n",
+        "[",
+        "](https://a.example)",
+    ]
+    pick, limits = random.Random(seed).choice, bridge.limits
+    words = [f"w{number}😀" for number in range(1500)]
+    tree = parse("".join(pick([*marks, " ", " ", " "]) + pick(["", " "]) + word for word in words))
+    for piece in split(tree, limits.text, unit=limits.unit, markup=limits.markup, max_spans=limits.spans):
+        await bridge.send(TO, Part(text=to_plain(piece), tree=piece))
+    assert re.findall(r"w\d+😀", "".join(tg.texts(42))) == words
 
 
 async def test_an_email_address_is_never_hidden_in_a_link(tg, bridge):

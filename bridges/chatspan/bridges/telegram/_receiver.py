@@ -26,8 +26,8 @@ _WEBHOOK_CHECK_SECONDS = 60
 def leftover_webhook(where: str) -> tuple[str, str]:
     """The problem and its fix."""
     return (
-        "Another program set a webhook for this bot, so Telegram refuses to be polled.",
-        f"If that program is no longer in use, set {where}.delete_webhook = true.",
+        "A webhook is set for this bot, so Telegram refuses to be polled.",
+        f"If no other program needs it, set {where}.delete_webhook = true.",
     )
 
 

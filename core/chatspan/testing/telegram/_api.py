@@ -69,9 +69,9 @@ class BotApi:
             raise bad_request("message thread not found")
         return chat
 
-    def _count(self, chat: ChatState) -> None:
+    def _count(self, chat: ChatState, *, draft: bool = False) -> None:
         if self._flood:
-            self._flood.admit(chat.wire["id"])
+            self._flood.admit(chat.wire["id"], draft=draft)
 
     def _target(self, params: Json, verb: str) -> tuple[ChatState, int]:
         chat, number = self._chat(params), int(params["message_id"])
@@ -156,7 +156,7 @@ class BotApi:
         if not params["draft_id"]:
             raise bad_request("RANDOM_ID_INVALID")
         check_text(params.get("text", ""), params.get("entities", []), 4096)
-        self._count(chat)
+        self._count(chat, draft=True)
         chat.draft = params.get("text", "")
 
     def _chat_action(self, params: Json) -> None:

@@ -48,14 +48,17 @@ def checked_buttons(params: Json) -> list[list[Json]]:
 
 
 class FloodControl:
-    """Sliding windows: 1 a second in a chat, 20 a minute in a group, 30 a second in all."""
+    """Sliding windows: 1 a second in a chat, 20 a minute in a group, 30 a second in all.
+
+    Telegram publishes no rate for drafts. Here a chat's drafts have a window of their own.
+    """
 
     def __init__(self) -> None:
-        self._times: defaultdict[int | None, deque[float]] = defaultdict(lambda: deque(maxlen=30))
+        self._times: defaultdict[object, deque[float]] = defaultdict(lambda: deque(maxlen=30))
 
-    def admit(self, chat_id: int) -> None:
+    def admit(self, chat_id: int, *, draft: bool) -> None:
         now = time.monotonic()
-        chat, overall = self._times[chat_id], self._times[None]
+        chat, overall = self._times[chat_id, draft], self._times[None]
         windows = [(chat, 1, 1), (overall, 30, 1), *([(chat, 20, 60)] if chat_id < 0 else [])]
         for times, count, seconds in windows:
             if len(times) >= count and (wait := times[-count] + seconds - now) > 0:
