@@ -136,3 +136,20 @@ async def test_calls_do_not_wait_for_a_free_connection(model, provider):
     await model.until(lambda: len(model.requests) == 150)
     held.release()
     assert {answer.text for answer in await calls} == {"done"}
+
+
+async def test_a_kept_connection_that_the_server_closes_costs_no_retry(connect):
+    used = set()
+
+    async def once_for_each_connection(request):
+        if request.transport in used:
+            request.transport.close()
+        used.add(request.transport)
+        return web.json_response({"choices": [{"message": {"content": "All"}, "finish_reason": "stop"}]})
+
+    app = web.Application()
+    app.add_routes([web.post("/chat/completions", once_for_each_connection)])
+    async with TestServer(app) as server:
+        provider = connect(base_url=str(server.make_url("")), retries=0)
+        assert [(await provider.complete(HELLO)).text for _ in range(3)] == ["All"] * 3
+    assert len(used) == 3

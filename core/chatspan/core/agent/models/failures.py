@@ -34,7 +34,7 @@ def refusal(status: int, body: bytes, header: Callable[[str], str] = lambda name
     if status != 429 and re.search(_OVERFLOW, text):
         window = re.search(_WINDOW, text)
         return ModelError(message, "overflow", window=int(window[window.lastindex or 0]) if window else None)
-    if re.search(r"(?i)\bimage|vision\b|multi-?modal", text) and status in (400, 404, 415, 422, 500):
+    if re.search(r"(?i)\bimage|\bvision|multi-?modal", text) and status in (400, 404, 415, 422, 500):
         return ModelError(message, "images")
     advice = header("x-should-retry")
     if advice == "false" or "insufficient_quota" in text:

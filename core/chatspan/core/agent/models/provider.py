@@ -24,6 +24,7 @@ LINGER_SECONDS = 0.25
 MAX_BODY_BYTES = 50 << 20
 MAX_REFUSAL_BYTES = 16 << 10
 MAX_MESSAGE_CHARS = 600
+MIN_SECRET_CHARS = 6  # hiding a header's "1" would only garble the message
 
 
 class _Transcript(msgspec.Struct):
@@ -201,7 +202,8 @@ class Provider:
         """The error as the operator gets it: naming the provider, short, and with no key."""
         message = str(error)
         for secret in filter(None, (self.settings.api_key, *self.settings.headers.values())):
-            message = message.replace(secret.get_secret_value(), "***")
+            if len(value := secret.get_secret_value().removeprefix("Bearer ")) >= MIN_SECRET_CHARS:
+                message = message.replace(value, "***")
         return ModelError(
             f"providers.{self.name}: {message[:MAX_MESSAGE_CHARS]}", error.kind, window=error.window
         )

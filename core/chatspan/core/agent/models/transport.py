@@ -12,6 +12,8 @@ from chatspan.core.config import ProviderSettings
 FAILURES = (httpx.HTTPError, httpx.InvalidURL, aiohttp.ClientError, OSError)
 """What a request, or the reading of its body, raises when the network fails."""
 CONNECT_SECONDS = 30
+STALE_CONNECTIONS = 2
+_CLOSED = (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, aiohttp.ClientConnectionResetError)
 
 
 class Response:
@@ -78,5 +80,13 @@ class Transport:
         return self._urls[path]
 
     async def _send(self, request: httpx.Request) -> Response:
+        """A kept connection may be closing just as it is reused; llama.cpp closes one after each stream."""
         request.extensions = self._timeouts
+        for _ in range(STALE_CONNECTIONS):
+            try:
+                return Response(await self._transport.handle_async_request(request))
+            except httpx.ConnectError as error:
+                cause = error.__cause__
+                if not isinstance(cause, _CLOSED) or isinstance(cause, aiohttp.ClientConnectorError):
+                    raise
         return Response(await self._transport.handle_async_request(request))
