@@ -1,4 +1,6 @@
+import asyncio
 import getpass
+import os
 import shlex
 import socket
 import subprocess
@@ -7,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+
 from support.programs import require
 
 
@@ -53,3 +56,30 @@ def sandbox():
 @pytest.fixture(params=["gateway", "sandbox", "node"])
 def host(request):
     return {} if request.param == "gateway" else request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def workspace(tmp_path):
+    (tmp_path / "workspace").mkdir()
+    return tmp_path / "workspace"
+
+
+class Witness:
+    """A named pipe that a command's grandchild holds open, so that its end shows the grandchild's."""
+
+    def __init__(self, workspace):
+        self.path = workspace / "witness"
+        os.mkfifo(self.path)
+        self.command = f"( (trap '' TERM HUP; exec sleep 60) & ) >{self.path}; echo started"
+
+    async def born(self):
+        self.pipe = await asyncio.to_thread(self.path.open)
+
+    async def died(self):
+        with self.pipe:
+            await asyncio.wait_for(asyncio.to_thread(self.pipe.read), 30)
+
+
+@pytest.fixture
+def witness(workspace):
+    return Witness(workspace)

@@ -1,5 +1,4 @@
 import asyncio
-import os
 import socket
 import sys
 from pathlib import Path
@@ -13,34 +12,12 @@ from chatspan.core.config import ExecSettings
 
 
 @pytest.fixture
-def workspace(tmp_path):
-    (tmp_path / "workspace").mkdir()
-    return tmp_path / "workspace"
-
-
-@pytest.fixture
 def run(workspace):
     def run(host, command, variables=None, *, seconds=60, private=()):
         shell = shell_for(ExecSettings(**host), workspace, private)
         return run_command(shell, command, variables or {}, seconds=seconds, max_output_bytes=2000)
 
     return run
-
-
-class Witness:
-    """A named pipe that a command's grandchild holds open, so that its end shows the grandchild's."""
-
-    def __init__(self, workspace):
-        self.path = workspace / "witness"
-        os.mkfifo(self.path)
-        self.command = f"( (trap '' TERM HUP; exec sleep 60) & ) >{self.path}; echo started"
-
-    async def born(self):
-        self.pipe = await asyncio.to_thread(self.path.open)
-
-    async def died(self):
-        with self.pipe:
-            await asyncio.wait_for(asyncio.to_thread(self.pipe.read), 30)
 
 
 async def test_output_exit_code_and_variables(run, host, monkeypatch):
@@ -56,8 +33,7 @@ async def test_long_output_keeps_its_beginning_and_end(run):
 
 
 @pytest.mark.parametrize("ending", ["exit", "cancel"])
-async def test_nothing_outlives_a_command(run, host, workspace, ending):
-    witness = Witness(workspace)
+async def test_nothing_outlives_a_command(run, host, witness, ending):
     task = asyncio.create_task(run(host, witness.command + ("" if ending == "exit" else "; sleep 60")))
     await witness.born()
     if ending == "exit":
@@ -68,15 +44,13 @@ async def test_nothing_outlives_a_command(run, host, workspace, ending):
     await witness.died()
 
 
-async def test_a_timeout_kills_the_group_and_keeps_the_output(run, workspace):
-    witness = Witness(workspace)
+async def test_a_timeout_kills_the_group_and_keeps_the_output(run, witness):
     outcome, _ = await asyncio.gather(run({}, f"{witness.command}; sleep 60", seconds=1), witness.born())
     assert outcome == Outcome("started\n", None)
     await witness.died()
 
 
-async def test_nothing_outlives_a_killed_gateway(workspace):
-    witness = Witness(workspace)
+async def test_nothing_outlives_a_killed_gateway(witness):
     program = (
         "import asyncio, os, sys; from chatspan.core.agent.tools.exec.process import Shell, run_command;"
         "shell = Shell(('sh', '-s'), os.environ, None);"

@@ -4,10 +4,10 @@ import asyncio
 from pathlib import Path
 from typing import Annotated, Any
 
-from chatspan.core.scope import Scope
 from pydantic import Field
 
 from chatspan.core.config import AgentSettings
+from chatspan.core.scope import Scope
 from chatspan.sdk import Context, ExecEnv, RequireApproval, ToolResult, hooks
 from chatspan.sdk._declarations import ToolDeclaration
 
@@ -69,4 +69,7 @@ class ExecTool(FunctionTool):
     def _shell(self, ctx: Context) -> Shell:
         workspace = ctx.workspace_dir.resolve()
         workspace.mkdir(parents=True, exist_ok=True)
-        return shell_for(self._settings, workspace, [Path.home().resolve()])
+        setup = Scope.of(ctx).setup
+        store = setup.base_dir / Path(setup.config.store).expanduser()
+        private = {folder.resolve() for folder in (Path.home(), setup.base_dir, store.parent)}
+        return shell_for(self._settings, workspace, sorted(private))
