@@ -54,7 +54,7 @@ async def test_a_program_serves_tools_and_is_restarted_when_it_dies(start, monke
         quits={"command": ["false"]},
     )
     health = servers.health()
-    assert health["calc"] is None and "no-such-program" in health["typo"] and "`command`" in health["quits"]
+    assert health["calc"] is None and "No such file" in health["typo"] and "`command`" in health["quits"]
     assert len({tool.spec.name for tool in servers.tools()}) == 4
     for tool in servers.tools():
         assert re.fullmatch(r"calc__[A-Za-z0-9_-]{1,58}", tool.spec.name)
