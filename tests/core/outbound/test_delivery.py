@@ -1,0 +1,260 @@
+"""From a reply to the adapter: hooks, parts, retries, buttons and files."""
+
+import asyncio
+
+import pytest
+
+from chatspan.sdk import (
+    Address,
+    Attachment,
+    Button,
+    Handled,
+    Limits,
+    MarkupRejected,
+    Media,
+    NotSent,
+    Plugin,
+    Presentation,
+    Rate,
+    Rejected,
+    ReplyPayload,
+    hooks,
+)
+from chatspan.testing.harness import Harness, MemoryChannel
+from support.gateway import rows
+
+
+class Flaky(MemoryChannel):
+    """Raises the given errors, one for each attempt; `None` lets an attempt through."""
+
+    limits = Limits(text=20, markup="markdown")
+
+    def __init__(self, *errors, **settings):
+        super().__init__(dm_policy="open", owners=["owner"], **settings)
+        self.errors, self.attempts = list(errors), []
+
+    async def send(self, to, part):
+        self.attempts.append(part)
+        if self.errors and (error := self.errors.pop(0)):
+            raise error
+        return await super().send(to, part)
+
+
+def saying(reply):
+    async def agent(turn):
+        return reply
+
+    return agent
+
+
+THREE_PARTS = "first part of it\n\nsecond part of it\n\nthird part of it"
+
+
+async def test_hooks_run_once_before_splitting_and_not_again_on_a_retry():
+    channel = Flaky(None, NotSent(retry_after=0.01), TimeoutError())
+    async with Harness(agent=saying(THREE_PARTS), channel=channel) as bot:
+        assert await bot.say("hi") == THREE_PARTS.split("\n\n")
+    assert [fired.event.content for fired in bot.fired("message_sending")] == [THREE_PARTS]
+    (sent,) = bot.fired("message_sent")
+    assert sent.event.success and len(sent.event.message_ids) == 3
+    assert [part.nonce == channel.attempts[1].nonce for part in channel.attempts] == [
+        False,
+        True,
+        True,
+        True,
+        False,
+    ]
+    assert [bool(part.maybe_sent_since) for part in channel.attempts] == [False, False, False, True, False]
+
+
+async def test_a_restart_resumes_after_the_last_receipt(tmp_path):
+    channel = Flaky(None, None, NotSent(retry_after=1000))
+    async with Harness(channel=channel, store=tmp_path / "db") as bot:
+        await bot.put(THREE_PARTS)
+        await bot.gateway.runtime.until(lambda: len(channel.sent) == 2)
+        await bot.restart()
+    assert bot.replies == THREE_PARTS.split("\n\n")
+    assert len(bot.model.requests) == 1
+    assert bot.fired("message_sent")[0].ctx.sender_id == "user"
+
+
+@pytest.mark.parametrize(
+    ("channel", "reason"),
+    [
+        (Flaky(Rejected("bot was blocked")), "bot was blocked"),
+        (Flaky(OSError(), resend_unknown=False), "may have arrived"),
+    ],
+)
+async def test_a_dead_letter_names_its_reason_and_is_not_tried_at_each_start(channel, reason, tmp_path):
+    async with Harness(channel=channel, store=tmp_path / "db") as bot:
+        await bot.say("hi")
+        await bot.restart()
+        await bot.restart()
+        assert len(channel.attempts) == 1
+        assert await bot.say("next") == ["next"]
+    ((error,),) = rows(tmp_path / "db", "SELECT error FROM outbox WHERE state = 'dead'")
+    failed = bot.fired("message_sent")[0].event
+    assert reason in error and (failed.success, failed.error) == (False, error)
+
+
+async def test_a_reply_that_waits_past_the_age_limit_is_given_up(tmp_path):
+    channel = Flaky(NotSent(retry_after=1000))
+    async with Harness(channel=channel, store=tmp_path / "db") as bot:
+        await bot.put("hi")
+        await bot.gateway.runtime.until(lambda: bot.fired("agent_end"))
+        await bot.advance(49 * 3600)
+    assert "max_age_hours" in rows(tmp_path / "db", "SELECT error FROM outbox")[0][0]
+
+
+async def test_a_throttled_chat_delays_no_other():
+    channel = Flaky(NotSent(retry_after=1000))
+    async with Harness(channel=channel) as bot:
+        await bot.put("held", "a")
+        await bot.gateway.runtime.until(lambda: bot.fired("agent_end"))
+        await bot.put("free", "b")
+        await bot.gateway.runtime.until(lambda: bot.replies)
+        await bot.advance(1000)
+    assert bot.replies == ["free", "held"]
+
+
+async def test_sends_are_paced_by_chat_and_by_account():
+    channel = Flaky()
+    channel.limits = Limits(text=20, per_chat=Rate(2, 100), per_account=Rate(3, 100))
+    async with Harness(agent=saying(THREE_PARTS), channel=channel) as bot:
+        for sender, total in (("a", 2), ("b", 3)):
+            await bot.put("hi", sender)
+            await bot.gateway.runtime.until(lambda total=total: len(channel.sent) >= total)
+        await bot.advance(50, settle=False)
+        assert [sent.to.chat_id for sent in channel.sent] == ["a", "a", "b"]
+        await bot.advance(51)
+    assert len(channel.sent) == 6
+
+
+async def test_rejected_markup_is_sent_again_plain_and_whole():
+    channel = Flaky(MarkupRejected("bad entity"))
+    async with Harness(agent=saying("**bold** words"), channel=channel) as bot:
+        assert await bot.say("hi") == ["bold words"]
+    assert channel.attempts[0].tree != channel.attempts[1].tree
+
+
+async def test_a_dispatch_can_be_readdressed_and_history_keeps_what_the_hooks_left():
+    plugin = Plugin("p")
+
+    @plugin.on(hooks.before_dispatch)
+    async def divert(event, ctx):
+        return event.replace(to=Address("test", "audit"), payloads=[ReplyPayload("note"), *event.payloads])
+
+    @plugin.on(hooks.message_sending)
+    async def redact(event, ctx):
+        return event.replace(content=event.content.replace("1234", "####"))
+
+    async with Harness(plugin) as bot:
+        bot.model.script("pin 1234")
+        assert await bot.say("hi", chat="room") == ["note", "pin ####"]
+        await bot.say("again", chat="room")
+    assert {(to.chat_id, part.quote_id) for to, part in bot.channel.sent} == {("audit", None)}
+    assert bot.model.requests[1]["messages"][2]["content"] == "note\n\npin ####"
+
+
+async def test_a_plugin_can_deliver_by_its_own_means():
+    plugin = Plugin("p")
+
+    @plugin.on(hooks.reply_dispatch)
+    async def deliver(event, ctx):
+        return Handled()
+
+    async with Harness(plugin) as bot:
+        assert await bot.say("hi") == []
+    assert [(each.event.success, each.event.content) for each in bot.fired("message_sent")] == [(True, "hi")]
+
+
+async def test_a_rerun_does_not_repeat_sends_made_through_the_context(tmp_path):
+    waiting = asyncio.Event()
+
+    async def agent(turn):
+        await turn.ctx.reply("working on it")
+        if turn.ctx.attempt == 1:
+            waiting.set()
+            await asyncio.Event().wait()
+        return f"done on attempt {turn.ctx.attempt}"
+
+    async with Harness(agent=agent, store=tmp_path / "db") as bot:
+        await bot.put("hi")
+        await waiting.wait()
+        await bot.restart()
+    assert bot.replies == ["working on it", "done on attempt 2"]
+
+
+async def test_a_press_reaches_its_action_after_a_restart_and_cannot_be_forged(tmp_path):
+    plugin = Plugin("poll")
+
+    @plugin.command
+    async def poll(arguments, ctx):
+        return ReplyPayload("Tea?", presentation=Presentation((Button("Yes", "vote", "y"),)))
+
+    @plugin.action
+    async def vote(value, ctx):
+        return f"{ctx.sender_id} voted {value}"
+
+    async with Harness(plugin, store=tmp_path / "db") as bot:
+        await bot.say("/poll", chat="room")
+        await bot.restart()
+        assert await bot.press("Yes", "other", "room") == ["other voted y"]
+        assert await bot.press("Yes", "other", "another room") == ["That button no longer works."]
+        assert await bot.say("poll:vote", chat="room", kind="action", event_id="x") == [
+            "That button no longer works."
+        ]
+
+
+async def test_a_path_is_attached_only_from_inside_a_media_folder(tmp_path):
+    (allowed := tmp_path / "media").mkdir()
+    (allowed / "chart.png").write_bytes(b"png")
+    (tmp_path / "secret.txt").write_text("secret")
+    (allowed / "link.txt").symlink_to(tmp_path / "secret.txt")
+    media = [
+        Media(str(path)) for path in (allowed / "chart.png", allowed / "../secret.txt", allowed / "link.txt")
+    ]
+    config = {"security": {"media_dirs": [allowed]}}
+    async with Harness(agent=saying(ReplyPayload("See", media)), config=config, store=tmp_path / "db") as bot:
+        await bot.say("hi")
+    assert [(file.kind, file.data) for _, part in bot.channel.sent for file in part.files] == [
+        ("image", b"png")
+    ]
+    assert "[secret.txt could not be attached]\n[link.txt could not be attached]" in bot.replies
+    assert rows(tmp_path / "db", "SELECT * FROM files") == []
+
+
+VOICE = {"voice": {"speech_model": "tts", "transcribe_model": "stt"}}
+
+
+@pytest.mark.parametrize(
+    ("reply", "written"),
+    [
+        (ReplyPayload(spoken_text="pin 1234"), [""]),
+        (ReplyPayload("hello", spoken_text="pin 1234"), ["hello", ""]),
+    ],
+)
+async def test_speech_passes_the_redactor_and_never_becomes_a_caption(reply, written):
+    plugin = Plugin("p")
+
+    @plugin.on(hooks.message_sending)
+    async def redact(event, ctx):
+        return event.replace(content=event.content.replace("1234", "hidden"))
+
+    async with Harness(plugin, agent=saying(reply), config=VOICE) as bot:
+        assert await bot.say("hi") == written
+    assert bot.model.spoken == ["pin hidden"]
+    assert bot.channel.sent[-1].part.files[0].kind == "voice"
+
+
+async def test_a_voice_message_is_transcribed_and_answered_aloud():
+    async with Harness(config=VOICE) as bot:
+        bot.model.script("Heard you.")
+        await bot.say("", attachments=(Attachment("voice", data=b"ogg"),))
+    assert bot.model.transcript in bot.model.requests[0].prompt
+    assert bot.model.spoken == ["Heard you."] and bot.replies[0] == "Heard you."
+
+
+async def test_spoken_text_is_written_where_there_is_no_speech():
+    async with Harness(agent=saying(ReplyPayload(spoken_text="hello"))) as bot:
+        assert await bot.say("hi") == ["hello"]
