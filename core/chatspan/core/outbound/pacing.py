@@ -61,8 +61,8 @@ class Pacer:
         return places
 
     def give_back(self, places: Places) -> None:
-        for window in places:
-            asyncio.get_running_loop().call_later(window.rate.seconds, self._free, window)
+        for window in places:  # uvloop's timers can be a millisecond early
+            asyncio.get_running_loop().call_later(window.rate.seconds + 0.002, self._free, window)
 
     def throttle(self, chat_id: str, seconds: float) -> None:
         """The platform has asked for a pause: nothing is spare in this chat until it is over."""
