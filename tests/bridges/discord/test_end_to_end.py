@@ -19,6 +19,7 @@ from chatspan.sdk import (
     Media,
     Plugin,
     Presentation,
+    Rate,
     ReplyPayload,
     hooks,
 )
@@ -294,6 +295,16 @@ async def test_many_chats_at_once_draw_no_429(tmp_path):
             for user in range(100, 250):
                 assert await dc.replies(user) == ["re: hi"]
         assert 429 not in {request.status for request in dc.requests}
+
+
+async def test_threads_do_not_use_up_each_others_pace(dc, tmp_path):
+    channel, chat = account(dc, rate_limit=True, group_policy="open"), dc.add_channel()
+    channel.limits = channel.limits.replace(per_chat=Rate(1, 600))
+    async with running(tmp_path, channel, agent=echo):
+        await dc.connected()
+        for thread in (dc.add_thread(chat), dc.add_thread(chat)):
+            await dc.say("hi", chat=thread, mention=True)
+            assert len(await dc.replies(thread)) == 1
 
 
 AGENT = """

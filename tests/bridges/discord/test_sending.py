@@ -51,8 +51,9 @@ async def test_a_refused_connection_is_not_sent(dc, opened, unused_tcp_port):
             await channel.send(at("1"), part("hi"))
 
 
-async def test_a_global_429_holds_every_chat_without_another_request(dc, opened):
-    dc.fail("send", 429, everywhere=True, retry_after=30)
+@pytest.mark.parametrize("status", [429, 401])
+async def test_a_global_refusal_holds_every_chat_without_another_request(dc, opened, status):
+    dc.fail("send", status, everywhere=True, retry_after=30)
     async with opened() as channel:
         for user in (1, 2):
             with pytest.raises(NotSent) as error:

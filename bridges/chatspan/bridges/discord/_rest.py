@@ -22,6 +22,7 @@ from ._settings import DiscordSettings
 Json = dict[str, Any]
 
 REQUESTS_PER_SECOND = 50
+_SLOT_SECONDS = 1.01  # a timer can be a tick early
 UNKNOWN_CHANNEL, UNKNOWN_MESSAGE, CANNOT_REPLY, THREAD_EXISTS = 10003, 10008, 160002, 160004
 _ADVICE = {
     40005: "lower max_upload_mb",
@@ -54,7 +55,7 @@ class Rest:
         self._headers = {"Authorization": f"Bot {settings.token.get_secret_value()}"}
         self._json_headers = self._headers | {"Content-Type": "application/json"}
         self._slots = asyncio.Semaphore(REQUESTS_PER_SECOND) if settings.rate_limit else None
-        self._all_closed_until = 0.0
+        self._all_closed_until = self._token_bad_until = 0.0
         self._closed_until: LRUCache[str, float] = LRUCache(10_000)
         self._never_left: tuple[type[Exception], ...] = (
             aiohttp.ClientConnectorError,
@@ -93,7 +94,7 @@ class Rest:
         try:
             return await self._request(method, path, bucket, body, files)
         finally:
-            asyncio.get_running_loop().call_later(1, self._slots.release)
+            asyncio.get_running_loop().call_later(_SLOT_SECONDS, self._slots.release)
 
     async def read(self, path: str) -> Any:
         """A GET for the receiving side, which has no outbox to repeat it. `None` if Discord refuses it."""
@@ -115,6 +116,8 @@ class Rest:
             pass
 
     async def _request(self, method: str, path: str, bucket: str, body: object, files: Sequence[File]) -> Any:
+        if time.monotonic() < self._token_bad_until:  # Discord bans an address that draws many 401s
+            raise BadToken
         closed_until = self._closed_until.get(bucket, 0) if self._closed_until else 0
         if (wait := max(self._all_closed_until, closed_until) - time.monotonic()) > 0:
             raise NotSent("Discord's rate limit is used up", retry_after=wait)
@@ -137,6 +140,7 @@ class Rest:
                 self._all_closed_until = time.monotonic() + wait
             raise NotSent("Discord's rate limit was hit", retry_after=wait)
         if response.status == 401:
+            self._token_bad_until = time.monotonic() + 59
             raise BadToken
         if response.status >= 500 or response.status == 408:
             raise ConnectionError(f"Discord answered {response.status}")
