@@ -31,3 +31,8 @@ def ago(moment: float | None) -> str:
 
 def clock(moment: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(moment))
+
+
+def visible(text: str) -> str:
+    """Spell out every invisible character, for text that someone is about to approve."""
+    return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)

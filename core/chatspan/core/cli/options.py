@@ -9,7 +9,9 @@ from typing import Any
 
 import click
 
+from ..admin import MAX_LIMIT
 from ..config_file import ConfigFile
+from ..readable import as_text
 from ..store import Store, store_at
 
 config_option = click.option(
@@ -21,6 +23,17 @@ config_option = click.option(
     callback=lambda ctx, param, value: ConfigFile.find(value),
     help="The settings file. By default chatspan.toml, or else the environment.",
 )
+
+
+def limit_option(default: int) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    return click.option(
+        "--limit",
+        "-n",
+        type=click.IntRange(1, MAX_LIMIT),
+        default=default,
+        show_default=True,
+        help="How many.",
+    )
 
 
 @asynccontextmanager
@@ -51,6 +64,9 @@ def with_store(command: Callable[..., Awaitable[None]]) -> Callable[..., None]:
     @config_option
     @functools.wraps(command)
     def callback(source: ConfigFile, **options: Any) -> None:
-        asyncio.run(run(source, options))
+        try:
+            asyncio.run(run(source, options))
+        except ValueError as error:  # how an operation says that it cannot be done
+            raise click.ClickException(as_text(str(error))) from None
 
     return callback

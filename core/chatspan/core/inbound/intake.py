@@ -78,6 +78,8 @@ async def _pass_gates(
 ) -> bool:
     runtime = session.runtime
     command = commands.find(work, event)
+    if command is None and event.kind == "message" and event.chat.kind != "direct":
+        work.scope.trace.add("mention", "gate", "passed" if event.addressed else "not addressed")
     if command is None and not (event.kind == "message" and event.addressed):
         commit = runtime.store.commit()
         if event.kind == "message":

@@ -84,7 +84,8 @@ class Injections:
         """Until the first one is stored, turns need not look for any."""
 
     async def load(self) -> None:
-        self.in_use |= bool(await self._store.query("SELECT 1 FROM injections WHERE state = 'open' LIMIT 1"))
+        """A dead one counts, since an operator may retry it."""
+        self.in_use |= bool(await self._store.query("SELECT 1 FROM injections WHERE state <> 'done' LIMIT 1"))
 
     async def add(self, session_key: str, injection: Injection, ttl_ms: int | None) -> bool:
         if len(injection.text) > MAX_INJECTION_CHARS:

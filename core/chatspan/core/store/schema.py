@@ -37,6 +37,7 @@ MIGRATIONS: tuple[str, ...] = (
     CREATE TABLE blocked (message_key TEXT PRIMARY KEY);
     CREATE TABLE journal (run_id BIGINT NOT NULL, name TEXT NOT NULL, entry BLOB NOT NULL,
         PRIMARY KEY (run_id, name));
+    CREATE TABLE plugins (plugin_id TEXT PRIMARY KEY, cleanups BIGINT NOT NULL);
     CREATE TABLE extensions (session_key TEXT NOT NULL, plugin_id TEXT NOT NULL, name TEXT NOT NULL,
         value BLOB NOT NULL, PRIMARY KEY (session_key, plugin_id, name));
     CREATE TABLE injections (
@@ -44,10 +45,13 @@ MIGRATIONS: tuple[str, ...] = (
         state TEXT NOT NULL DEFAULT 'open', blocked_turns BIGINT NOT NULL DEFAULT 0,
         expires_at DOUBLE PRECISION, text BLOB,
         UNIQUE (session_key, plugin_id, idempotency_key));
+    CREATE INDEX injections_unfinished ON injections (state, id) WHERE state <> 'done';
     CREATE TABLE approvals (id TEXT PRIMARY KEY, fingerprint TEXT NOT NULL, request BLOB NOT NULL,
         created_at DOUBLE PRECISION NOT NULL, expires_at DOUBLE PRECISION NOT NULL,
         decision TEXT, decided_by TEXT, decided_at DOUBLE PRECISION, revoked_at DOUBLE PRECISION);
     CREATE INDEX approvals_by_fingerprint ON approvals (fingerprint);
+    CREATE INDEX approvals_by_decision ON approvals (decision, expires_at);
+    CREATE INDEX approvals_by_time ON approvals (created_at);
 
     CREATE TABLE account_state (account_id TEXT NOT NULL, name TEXT NOT NULL, value TEXT NOT NULL,
         PRIMARY KEY (account_id, name));
@@ -57,8 +61,19 @@ MIGRATIONS: tuple[str, ...] = (
         sender_name TEXT, expires_at DOUBLE PRECISION NOT NULL, UNIQUE (account_id, sender_id));
     CREATE TABLE refusals (slot BIGINT PRIMARY KEY, at DOUBLE PRECISION NOT NULL, account_id TEXT NOT NULL,
         chat_id TEXT, sender_id TEXT, message_id TEXT, reason TEXT NOT NULL);
+    CREATE TABLE health (node TEXT PRIMARY KEY, at DOUBLE PRECISION NOT NULL, report BLOB NOT NULL);
     CREATE TABLE token_use (sender_key TEXT NOT NULL, day BIGINT NOT NULL, tokens BIGINT NOT NULL,
         PRIMARY KEY (sender_key, day));
+
+    CREATE TABLE jobs (id TEXT PRIMARY KEY, holder TEXT NOT NULL, spec BLOB NOT NULL, due BIGINT,
+        run_id BIGINT, last BLOB);
+    CREATE INDEX jobs_by_due ON jobs (due) WHERE due IS NOT NULL;
+    CREATE INDEX jobs_by_holder ON jobs (holder);
+    CREATE TABLE job_reports (run_id BIGINT PRIMARY KEY, report BLOB NOT NULL);
+    CREATE TABLE subagents (id TEXT PRIMARY KEY, run_id BIGINT NOT NULL UNIQUE, session_key TEXT NOT NULL,
+        parent TEXT NOT NULL, root TEXT NOT NULL, sender_id TEXT, ended_as TEXT);
+    CREATE INDEX subagents_by_parent ON subagents (parent);
+    CREATE INDEX subagents_by_root ON subagents (root);
     """,
 )
 

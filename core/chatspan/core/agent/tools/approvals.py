@@ -29,6 +29,7 @@ from chatspan.sdk import (
 from ...outbound.buttons import APPROVE
 from ...outbound.dispatch import dispatch
 from ...plugins.registry import Handler
+from ...readable import visible
 from ...scope import Scope
 from ...store import Store
 from .tool import ToolError
@@ -232,8 +233,7 @@ async def _tell(ctx: Context, request: RequireApproval, resolution: Resolution) 
 def _wording(id: str, question: Question) -> ReplyPayload:
     """The parameters stand whole in a code block that they cannot close, with invisible characters spelt out."""
     params = msgspec.json.format(msgspec.json.encode(question.params)).decode()
-    shown = "\n".join(filter(None, [question.tool_name, params, question.note]))
-    shown = "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in shown)
+    shown = visible("\n".join(filter(None, [question.tool_name, params, question.note])))
     fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`+", shown) or [""]))
     asker = f"Asked for by {question.requester}." if question.requester else ""
     lines = [f"**Approval needed ({question.severity}):** {question.title}", question.description, asker]

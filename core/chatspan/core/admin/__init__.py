@@ -1,0 +1,32 @@
+"""What an operator sees and does: operations over a store, which the commands, the API and the page share.
+
+An operation that cannot be done raises `ValueError`, with a sentence for the operator. Reads share the
+gateway's one connection, so each query uses an index or a bounded range of ids.
+"""
+
+from typing import Annotated
+
+import msgspec
+from pydantic import Field
+
+MAX_LIMIT = 1000
+Limit = Annotated[int, Field(ge=1, le=MAX_LIMIT)]
+
+
+class NotFound(ValueError):
+    """What an operation names does not exist."""
+
+
+class Done(msgspec.Struct):
+    message: str
+
+
+def row_id(text: str) -> int:
+    """Ids pass 2^53, so they travel as text. What is no id becomes one that no row has."""
+    text = text.strip()
+    return int(text) if text.isdecimal() and len(text) <= 19 and int(text) < 1 << 63 else -1
+
+
+def unfinished(state: str) -> str:
+    """The condition for open or dead rows. Its first test picks the table's partial index."""
+    return f"state <> 'done' AND state = '{state}'"

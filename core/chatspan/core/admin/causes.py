@@ -1,0 +1,57 @@
+"""What an outcome means, and what to do about it."""
+
+from typing import Literal
+
+Tone = Literal["good", "waiting", "quiet", "bad"]
+
+NOTHING_FOUND = (
+    "No such event has reached chatspan, or it is older than limits.retention_days. If a message was sent, the "
+    "platform did not pass it on: `chatspan doctor` checks for privacy mode, a missing intent and a leftover webhook."
+)
+RETRY = "It is a dead letter: `chatspan outbox retry {id}` tries again."
+
+# By how an outcome starts. The first that matches counts.
+_CAUSES: tuple[tuple[str, Tone, str], ...] = (
+    ("not paired", "quiet", "The sender is a stranger. `chatspan pairing list` has their code, to approve."),
+    ("set aside", "bad", "The adapter could not read this update, and went on with the next."),
+    ("no mention", "quiet", "In a group the bot answers a mention or a reply to it. See `require_mention`."),
+    ("observed", "quiet", "Plugins were told of it. Only a message starts a turn."),
+    ("claimed", "quiet", "That plugin took the message, so the agent did not run."),
+    ("blocked", "quiet", "That plugin's before_agent_run handler stopped the run, or failed."),
+    ("cancelled_by", "quiet", "A plugin cancelled the reply. The suppressed step has its reason."),
+    ("refused_by", "bad", "A guard crashed or timed out, so the reply was held back. The log has the error."),
+    ("refused: inbound_claim", "bad", "A handler that must not be skipped crashed. The log has the error."),
+    ("refused: the backlog", "bad", "More messages were waiting in this chat than limits.session_backlog."),
+    (
+        "over the",
+        "quiet",
+        "That setting of the account is the limit. Owners have none on messages or tokens.",
+    ),
+    ("skipped: too old", "quiet", "It was older than limits.max_age_hours when its turn came."),
+    ("silent", "quiet", "The agent chose to say nothing."),
+    ("stopped", "quiet", "The turn was stopped, as by /stop."),
+    ("interrupted", "quiet", 'A newer message took its place, because queue = "interrupt".'),
+    (
+        "failed: the model",
+        "bad",
+        "The log has the provider's answer, and `chatspan doctor` checks the model.",
+    ),
+    ("failed", "bad", "The log has the error."),
+    ("refused", "bad", ""),
+    ("dropped", "quiet", "An operator dropped this dead letter."),
+)
+
+
+def meaning(outcome: str, otherwise: Tone) -> tuple[Tone, str]:
+    return next(
+        ((tone, advice) for start, tone, advice in _CAUSES if outcome.startswith(start)), (otherwise, "")
+    )
+
+
+def tone_of_step(kind: str, name: str, verdict: str) -> Tone:
+    if verdict.startswith(("failed", "timed out", "error")) or name in ("rejected", "unknown"):
+        return "bad"
+    if name in ("rate limited", "not sent") or kind == "approval":
+        return "waiting"
+    stops = ("Block", "Cancel", "Handled", "refused", "not addressed")
+    return "quiet" if kind == "suppressed" or verdict.startswith(stops) else "good"

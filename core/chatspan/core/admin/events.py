@@ -1,0 +1,62 @@
+"""Finding events in the inbox, by way of the two indexes that the message path keeps anyway."""
+
+from ..store import Store
+
+_RECENT_ROWS = 10_000
+_CHATS_AT_ONCE = 5000
+
+_RECENT = f"""SELECT id FROM (SELECT id, account_id, message_id FROM inbox ORDER BY id DESC LIMIT {_RECENT_ROWS})
+    AS recent WHERE {{condition}} ORDER BY id DESC LIMIT ?"""
+_NEXT_ACCOUNT = "SELECT min(account_id) FROM inbox WHERE account_id > ?"
+# "+ 0" keeps the planner from walking the whole table backwards in search of a quiet chat.
+_IN_CHAT = "SELECT id FROM inbox WHERE account_id = ? AND chat_id = ? ORDER BY id + 0 DESC LIMIT ?"
+_EVENT = "SELECT id FROM inbox WHERE account_id = ? AND chat_id = ? AND event_id = ?"
+# The index leads with the chat, so this steps from chat to chat and looks the event up in each.
+_IN_ANY_CHAT = f"""WITH RECURSIVE chats (chat, n) AS (
+        SELECT CAST(? AS TEXT), 0
+        UNION ALL SELECT (SELECT min(chat_id) FROM inbox WHERE account_id = ? AND chat_id > chat), n + 1
+        FROM chats WHERE chat IS NOT NULL AND n < {_CHATS_AT_ONCE}),
+    found AS (SELECT n, chat, (SELECT id FROM inbox WHERE account_id = ? AND chat_id = chat AND event_id = ?) AS id
+        FROM chats WHERE n > 0)
+    SELECT n, chat, id FROM found WHERE id IS NOT NULL OR n = {_CHATS_AT_ONCE}"""
+
+
+async def accounts(store: Store) -> list[str]:
+    """Those that have events, configured or not."""
+    found = [""]
+    while following := (await store.query(_NEXT_ACCOUNT, found[-1]))[0][0]:
+        found.append(following)
+    return found[1:]
+
+
+async def newest(
+    store: Store, account: str | None, chat: str | None, message: str | None, limit: int
+) -> list[int]:
+    """The ids of the newest events that match all that is given."""
+    if chat is None and message is None:
+        condition = "account_id = ?" if account else "account_id <> ?"
+        return [id for (id,) in await store.query(_RECENT.format(condition=condition), account or "", limit)]
+    ids: set[int] = set()
+    for each in [account] if account else await accounts(store):
+        if message is None:
+            rows = await store.query(_IN_CHAT, each, chat, limit)
+        elif chat is not None:
+            rows = await store.query(_EVENT, each, chat, message)
+        else:
+            ids |= await _in_any_chat(store, each, message)
+            # An edit or a reaction has an event id of its own.
+            rows = await store.query(
+                _RECENT.format(condition="account_id = ? AND message_id = ?"), each, message, limit
+            )
+        ids.update(id for (id,) in rows)
+    return sorted(ids, reverse=True)[:limit]
+
+
+async def _in_any_chat(store: Store, account: str, event_id: str) -> set[int]:
+    ids: set[int] = set()
+    after: str | None = ""
+    while after is not None:
+        rows = await store.query(_IN_ANY_CHAT, after, account, account, event_id)
+        ids.update(id for _, _, id in rows if id)
+        after = next((chat for n, chat, _ in rows if n == _CHATS_AT_ONCE), None)
+    return ids

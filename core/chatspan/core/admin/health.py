@@ -1,0 +1,202 @@
+"""A gateway's health: known in its memory, and written to the store for commands and for other nodes."""
+
+import asyncio
+import logging
+import os
+import socket
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from itertools import chain, islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from ..store import Store
+from ..trace import Step
+
+if TYPE_CHECKING:
+    from ..runtime import Runtime
+
+log = logging.getLogger("chatspan")
+
+REPORT_SECONDS = 5
+STALE_SECONDS = 3 * REPORT_SECONDS
+_LOOK_SECONDS = 0.25
+_FORGET_SECONDS = 600
+_MAX_TURNS = 20
+_NOTE_BYTES = 512
+
+_REPORT = """INSERT INTO health VALUES (?, ?, ?)
+    ON CONFLICT (node) DO UPDATE SET at = excluded.at, report = excluded.report"""
+_FORGET = "DELETE FROM health WHERE node <> ? AND at < ?"
+
+
+class AccountHealth(msgspec.Struct):
+    id: str
+    type: str
+    state: str
+    """It is "idle" on a node that does not hold the account."""
+    problem: str | None
+    alive_at: float | None
+
+
+class HandlerUse(msgspec.Struct):
+    plugin_id: str
+    hook: str
+    calls: int
+    failures: int
+
+
+class Node(msgspec.Struct, kw_only=True):
+    id: str
+    name: str
+    state: str
+    """One of "starting", "running", "stopping" and "stopped"; a reader may find it "stale"."""
+    at: float
+    started_at: float
+    store_problem: str | None
+    accounts: list[AccountHealth]
+    mcp: dict[str, str | None]
+    open_events: int
+    open_replies: int
+    handlers: list[HandlerUse]
+    turns: dict[str, list[Step]]
+    """The traces so far of the oldest running turns, by event."""
+
+    @property
+    def is_live(self) -> bool:
+        return self.state not in ("stopped", "stale")
+
+    def state_of(self, account: AccountHealth) -> str:
+        if not self.is_live:
+            return "unknown" if self.state == "stale" else "stopped"
+        return "in trouble" if account.problem and account.state == "receiving" else account.state
+
+    def problems(self) -> list[str]:
+        found = [f"The store cannot be written: {self.store_problem}"] if self.store_problem else []
+        found += [f"{account.id}: {account.problem}" for account in self.accounts if account.problem]
+        return found + [f"MCP server {name}: {problem}" for name, problem in self.mcp.items() if problem]
+
+
+async def nodes(store: Store) -> list[Node]:
+    """What each gateway last said of itself."""
+    rows = await store.query("SELECT report FROM health ORDER BY node")
+    found = [msgspec.json.decode(report, type=Node) for (report,) in rows]
+    noted = _noted_problem(store)
+    for node in found:
+        if noted:
+            node.store_problem = noted
+        elif node.is_live and time.time() - node.at > STALE_SECONDS:
+            node.state = "stale"
+    return found
+
+
+class Health:
+    def __init__(self, runtime: "Runtime") -> None:
+        self._runtime = runtime
+        self._state, self._started_at = "starting", time.time()
+
+    def now(self) -> Node:
+        runtime, registry = self._runtime, self._runtime.setup.registry
+        state, store_problem, _, mcp = self._vitals()
+        runs = (session.run.work for session in runtime.sessions.busy.values() if session.run)
+        return Node(
+            id=runtime.placement.holder,
+            name=f"{socket.gethostname()} (pid {os.getpid()})",
+            state=state,
+            at=time.time(),
+            started_at=self._started_at,
+            store_problem=store_problem,
+            accounts=[
+                AccountHealth(each.id, each.channel.name, each.state, each.health(), each.alive_at)
+                for each in runtime.accounts.values()
+            ],
+            mcp=mcp,
+            open_events=runtime.sessions.open,
+            open_replies=runtime.outbox.open,
+            handlers=[
+                HandlerUse(each.plugin_id, each.name, each.calls, each.failures)
+                for each in chain(registry.policies, *registry.handlers.values())
+            ],
+            turns={str(work.id): work.scope.trace.steps for work in islice(runs, _MAX_TURNS)},
+        )
+
+    def not_ready(self) -> str | None:
+        """Why this node should get no traffic, in words that anyone may read."""
+        state, store_problem, accounts, _ = self._vitals()
+        if store_problem:
+            return "the store cannot be written"
+        if state != "running":
+            return f"the gateway is {state}"
+        held = [(state, bool(problem)) for state, problem in accounts if state != "idle"]
+        return "no account is receiving" if held and ("receiving", False) not in held else None
+
+    def started(self) -> None:
+        self._state = "running"
+
+    @asynccontextmanager
+    async def reporting(self) -> AsyncIterator[None]:
+        store = self._runtime.store
+        self._note(None)
+        task = self._runtime.chores.spawn(self._keep_reporting())
+        try:
+            yield
+        finally:
+            task.cancel()
+            self._state = "stopped"
+            self._report()  # the store commits it as it closes
+            if path := _note_path(store):
+                with suppress(OSError):
+                    path.unlink()
+
+    def _vitals(self) -> tuple[str, str | None, list[tuple[str, str | None]], dict[str, str | None]]:
+        """A change in these is reported at once."""
+        runtime, problem = self._runtime, self._runtime.store.problem
+        return (
+            "stopping" if runtime.closing and self._state == "running" else self._state,
+            problem and runtime.secrets.scrub(problem),
+            [(account.state, account.health()) for account in runtime.accounts.values()],
+            {
+                name: problem and runtime.secrets.scrub(problem)
+                for name, problem in (runtime.setup.mcp.health() if runtime.setup.mcp else {}).items()
+            },
+        )
+
+    async def _keep_reporting(self) -> None:
+        reported, due, noted, writing = None, 0.0, None, None
+        while True:
+            vitals = self._vitals()
+            if vitals[1] or noted:
+                self._note(noted := vitals[1])
+            # While the store is out of use, one report waits for it and no more pile up.
+            if (vitals != reported or time.monotonic() >= due) and (writing is None or writing.done()):
+                reported, due, writing = vitals, time.monotonic() + REPORT_SECONDS, self._report()
+            await asyncio.sleep(_LOOK_SECONDS)
+
+    def _report(self) -> asyncio.Future[Any]:
+        store, node = self._runtime.store, self.now()
+        commit = store.commit().add(_REPORT, node.id, node.at, msgspec.json.encode(node))
+        return commit.add(_FORGET, node.id, node.at - _FORGET_SECONDS if store.shared else 1e18).apply()
+
+    def _note(self, problem: str | None) -> None:
+        """The store cannot hold its own trouble. This file is rewritten in place, which a full disk allows."""
+        if path := _note_path(self._runtime.store):
+            try:
+                with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+                    file.write((problem or "").encode()[:_NOTE_BYTES].ljust(_NOTE_BYTES))
+            except OSError as error:
+                log.debug("%s cannot be written: %s", path, error)
+
+
+def _note_path(store: Store) -> Path | None:
+    path = getattr(store, "path", None)
+    return path and Path(f"{path}.health")
+
+
+def _noted_problem(store: Store) -> str | None:
+    with suppress(OSError):
+        if (path := _note_path(store)) and time.time() - path.stat().st_mtime < STALE_SECONDS:
+            return path.read_text(errors="replace").strip() or None
+    return None

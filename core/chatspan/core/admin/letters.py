@@ -1,0 +1,185 @@
+"""Dead letters: events that could not be handled, replies that could not be sent, injections that kept being blocked."""
+
+import time
+from collections.abc import AsyncIterator
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+
+from ..store import Commit, Row, Store
+from ..store.ids import time_of
+from . import Done, Limit, NotFound, row_id, unfinished
+
+Kind = Literal["inbound", "outbound", "injection"]
+
+_PAGE = 200
+_DEAD = unfinished("dead")
+
+
+class _Table(NamedTuple):
+    name: str
+    columns: str
+    """Where it belongs, and why it failed."""
+    content: str
+    retry: str
+    drop: str
+    leftovers: str | None
+
+
+# A retried event counts as recovered, so it resumes from its journal and repeats no tool call.
+# A retried reply counts as never claimed, so it is sent even where one in doubt would not be.
+_TABLES: dict[Kind, _Table] = {
+    "inbound": _Table(
+        "inbox",
+        "session_key, outcome",
+        "body",
+        "holder = '', attempt = 0, outcome = NULL, trace = NULL, retried_at = ?",
+        "body = NULL, outcome = 'dropped: ' || outcome",
+        "DELETE FROM journal WHERE run_id = ?",
+    ),
+    "outbound": _Table(
+        "outbox",
+        "account_id || ':' || chat_id, error",
+        "body",
+        "holder = '', claims = 0, error = NULL, retried_at = ?",
+        "body = NULL, error = 'dropped: ' || error",
+        "DELETE FROM files WHERE outbox_id = ?",
+    ),
+    "injection": _Table(
+        "injections",
+        "session_key, CASE WHEN state = 'dead' THEN 'the turns that it entered were blocked' END",
+        "text",
+        "blocked_turns = 0, expires_at = CASE WHEN expires_at > ? THEN expires_at END",
+        "text = NULL",
+        None,
+    ),
+}
+
+
+class Letter(msgspec.Struct, omit_defaults=True):
+    id: str
+    kind: Kind
+    state: str
+    at: float
+    place: str
+    reason: str | None
+    text: str | None = None
+    content: Any = None
+    """All that is stored. Like `text`, it is only in the answer of `show`."""
+
+
+async def listing(
+    store: Store, kind: Kind | None = None, waiting: bool = False, limit: Limit = 100
+) -> list[Letter]:
+    """Dead letters, newest first; with `waiting`, what is still on its way instead."""
+    state, letters = "open" if waiting else "dead", []
+    for each, table in _TABLES.items():
+        if kind in (None, each):
+            sql = f"SELECT id, {table.columns} FROM {table.name} WHERE {unfinished(state)} ORDER BY id DESC LIMIT ?"
+            letters += [
+                Letter(str(id), each, state, time_of(id), *rest)
+                for id, *rest in await store.query(sql, limit)
+            ]
+    return sorted(letters, key=lambda letter: -letter.at)[:limit]
+
+
+async def show(store: Store, id: str) -> Letter:
+    number = row_id(id)
+    for kind, table in _TABLES.items():
+        sql = f"SELECT state, {table.columns}, {table.content} FROM {table.name} WHERE id = ? AND state <> 'done'"
+        for state, place, reason, stored in await store.query(sql, number):
+            content = msgspec.json.decode(stored)
+            return Letter(
+                str(number), kind, state, time_of(number), place, reason, _text_of(content), content
+            )
+    raise NotFound(f"There is no dead letter {id}. `chatspan outbox list` shows them.")
+
+
+async def retry(store: Store, id: str) -> Done:
+    """`id` may name several, with spaces between them, or be "all"."""
+    count = 0
+    async for kind, ids in _chosen(store, id):
+        table, commit = _TABLES[kind], store.commit()
+        for each in ids:
+            sql = f"UPDATE {table.name} SET state = 'open', {table.retry} WHERE id = ? AND state = 'dead'"
+            commit.add(sql, time.time(), each)
+        store.announce(commit, table.name)
+        await commit.apply()
+        count += len(ids)
+    return Done(f"Queued {_counted(count)} again.")
+
+
+async def drop(store: Store, id: str) -> Done:
+    """Remove the content. A tombstone stays, so that a repeat of the event is still known."""
+    count = 0
+    async for kind, ids in _chosen(store, id):
+        commit = store.commit()
+        for each in ids:
+            _drop(commit, kind, each)
+        await commit.apply()
+        count += len(ids)
+    return Done(f"Dropped {_counted(count)}.")
+
+
+async def drop_of_session(store: Store, commit: Commit, session_key: str) -> None:
+    """Its events, and the replies that it made or that were meant for its chat."""
+    from ..inbound.inbox import session_key as key_of
+
+    for (id,) in await store.query(f"SELECT id FROM inbox WHERE {_DEAD} AND session_key = ?", session_key):
+        _drop(commit, "inbound", id)
+    async for rows in _pages(store, "outbox", "id, body"):
+        for id, body in rows:
+            parcel = msgspec.json.decode(body)
+            to, origin = parcel["to"], parcel["ctx"].get("session_key")
+            if session_key in (origin, key_of(to["account_id"], to["chat_id"], to.get("thread_id"))):
+                _drop(commit, "outbound", id)
+
+
+def _drop(commit: Commit, kind: Kind, id: int) -> None:
+    table = _TABLES[kind]
+    if table.leftovers:  # unless it has been retried meanwhile
+        commit.add(
+            f"{table.leftovers} AND EXISTS (SELECT 1 FROM {table.name} WHERE id = ? AND state = 'dead')",
+            id,
+            id,
+        )
+    commit.add(f"UPDATE {table.name} SET state = 'done', {table.drop} WHERE id = ? AND state = 'dead'", id)
+
+
+async def _chosen(store: Store, ids: str) -> AsyncIterator[tuple[Kind, list[int]]]:
+    """Nothing is given unless every id is a dead letter's."""
+    if ids == "all":
+        for kind, table in _TABLES.items():
+            async for rows in _pages(store, table.name, "id"):
+                yield kind, [id for (id,) in rows]
+        return
+    chosen: dict[Kind, list[int]] = {}
+    for id in dict.fromkeys(ids.split() or [ids]):
+        letter = await show(store, id)
+        if letter.state != "dead":
+            raise ValueError(f"{id} is no dead letter: it is still on its way. See `chatspan why {id}`.")
+        chosen.setdefault(letter.kind, []).append(int(letter.id))
+    for group in chosen.items():
+        yield group
+
+
+async def _pages(store: Store, table: str, columns: str) -> AsyncIterator[list[Row]]:
+    """The dead rows, oldest first. Those that are made meanwhile are left out, so it ends."""
+    sql = f"SELECT {columns} FROM {table} WHERE {_DEAD} AND id > ? AND id <= ? ORDER BY id LIMIT {_PAGE}"
+    after, ((last,),) = 0, await store.query(f"SELECT max(id) FROM {table} WHERE {_DEAD}")
+    while rows := await store.query(sql, after, last or 0):
+        yield rows
+        after = rows[-1][0]
+
+
+def _text_of(content: Any) -> str:
+    """Of an injection, a reply that a guard held back, an event or a reply, or a task."""
+    if isinstance(content, str):
+        return content
+    if unguarded := content.get("unguarded"):
+        return "\n\n".join(payload.get("text") or "" for payload in unguarded["payloads"])
+    return str(content.get("content") or content.get("text") or "")
+
+
+def _counted(count: int) -> str:
+    return f"{count:,} dead letter{'' if count == 1 else 's'}"

@@ -1,0 +1,83 @@
+"""Who asks to be admitted, and who has been."""
+
+import time
+
+import msgspec
+
+from ..inbound.access import grant
+from ..store import Store
+from . import MAX_LIMIT, Done, Limit, NotFound
+
+_ADMITTING = "kind IN ('owner', 'sender', 'chat')"
+_REQUESTS = """SELECT code, account_id, sender_id, sender_name, expires_at FROM pairing
+    WHERE expires_at > ? ORDER BY expires_at DESC"""
+_GRANTS = (
+    f"SELECT account_id, kind, subject FROM grants WHERE {_ADMITTING} ORDER BY account_id, kind, subject"
+)
+_REVOKE = "DELETE FROM grants WHERE account_id = ? AND kind IN ('owner', 'sender', 'chat', 'direct') AND subject = ?"
+_END_REQUEST = "DELETE FROM pairing WHERE code = ?"
+
+
+class Request(msgspec.Struct):
+    code: str
+    account_id: str
+    sender_id: str
+    sender_name: str | None
+    expires_at: float
+
+
+class Grant(msgspec.Struct):
+    account_id: str
+    kind: str
+    id: str
+
+
+class Pairings(msgspec.Struct):
+    requests: list[Request]
+    grants: list[Grant]
+    """Made by pairing, by an owner's code or by /allow. What the settings admit is not among them."""
+
+
+async def listing(store: Store, limit: Limit = MAX_LIMIT) -> Pairings:
+    grants = await store.query(f"{_GRANTS} LIMIT ?", limit)
+    return Pairings(
+        [Request(*row) for row in await store.query(_REQUESTS, time.time())], [Grant(*row) for row in grants]
+    )
+
+
+async def approve(store: Store, code: str) -> Done:
+    request = await _request(store, code)
+    if request is None:
+        raise NotFound(
+            f"No request has the code {code}. A code works once, for an hour; `chatspan pairing list` shows them."
+        )
+    commit = store.commit().add(_END_REQUEST, request.code)
+    await grant(store, commit, request.account_id, "sender", request.sender_id).apply()
+    return Done(f"Paired {request.account_id}:{request.sender_id}. Their next message is answered.")
+
+
+async def revoke(store: Store, id: str, account: str | None = None) -> Done:
+    """`id` is a sender's or a chat's, bare or as "account:id", or the code of a request to turn down."""
+    id = id.strip()
+    if request := await _request(store, id):
+        await store.write(_END_REQUEST, request.code)
+        return Done(f"Turned down {request.account_id}:{request.sender_id}.")
+    rows = await store.query(
+        f"SELECT DISTINCT account_id, subject FROM grants WHERE {_ADMITTING} AND subject IN (?, ?)",
+        id,
+        id.partition(":")[2],
+    )
+    found = sorted(row for row in rows if account in (None, row[0]) and id in (row[1], ":".join(row)))
+    if not found:
+        raise NotFound(f"{id} is not paired. Whoever the settings admit is removed there.")
+    if len(found) > 1:
+        raise ValueError(f"Name one of these: {', '.join(map(':'.join, found))}.")
+    commit = store.commit().add(_REVOKE, *found[0])
+    store.announce(commit, "grants")
+    await commit.apply()
+    return Done(f"Revoked {':'.join(found[0])}. Whatever the settings admit still holds.")
+
+
+async def _request(store: Store, code: str) -> Request | None:
+    code = code.strip(" `\r\n").upper()  # as it is copied from a chat
+    return next((Request(*row) for row in await store.query(_REQUESTS, time.time()) if row[0] == code), None)

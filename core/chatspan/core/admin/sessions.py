@@ -1,0 +1,161 @@
+"""Sessions: their records and history, and resetting, deleting and patching one."""
+
+import asyncio
+import time
+from typing import TYPE_CHECKING, Any, Literal
+
+import msgspec
+from pydantic import ValidationError
+
+from chatspan.sdk import Context, Message
+
+from ..agent.history import SessionRecord
+from ..store import Batch, Store
+from ..store.ids import time_of
+from . import Done, Limit, NotFound
+
+if TYPE_CHECKING:
+    from ..plugins.registry import Registry
+
+Ending = Literal["reset", "delete"]
+
+WAIT_SECONDS = 5
+_RECENT_TURNS = 10_000
+_PAGE = 500
+
+# No index orders sessions by time, since each turn would pay for it. The newest turns name the active ones.
+_ACTIVE = f"""SELECT session_key FROM (SELECT id, session_key FROM history ORDER BY id DESC LIMIT {_RECENT_TURNS})
+    AS recent GROUP BY session_key ORDER BY max(id) DESC LIMIT ?"""
+_KEYS = "SELECT session_key FROM sessions WHERE session_key > ? ORDER BY session_key LIMIT ?"
+_RECORDS = Batch("SELECT session_key, record FROM sessions WHERE session_key IN ({rows})")
+_EXTENSIONS = Batch(
+    "SELECT session_key, plugin_id, name, value FROM extensions WHERE session_key IN ({rows})"
+)
+_TURNS = "SELECT id, session_id, messages FROM history WHERE session_key = ? AND id >= ? ORDER BY id"
+
+
+class Turn(msgspec.Struct):
+    at: float
+    session_id: str
+    messages: list[Message]
+
+
+class Session(msgspec.Struct, omit_defaults=True):
+    key: str
+    session_id: str
+    started_at: float | None
+    updated_at: float
+    agent_id: str | None
+    provider: str | None
+    model: str | None
+    """The one that last answered, after hooks and fallbacks."""
+    message_count: int
+    context_tokens: int
+    plugin_extensions: dict[str, dict[str, Any]]
+    """By plugin, and then by the name of the extension's class."""
+    turns: list[Turn] | None = None
+
+
+async def listing(store: Store, limit: Limit = 50, after: str | None = None) -> list[Session]:
+    """The recently active ones. With `after`, even an empty one, it pages through all in the order of their keys."""
+    keys = await store.query(_KEYS, after or "", limit)
+    if after is None:
+        keys = list(dict.fromkeys([*await store.query(_ACTIVE, limit), *keys]))[:limit]
+    found = [each for each in await asyncio.gather(*(_load(store, key) for (key,) in keys)) if each]
+    sessions = [session for session, _ in found]
+    return sessions if after is not None else sorted(sessions, key=lambda session: -session.updated_at)
+
+
+async def show(store: Store, key: str, turns: Limit = 20) -> Session:
+    """With the last turns of its present conversation."""
+    session, record = await _existing(store, key)
+    rows = await store.query(f"{_TURNS} DESC LIMIT ?", key, 0, turns)
+    session.turns = [_turn(*row) for row in reversed(rows) if row[1] == record.session_id]
+    return session
+
+
+async def export(store: Store, key: str) -> Session:
+    """With every stored turn, those of earlier conversations too."""
+    session, _ = await _existing(store, key)
+    session.turns, start = [], 0
+    while rows := await store.query(f"{_TURNS} LIMIT {_PAGE}", key, start):
+        session.turns += [_turn(*row) for row in rows]
+        start = rows[-1][0] + 1
+    return session
+
+
+async def end(store: Store, ending: Ending, key: str) -> Done:
+    """Have a running gateway reset or delete it, in the session's turn."""
+    return await ended(store, ending, key, await queue_end(store, ending, key))
+
+
+async def queue_end(store: Store, ending: Ending, key: str) -> int:
+    from ..inbound.work import Task, add_task
+
+    found = await _load(store, key)
+    # A session whose only event became a dead letter has no record, and still has something to delete.
+    if not found and not await store.query(
+        "SELECT 1 FROM inbox WHERE state <> 'done' AND session_key = ?", key
+    ):
+        raise _unknown(key)
+    record, commit = found[1] if found else SessionRecord(""), store.commit()
+    to = record.address
+    facts = Context(agent_id=record.agent_id, account_id=to and to.account_id, address=to)
+    id = add_task(store, commit, key, Task(ending, facts, data={"dead_letters": ending == "delete"}))
+    await commit.apply()
+    return id
+
+
+async def ended(store: Store, ending: Ending, key: str, task_id: int) -> Done:
+    began = time.monotonic()
+    while (waited := time.monotonic() - began) < WAIT_SECONDS:
+        ((state, outcome),) = await store.query("SELECT state, outcome FROM inbox WHERE id = ?", task_id)
+        if state != "open":
+            if outcome != ending:
+                raise ValueError(f"The {ending} of {key} has ended as: {outcome}. The log has the detail.")
+            return Done(f"{'Reset' if ending == 'reset' else 'Deleted'} {key}.")
+        await asyncio.sleep(0.01 + waited / 20)
+    return Done(f"The {ending} of {key} is queued behind the session's running turn.")
+
+
+async def plugin_patch(
+    store: Store, registry: "Registry", key: str, plugin_id: str, name: str, patch: dict[str, Any] | None
+) -> Session:
+    """Set these fields of a plugin's extension, or with `None` remove it."""
+    from ..plugins.state import Extensions
+
+    await _existing(store, key)
+    try:
+        await Extensions(store, registry).patch(key, plugin_id, name, patch)
+    except ValidationError as error:
+        faults = (f"{'.'.join(map(str, (name, *fault['loc'])))}: {fault['msg']}" for fault in error.errors())
+        raise ValueError("; ".join(faults)) from None
+    return (await _existing(store, key))[0]
+
+
+async def _load(store: Store, key: str) -> tuple[Session, SessionRecord] | None:
+    rows, stored = await asyncio.gather(store.query(_RECORDS, key), store.query(_EXTENSIONS, key))
+    if not rows:
+        return None
+    record = msgspec.json.decode(rows[0][1], type=SessionRecord)
+    extensions: dict[str, dict[str, Any]] = {}
+    for _, plugin_id, name, value in stored:
+        extensions.setdefault(plugin_id, {})[name] = msgspec.json.decode(value)
+    shared = {name: getattr(record, name) for name in Session.__struct_fields__ if hasattr(record, name)}
+    return Session(key=key, plugin_extensions=extensions, **shared), record
+
+
+async def _existing(store: Store, key: str) -> tuple[Session, SessionRecord]:
+    if found := await _load(store, key):
+        return found
+    raise _unknown(key)
+
+
+def _unknown(key: str) -> NotFound:
+    return NotFound(
+        f'There is no session "{key}". A key is "account:chat"; `chatspan sessions list` shows them.'
+    )
+
+
+def _turn(id: int, session_id: str, messages: bytes) -> Turn:
+    return Turn(time_of(id), session_id, msgspec.json.decode(messages, type=list[Message]))

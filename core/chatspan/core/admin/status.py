@@ -1,0 +1,96 @@
+"""Health, queues and traffic."""
+
+import time
+from typing import Literal
+
+import msgspec
+
+from chatspan.sdk import SettingsError
+
+from ..readable import ago
+from ..store import Store
+from ..store.ids import first_id_at, time_of
+from ..trace import Step
+from .health import Node, nodes
+
+_TABLES = {"inbound": "inbox", "outbound": "outbox", "injection": "injections"}
+_SPANS = {"hour": (30, 120), "day": (48, 1800)}
+"""How many buckets, of how many seconds."""
+_SAMPLE = 100
+
+_QUEUE = "SELECT state, count(*), min(id) FROM {table} WHERE state <> 'done' GROUP BY state"
+_APPROVALS = "SELECT count(*) FROM approvals WHERE decision IS NULL AND expires_at > ?"
+_COUNT = "SELECT count(*) FROM inbox WHERE id >= ? AND id < ?"
+_TRACES = f"SELECT trace FROM inbox WHERE id >= ? AND id < ? ORDER BY id DESC LIMIT {_SAMPLE}"
+
+
+class Queue(msgspec.Struct):
+    waiting: int = 0
+    oldest_at: float | None = None
+    dead: int = 0
+
+
+class Status(msgspec.Struct):
+    running: bool
+    problems: list[str]
+    nodes: list[Node]
+    queues: dict[str, Queue]
+    pending_approvals: int
+    pairing_requests: int
+
+
+class Bucket(msgspec.Struct):
+    at: float
+    events: int
+    median_ms: float | None
+    """From an event's arrival to its stored reply, among the bucket's newest 100 events."""
+    p95_ms: float | None
+
+
+async def status(store: Store) -> Status:
+    known, queues = await nodes(store), {kind: Queue() for kind in _TABLES}
+    for kind, queue in queues.items():
+        for state, count, oldest in await store.query(_QUEUE.format(table=_TABLES[kind])):
+            if state == "dead":
+                queue.dead = count
+            else:
+                queue.waiting, queue.oldest_at = count, time_of(oldest)
+    ((approvals,),) = await store.query(_APPROVALS, time.time())
+    ((requests,),) = await store.query("SELECT count(*) FROM pairing WHERE expires_at > ?", time.time())
+    running, found = any(node.is_live for node in known), problems(known)
+    if not running and any(node.state == "stale" for node in known):
+        try:  # a gateway also falls silent when it cannot write
+            await store.write("UPDATE health SET at = at")
+        except SettingsError as error:
+            found.insert(0, f"The store cannot be written: {str(error).removeprefix('store: ')}")
+    return Status(running, found, known, queues, approvals, requests)
+
+
+def problems(known: list[Node]) -> list[str]:
+    """All that may keep the bot from answering."""
+    if live := [node for node in known if node.is_live]:
+        return list(dict.fromkeys(problem for node in live for problem in node.problems()))
+    last = max(known, key=lambda node: node.at, default=None)
+    if last is None:
+        return ["No gateway is running."]
+    if last.state == "stopped":
+        return [f"No gateway is running: it stopped {ago(last.at)}.", *last.problems()]
+    return [f"The last report, from {ago(last.at)}, is stale: the gateway was killed or is frozen."]
+
+
+async def traffic(store: Store, span: Literal["hour", "day"] = "day") -> list[Bucket]:
+    count, seconds = _SPANS[span]
+    end, buckets = (int(time.time()) // seconds + 1) * seconds, []
+    for start in range(end - count * seconds, end, seconds):
+        ids = first_id_at(start), first_id_at(start + seconds)
+        ((events,),) = await store.query(_COUNT, *ids)
+        traces = await store.query(_TRACES, *ids) if events else []
+        waits = sorted(filter(None, (_ms_to_reply(trace) for (trace,) in traces if trace)))
+        median, p95 = (waits[int(len(waits) * share)] if waits else None for share in (0.5, 0.95))
+        buckets.append(Bucket(start, events, median, p95))
+    return buckets
+
+
+def _ms_to_reply(trace: bytes) -> float | None:
+    steps = msgspec.json.decode(trace, type=list[Step])
+    return next((step[0] / 1000 for step in reversed(steps) if step[2] == "outbox"), None)
