@@ -15,7 +15,7 @@ Finding Findings ForModel GatewayEvent Handled Host HttpRequest HttpResponse Id 
 Install InvalidEvent Job JobState Key Limits LlmInput LlmOutput MarkupRejected Media MediaKind MenuEntry Menus
 Message MessageSending MessageSent MessageWrite ModelCallEnded ModelCallStarted ModelResolve NotSent Origin
 PairingRequested Part PayloadSending Pins Plugin Presentation PromptBuild Rate Reactions Record Rejected Reply
-ReplyPayload ReplyTo RequireApproval Resolution Revise RouteHandler Rule Schedule Secret SendResult Sender
+ReplyPayload ReplyTo Requester RequireApproval Resolution Revise RouteHandler Rule Schedule Secret SendResult Sender
 SenderFields SessionEnd SessionEndReason SessionReset SessionStart Settings SettingsError SubagentEnded
 SubagentOutcome SubagentSpawned SubagentTarget Suppression Threads ToolCall ToolCallEnded ToolKind ToolRequest
 ToolResult ToolSpec Trigger Turn TurnPrepare Typing Uploads Usage UsageState UseModel hooks markdown nearest

@@ -18,7 +18,7 @@ from ._abilities import (
     Uploads,
 )
 from ._channel import Channel, HttpRequest, HttpResponse, Inbox, RouteHandler
-from ._context import Context, Host, Trigger
+from ._context import Context, Requester, Host, Trigger
 from ._conversation import Message, ToolKind, ToolRequest, ToolResult, ToolSpec, Usage, UsageState
 from ._cron import Cron, DeliveryStatus, Job, JobState, Schedule
 from ._errors import (
@@ -197,6 +197,7 @@ __all__ = [
     "Reply",
     "ReplyPayload",
     "ReplyTo",
+    "Requester",
     "RequireApproval",
     "Resolution",
     "Revise",

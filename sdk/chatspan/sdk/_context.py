@@ -50,6 +50,22 @@ else:
     _Host = Any  # a context is stored without its host
 
 
+class Requester(Record, kw_only=True):
+    """Whom a job, a subagent or a background command works for, as they were when they asked."""
+
+    sender: Sender | None = None
+    chat: Chat | None = None
+    thread_id: str | None = None
+    session_key: str | None = None
+    """The session in which it all began."""
+    tools: tuple[str, ...] = ()
+    """What the asking run could call. No other tool is offered."""
+    depth: int = 0
+    """How many subagents deep this run is."""
+    wakes: int = 0
+    """How many background commands in a row have led to this run."""
+
+
 class Context(Record, kw_only=True):
     """Where, who and which run. A field that does not apply is `None`."""
 
@@ -60,6 +76,8 @@ class Context(Record, kw_only=True):
     message_id: str | None = None
     sender: Sender | None = None
     is_owner: bool = False
+    requester: Requester | None = None
+    """Set in a run that an earlier one asked for."""
     reply_to: ReplyTo | None = None
     address: Address | None = None
     """Where `reply` sends. It is fixed when the turn starts."""
@@ -89,6 +107,11 @@ class Context(Record, kw_only=True):
     @property
     def sender_id(self) -> str | None:
         return self.sender.id if self.sender else None
+
+    @property
+    def on_behalf_of(self) -> Sender | None:
+        """The sender, or in a run without one, the person who asked for it. Judge rights by this."""
+        return self.sender or (self.requester.sender if self.requester else None)
 
     @property
     def plugin_config(self) -> Any:

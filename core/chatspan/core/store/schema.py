@@ -1,11 +1,14 @@
 """The tables, as numbered migrations. A released migration never changes; a later one is added."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
+from typing import Any
 
 from chatspan.sdk import SettingsError
 
 # {ID} is the type that each database keys best by. A BLOB holds UTF-8, mostly JSON, but for `files.data`.
 # `state` is open, done or dead. `holder` is the process that has the row in memory, or ''.
+# A statement marked /* shared */ is for several nodes, and is left out of SQLite.
 MIGRATIONS: tuple[str, ...] = (
     """
     CREATE TABLE inbox (
@@ -74,25 +77,55 @@ MIGRATIONS: tuple[str, ...] = (
         parent TEXT NOT NULL, root TEXT NOT NULL, sender_id TEXT, ended_as TEXT);
     CREATE INDEX subagents_by_parent ON subagents (parent);
     CREATE INDEX subagents_by_root ON subagents (root);
+
+    /* shared */ CREATE TABLE nodes (id TEXT PRIMARY KEY, tag BIGINT NOT NULL UNIQUE, expires_at TIMESTAMPTZ NOT NULL,
+        commits BIGINT NOT NULL DEFAULT 0, forgets BIGINT NOT NULL DEFAULT 0);
+    /* shared */ CREATE TABLE leases (kind TEXT, name TEXT, holder TEXT NOT NULL, PRIMARY KEY (kind, name));
+    /* shared */ CREATE TABLE message_counts (minute BIGINT, sender_key TEXT, holder TEXT, messages BIGINT NOT NULL,
+        PRIMARY KEY (minute, sender_key, holder));
+    /* shared */ CREATE INDEX leases_by_holder ON leases (holder);
+    /* shared */ CREATE INDEX inbox_unheld ON inbox (id) WHERE state = 'open' AND holder = '';
+    /* shared */ CREATE INDEX inbox_open_by_session ON inbox (session_key, holder, id) WHERE state = 'open';
+    /* shared */ CREATE INDEX outbox_unheld ON outbox (id) WHERE state = 'open' AND holder = '';
+    /* shared */ CREATE INDEX outbox_open_by_chat ON outbox (account_id, chat_id) WHERE state = 'open';
     """,
 )
 
 VERSION = "SELECT version FROM chatspan_schema"
 
 
-def upgrade(version: int, id_type: str, migrations: Sequence[str] = MIGRATIONS) -> list[str]:
+def tables(version: int | None = None) -> list[str]:
+    """Those that both databases have."""
+    return re.findall(r"^\s*CREATE TABLE (\w+)", ";\n".join(MIGRATIONS[:version]), re.MULTILINE)
+
+
+def version_of(rows: Sequence[Sequence[Any]] | None, present: Collection[str]) -> int:
+    """From the rows of `VERSION`, or `None` in an empty store, and the names of the store's tables."""
+    if rows is None:
+        return 0
+    version = rows[0][0] if len(rows) == 1 else None
+    if not isinstance(version, int) or version < 1:
+        damage = "it does not say which format it has"
+    elif version <= len(MIGRATIONS) and (missing := [name for name in tables(version) if name not in present]):
+        damage = f"it lacks the table {missing[0]}"
+    else:
+        return version
+    raise SettingsError(f"store: it is damaged: {damage}. It was not changed. Restore a backup.")
+
+
+def upgrade(version: int, *, shared: bool) -> list[str]:
     """The statements that bring a store from `version` (0 if empty) up to date, to run in one transaction."""
-    if version > len(migrations):
+    if version > len(MIGRATIONS):
         raise SettingsError(
             f"store: it was written by a newer chatspan (format {version}; this one reads up to "
-            f"{len(migrations)}). Upgrade chatspan. The store was not changed."
+            f"{len(MIGRATIONS)}). Upgrade chatspan. The store was not changed."
         )
-    if version == len(migrations):
+    if version == len(MIGRATIONS):
         return []
-    script = ";".join(migrations[version:]).format(ID=id_type)
+    script = ";".join(MIGRATIONS[version:]).format(ID="BIGINT" if shared else "INTEGER")
     return [
         "CREATE TABLE IF NOT EXISTS chatspan_schema (version BIGINT NOT NULL)",
-        *filter(str.strip, script.split(";")),
+        *(sql for sql in script.split(";") if sql.strip() and (shared or "/* shared */" not in sql)),
         "DELETE FROM chatspan_schema",
-        f"INSERT INTO chatspan_schema VALUES ({len(migrations)})",
+        f"INSERT INTO chatspan_schema VALUES ({len(MIGRATIONS)})",
     ]
