@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, StrictInt, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, StrictInt, model_validator
 
-from chatspan.sdk import BaseUrl, Id, Secret, Settings, SettingsError, hooks, nearest
+from chatspan.sdk import Address, BaseUrl, Id, Job, Schedule, Secret, Settings, SettingsError, hooks, nearest
 
 BudgetMs = Annotated[StrictInt, Field(ge=1, le=600_000)]
 Port = Annotated[int, Field(ge=0, le=65535)]
@@ -21,15 +21,16 @@ def _known_hook(name: str) -> str:
 
 
 def _known_zone(name: str) -> str:
-    from zoneinfo import ZoneInfo
+    from .schedule.times import zone
 
-    try:
-        ZoneInfo(name)
-    except (KeyError, ValueError, OSError):
-        raise ValueError(f'"{name}" is no time zone; write one such as "Europe/Berlin"') from None
-    return name
+    return zone(name).key
 
 
+Command = Annotated[
+    tuple[str, ...],
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+    Field(min_length=1),
+]
 HookName = Annotated[str, AfterValidator(_known_hook)]
 TimeZone = Annotated[str, AfterValidator(_known_zone)]
 TimeOfDay = Annotated[str, Field(pattern=r"^([01]?\d|2[0-3]):[0-5]\d$")]
@@ -65,6 +66,9 @@ class ExecSettings(Settings):
     owner_only: bool = Field(default=True, description="Offer the tool only to owners.")
     approval: bool = Field(default=True, description="Ask an approver before each command.")
     timeout_seconds: float = Field(default=120, gt=0, description="The longest that a command may run.")
+    background_seconds: float = Field(
+        default=3600, ge=0, le=604_800, description="The same for a background command; 0 allows none."
+    )
     max_output_bytes: int = Field(default=30_000, ge=100, description="Output past this is left out.")
 
 
@@ -91,6 +95,9 @@ class AgentSettings(Settings):
     )
     timeout_seconds: float = Field(default=1800, gt=0, description="The deadline of a whole turn.")
     tools: tuple[str, ...] = Field(default=(), description="The built-in tools that it may use.")
+    skills: tuple[str, ...] | None = Field(
+        default=None, description="Its skills, by name. Unset, it has all."
+    )
     max_steps: int = Field(default=20, ge=1, description="Rounds of tool calls in one turn.")
     tool_timeout_seconds: float = Field(
         default=120, gt=0, description="The deadline of a tool that sets none."
@@ -135,6 +142,9 @@ class PluginSettings(Settings):
         default=None, description="Its file. Without it, the installed entry point of this name."
     )
     enabled: bool = Field(default=True, description="Whether it is loaded.")
+    source: str | None = Field(
+        default=None, description="Where `chatspan plugins install` got it, and `update` gets it again."
+    )
     config: dict[str, Any] = Field(default={}, description="The plugin's own settings.")
     hooks: HookSettings = Field(default_factory=HookSettings, description="Budgets and permissions.")
 
@@ -196,6 +206,14 @@ class SecuritySettings(Settings):
     media_dirs: tuple[Path, ...] = Field(
         default=(), description="Folders whose files a reply may attach by path."
     )
+    install_policy: Command | None = Field(
+        default=None,
+        description="A program that allows or blocks each install, or a list with its arguments.",
+    )
+    install_policy_seconds: float = Field(default=30, gt=0, description="How long it may take to answer.")
+    install_max_mb: float = Field(
+        default=500, gt=0, description="The most that one plugin, dependency or skill may unpack to."
+    )
 
 
 class LimitSettings(Settings):
@@ -224,9 +242,92 @@ class LimitSettings(Settings):
     dead_letter_days: float = Field(
         default=90, gt=0, description="How long dead letters, buttons and approvals are kept."
     )
+    lease_seconds: float = Field(
+        default=10, ge=1, le=3600, description="On PostgreSQL, how long a silent node keeps its work."
+    )
     shutdown_seconds: float = Field(
         default=3, ge=0, description="How long a stop waits for running turns and sends."
     )
+
+
+class Destination(Settings):
+    """A chat to deliver to."""
+
+    account: str = Field(description="The name of a `[channels.*]` table.")
+    chat: Id = Field(description="The chat's id, which /whoami tells.")
+    thread: Id | None = Field(default=None, description="A thread or topic.")
+
+    def address(self) -> Address:
+        return Address(self.account, self.chat, self.thread)
+
+
+class JobSettings(Settings):
+    """A job: one of `cron`, `every_seconds` and `at`, and one of `prompt` and `message`."""
+
+    cron: str | None = Field(default=None, description='A cron expression, such as "0 9 * * mon-fri".')
+    every_seconds: float | None = Field(default=None, description="An interval.")
+    at: Annotated[str, BeforeValidator(str)] | None = Field(
+        default=None, description='One time, such as "2030-05-01T09:00".'
+    )
+    timezone: TimeZone | None = Field(default=None, description="Its time zone, if not `cron.timezone`.")
+    prompt: str | None = Field(default=None, description="Run the agent on this.")
+    message: str | None = Field(default=None, description="Send this as it is.")
+    to: Destination | None = Field(default=None, description="Where it delivers.")
+    agent: str = Field(default="default", description="The name of an `[agents.*]` table.")
+    as_owner: bool = Field(default=False, description="Offer the tools that are for owners only.")
+    enabled: bool = Field(default=True, description="Whether it runs.")
+
+    def job(self, id: str, timezone: str) -> Job:
+        zone, to = self.timezone or timezone, self.to.address() if self.to else None
+        schedule = Schedule(cron=self.cron, every_seconds=self.every_seconds, at=self.at, timezone=zone)
+        job = Job(id=id, name=id, schedule=schedule, prompt=self.prompt, message=self.message, to=to)
+        return job.replace(agent_id=self.agent, enabled=self.enabled)
+
+    @model_validator(mode="after")
+    def _can_run(self) -> Self:
+        from .schedule.jobs import check
+
+        check(self.job("job", "UTC"))
+        return self
+
+
+class CronSettings(Settings):
+    """Scheduled jobs."""
+
+    timezone: TimeZone = Field(default="UTC", description="The zone of jobs and heartbeats that name none.")
+    jobs_per_sender: int = Field(default=20, ge=0, description="The jobs that one person may make in chats.")
+    jobs: dict[Annotated[str, Field(pattern=r"^[\w-]{1,64}$")], JobSettings] = Field(
+        default={}, description="Jobs, by id."
+    )
+
+
+class HeartbeatSettings(Settings):
+    """An agent's periodic look at whether there is anything to say."""
+
+    every_minutes: float = Field(default=30, ge=1 / 60, le=525_600, description="The interval.")
+    prompt: str = Field(
+        default="This is a periodic check. Is there anything that needs attention?",
+        min_length=1,
+        description="What the agent is asked. How to stay silent is added.",
+    )
+    to: Destination | None = Field(
+        default=None, description="Where it speaks. Without it, it only uses tools."
+    )
+    active_hours: tuple[TimeOfDay, TimeOfDay] | None = Field(
+        default=None, description='It runs only between these times, such as ["08:00", "22:00"].'
+    )
+    timezone: TimeZone | None = Field(default=None, description="Their time zone, if not `cron.timezone`.")
+    as_owner: bool = Field(default=False, description="Offer the tools that are for owners only.")
+
+
+class SubagentSettings(Settings):
+    """Limits on child sessions."""
+
+    max_depth: int = Field(default=2, ge=0, le=10, description="Levels of children below a chat.")
+    max_running: int = Field(default=5, ge=1, description="Children at once, for one person in one session.")
+    timeout_seconds: float = Field(default=900, gt=0, description="The longest that a child may run.")
+    agents: tuple[str, ...] = Field(default=(), description="Other agents that the tool may choose.")
+    models: tuple[str, ...] = Field(default=(), description="Other models that the tool may choose.")
 
 
 class HttpSettings(Settings):
@@ -234,6 +335,20 @@ class HttpSettings(Settings):
 
     host: str = Field(default="127.0.0.1", description="The address to listen on.")
     port: Port = Field(default=8080, description="The port.")
+
+
+class AdminSettings(Settings):
+    """The control page, the JSON API and the health endpoints. Nothing listens unless this table is set."""
+
+    token: Secret = Field(description="What signs in and authorizes the API: 16 characters or more.")
+    host: str = Field(default="127.0.0.1", description="The address to listen on.")
+    port: Port = Field(default=8081, description="The port.")
+
+    @model_validator(mode="after")
+    def _hard_to_guess(self) -> Self:
+        if len(self.token.get_secret_value()) < 16:
+            raise ValueError("its token needs 16 characters or more; `openssl rand -hex 24` makes one")
+        return self
 
 
 class Config(Settings):
@@ -245,6 +360,7 @@ class Config(Settings):
     workspace: Path = Field(
         default=Path("workspace"), description="The folder that the file tools and `exec` work in."
     )
+    skills: Path = Field(default=Path("skills"), description="The folder that holds a folder for each skill.")
     providers: dict[str, ProviderSettings] = Field(default={}, description="Model servers, by name.")
     agents: dict[str, AgentSettings] = Field(
         default={}, description='Agents, by name. "default" answers unrouted chats.'
@@ -259,10 +375,14 @@ class Config(Settings):
     sessions: SessionSettings = Field(
         default_factory=SessionSettings, description="Expiry and identity links."
     )
+    cron: CronSettings = Field(default_factory=CronSettings, description="Scheduled jobs.")
+    heartbeat: dict[str, HeartbeatSettings] = Field(default={}, description="Heartbeats, by agent.")
+    subagents: SubagentSettings = Field(default_factory=SubagentSettings, description="Child sessions.")
     voice: VoiceSettings = Field(default_factory=VoiceSettings, description="Speech.")
     security: SecuritySettings = Field(default_factory=SecuritySettings, description="Approvers and files.")
     limits: LimitSettings = Field(default_factory=LimitSettings, description="Bounds.")
     http: HttpSettings | None = Field(default=None, description="The server for webhooks.")
+    admin: AdminSettings | None = Field(default=None, description="The control page and the JSON API.")
 
     @model_validator(mode="after")
     def _names_exist(self) -> Self:
@@ -280,6 +400,8 @@ class Config(Settings):
             "channels": {},
             "routes": (Route(agent=agent or "default"),),
             "sessions": SessionSettings(),
+            "cron": CronSettings(),
+            "heartbeat": {},
             "security": self.security.model_copy(update={"approvers": ()}),
         }
         return self.model_copy(update=changes)
@@ -295,5 +417,8 @@ class Config(Settings):
             yield f"routes.{index}.agent", route.agent, "agents"
         for name, server in self.mcp.items():
             yield from ((f"mcp.{name}.agents", agent_id, "agents") for agent_id in server.agents)
+        yield from ((f"cron.jobs.{id}.agent", job.agent, "agents") for id, job in self.cron.jobs.items())
+        yield from ((f"heartbeat.{name}", name, "agents") for name in self.heartbeat)
+        yield from (("subagents.agents", name, "agents") for name in self.subagents.agents)
         if self.voice.transcribe_model or self.voice.speech_model:
             yield "voice.provider", self.voice.provider, "providers"

@@ -2,10 +2,12 @@
 
 import asyncio
 import gc
+import itertools
+import logging
 import signal
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,6 +20,9 @@ from .redaction import Secrets
 from .runtime import Runtime
 from .setup import InCode, Setup
 from .store import store_at
+from .tasks import Tasks, back_off, on_each
+
+log = logging.getLogger("chatspan")
 
 
 class Gateway:
@@ -44,8 +49,13 @@ class Gateway:
         self._in_code = InCode(agent, tuple(channels), tuple(plugins))
         self._store, self._raw_stream = store, raw_stream
         self._secrets = Secrets()
-        self.setup = self.load()
-        self._stop_asked = asyncio.Event()
+        self._first_setup = self.load()
+        self._stop_asked, self._reload_asked = asyncio.Event(), asyncio.Event()
+
+    @property
+    def setup(self) -> Setup:
+        """The settings and plugins in force."""
+        return self.runtime.setup if hasattr(self, "runtime") else self._first_setup
 
     def load(self) -> Setup:
         """Read the settings and the code that they name, afresh."""
@@ -71,6 +81,7 @@ class Gateway:
             loop = uvloop.new_event_loop()
             for number in (signal.SIGINT, signal.SIGTERM):
                 loop.add_signal_handler(number, self.stop)
+            loop.add_signal_handler(signal.SIGHUP, self._reload_asked.set)
         # Turns leave few cycles, while a full collection walks every message in flight.
         gc.freeze()
         gc.set_threshold(50_000, 10, 10)
@@ -103,12 +114,27 @@ class Gateway:
     def stop(self) -> None:
         self._stop_asked.set()
 
+    async def reload(self) -> None:
+        """Read the settings and plugins again and swap them in. After a `SettingsError`, nothing has changed."""
+        await self.runtime.reloader.reload()
+
+    async def _reload_on_signal(self) -> None:
+        with suppress(SettingsError):  # it is in the log
+            await self.reload()
+
     async def send(self, to: Address, reply: Reply) -> SendResult:
         """Send from the surrounding program, through the hooks and the outbox, while the gateway runs."""
         return await self.runtime.scope().context().send(to, reply)
 
     async def __aenter__(self) -> Self:
         """Run in the background for the length of an `async with`."""
+        await self._start()
+        self._rejoining = Tasks()
+        if self.runtime.store.shared:
+            self._rejoining.spawn(self._rejoin_when_fenced())
+        return self
+
+    async def _start(self) -> None:
         async with AsyncExitStack() as stack:
             stack.enter_context(self._secrets.kept_from_logs())
             raw_stream = None
@@ -118,18 +144,37 @@ class Gateway:
                 raw_stream = RawStream(self._raw_stream, self._secrets.scrub)
                 stack.callback(raw_stream.close)
             self._secrets.learn(location := str(self._store or self.setup.config.store))
-            store = store_at(location, self.setup.base_dir, serving=True)
+            lease_seconds = self.setup.config.limits.lease_seconds
+            store = store_at(location, self.setup.base_dir, serving=True, lease_seconds=lease_seconds)
             self.runtime = Runtime(self.setup, store, self._secrets, raw_stream)
+            self.runtime.reloader.load = self.load
             await stack.enter_async_context(self.runtime.running())
-            self._running = stack.pop_all()
-        return self
+            self.runtime.receivers.spawn(on_each(self._reload_asked, self._reload_on_signal))
+            self._running, store.supervised = stack.pop_all(), True
 
     async def __aexit__(self, *exc_info: object) -> None:
+        await self._rejoining.close()
         await self._running.aclose()
 
-    async def _accounts_ended(self) -> None:
-        runtime = self.runtime
+    async def _rejoin_when_fenced(self) -> None:
+        """All that a node has in memory is stale once others have taken over, so it starts again as a new one."""
         while True:
+            fenced = self.runtime
+            await fenced.store.fenced.wait()
+            log.error("Other nodes have taken over from this one, which drops its work and joins again.")
+            await self._running.aclose()
+            for failures in itertools.count(1):
+                try:
+                    await self._start()
+                    break
+                except Exception as error:
+                    log.error("It cannot join yet: %s", self._secrets.describe(error))
+                    await asyncio.sleep(back_off(failures, longest=5))
+            fenced.account_ended.set()
+
+    async def _accounts_ended(self) -> None:
+        while True:
+            runtime = self.runtime
             runtime.account_ended.clear()
             states = [account.state for account in runtime.accounts.values()]
             if states and all(state in ("finished", "failed") for state in states):

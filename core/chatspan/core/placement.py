@@ -2,13 +2,18 @@
 
 import asyncio
 import secrets
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
+
+from chatspan.sdk import Address
 
 from .inbound import work
 from .outbound import outbox
 from .tasks import on_each
 
 if TYPE_CHECKING:
+    from .account import Account
+    from .inbound.session import Session
     from .runtime import Runtime
 
 _CLAIM = "UPDATE {table} SET holder = ?, claims = claims + 1 WHERE {unclaimed} RETURNING {columns}"
@@ -21,11 +26,15 @@ _FORGIVE = (
 class Placement:
     takes_all_sessions = True
     """A new inbox row goes straight to this process's session, rather than by way of the store."""
+    nodes = 1
 
     def __init__(self, runtime: "Runtime") -> None:
         self.runtime = runtime
         self.holder = secrets.token_hex(4)
         """Marks the rows that this process has in memory."""
+
+    def open(self) -> None:
+        """The store has just been opened."""
 
     async def start(self) -> None:
         """Pick up what is unfinished, then begin to receive."""
@@ -35,6 +44,13 @@ class Placement:
             await claim()
             runtime.receivers.spawn(on_each(change, claim))
         for account in runtime.accounts.values():
+            account.start()
+
+    async def accounts_changed(self, removed: Sequence["Account"], added: Sequence["Account"]) -> None:
+        """After a reload; `runtime.accounts` is up to date. An account that must reconnect is in both lists."""
+        if ending := [account.task for account in removed if account.task and account.task.cancel()]:
+            await asyncio.wait(ending, timeout=5)
+        for account in added:
             account.start()
 
     async def stop(self) -> None:
@@ -49,7 +65,31 @@ class Placement:
     async def confirm(self) -> None:
         """Return once this process may still act for what it holds. It is awaited before every send."""
 
-    def session_rests(self, session_key: str) -> None:
+    def backlog(self) -> int:
+        """Unfinished inbox and outbox rows."""
+        return self.runtime.sessions.open + self.runtime.outbox.open
+
+    def left_in_store(self, rows: int) -> None:
+        """New inbox rows are on their way to the store, for any process to take."""
+
+    def is_full_elsewhere(self, to: Address) -> bool:
+        """Another process has `limits.chat_outbox` replies waiting for this chat."""
+        return False
+
+    async def has_undelivered(self, to: Address) -> bool:
+        return self.runtime.outbox.is_busy(to)
+
+    async def others_have_settled(self) -> bool:
+        return True
+
+    async def count_message(self, sender_key: str) -> int:
+        """Count one more of a sender's messages, and say how many this minute has had."""
+        return self.runtime.sender_limits.count(sender_key)
+
+    def enrichment_forgotten(self) -> None:
+        """A plugin has dropped cached fields here."""
+
+    def session_rests(self, session: "Session") -> None:
         """The session has no unfinished row in memory."""
 
     async def claim_inbox(self) -> None:
@@ -66,3 +106,11 @@ class Placement:
             )
             resume = self.runtime.sessions.resume if table == "inbox" else self.runtime.outbox.resume
             await commit.then(lambda: resume(commit.rows)).apply()
+
+
+def placement_for(runtime: "Runtime") -> Placement:
+    if not runtime.store.shared:
+        return Placement(runtime)
+    from .cluster import Cluster
+
+    return Cluster(runtime)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from chatspan.sdk import Connects, Context, Dispatch, GatewayEvent, Reply, hooks
 
 from .account import Account
+from .admin.health import Health
 from .agent import lifecycle
 from .agent.journal import Journal
 from .agent.tools.approvals import Approvals
@@ -25,9 +26,11 @@ from .inbound.work import Task, Work
 from .outbound.dispatch import dispatch
 from .outbound.outbox import Outbox
 from .outbound.parcel import Parcel
-from .placement import Placement
+from .placement import placement_for
+from .plugins.services import Services, take_attendance
 from .plugins.state import Injections, clean_up
 from .redaction import Secrets
+from .reload import Reloader
 from .schedule import Schedule
 from .scope import Scope
 from .setup import Setup, echo
@@ -69,12 +72,14 @@ class Runtime:
         """What brings in new work. It is the first to stop."""
         self.chores = Tasks()
         self.background = Tasks(self.progressed)
-        self.placement = Placement(self)
+        self.placement = placement_for(self)
         self.sessions = Sessions(self)
         self.outbox = Outbox(self)
         self.pairing = Pairing(self)
         self.approvals = Approvals(self)
         self.injections = Injections(store)
+        self.services = Services(self)
+        self.reloader = Reloader(self)
         self.sender_limits = SenderLimits(store)
         self.accounts = {id: Account(self, channel) for id, channel in setup.channels.items()}
         self.learnt_windows: dict[tuple[str, str], int] = {}
@@ -86,6 +91,7 @@ class Runtime:
         self.on_delivered: list[Callable[[int, Parcel, Trace, str | None], object]] = []
         """Told of each outbox row that has ended, with its error."""
         self.schedule = Schedule(self)
+        self.health = Health(self)
 
     @cached_property
     def server(self) -> "Server":
@@ -130,14 +136,14 @@ class Runtime:
             self._watched -= 1
 
     def has_room(self) -> bool:
-        return self.sessions.open + self.outbox.open < self.setup.config.limits.open_events
+        return self.placement.backlog() < self.setup.config.limits.open_events
 
     async def settled(self) -> None:
         """Wait until nothing is left to do but wait for approvers."""
         while True:
             await self.until(self._is_settled)
             await asyncio.sleep(0)  # a commit may just have woken a watcher
-            if self._is_settled():
+            if self._is_settled() and await self.placement.others_have_settled() and self._is_settled():
                 return
 
     def _is_settled(self) -> bool:
@@ -165,12 +171,16 @@ class Runtime:
             )
         scope = self.scope()
         await scope.observe(hooks.gateway_start, GatewayEvent(reason), scope.context())
+        self.services.start()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(self.store)
             stack.push_async_callback(self._release)
+            self.placement.open()
+            if not self.one_shot:
+                await stack.enter_async_context(self.health.reporting())
             for account in self.accounts.values():
                 if isinstance(account.channel, Connects):
                     await account.channel.open()
@@ -180,9 +190,11 @@ class Runtime:
             await asyncio.gather(self.load_grants(), self.injections.load())
             await self.schedule.open()
             stack.push_async_callback(self._wind_down)
+            await take_attendance(self)
             await self.announce_start()
             await self.placement.start()
             await self.schedule.start()
+            self.health.started()
             yield
 
     async def _wake_approvals(self) -> None:
@@ -205,7 +217,7 @@ class Runtime:
         return bool(self.store.problem) or not (self.store.busy or self.outbox.open or any(running))
 
     async def _say_farewell(self) -> None:
-        await lifecycle.end_active_sessions(self, "shutdown")
+        await asyncio.gather(lifecycle.end_active_sessions(self, "shutdown"), self.services.stop())
         scope = self.scope()
         await scope.observe(hooks.gateway_stop, GatewayEvent("shutdown"), scope.context())
         await clean_up(scope, scope.context(), self.store.commit(), "restart")
@@ -221,6 +233,6 @@ class Runtime:
             each.channel.close() for each in self.accounts.values() if isinstance(each.channel, Connects)
         ]
         closing = Tasks()
-        for closer in (*closers, self.setup.close()):
+        for closer in (*closers, self.setup.close(), *(each.close() for each in self.reloader.unclosed)):
             closing.spawn(closer)
         await closing.close(patience=1)

@@ -1,5 +1,6 @@
 """All that is built from the settings. It never changes: a reload builds another, and running work keeps its own."""
 
+import copy
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from chatspan.sdk import Agent, Channel, InboundEvent, MenuEntry, Plugin, Settin
 
 from .adapters import load_channels
 from .agent.models.provider import Provider
+from .agent.skills import equip, load_skills
 from .agent.tools.builtin import builtin_tools, check_workspace
 from .agent.tools.tool import Tool
 from .agent.tools.toolbox import Toolbox
@@ -18,7 +20,7 @@ from .config import AgentSettings, Config
 from .inbound.builtin_commands import command_tables
 from .inbound.enrich import Enrichers
 from .plugins.importing import import_object
-from .plugins.registry import Registry
+from .plugins.registry import LoadedPlugin, Registry
 from .redaction import Secrets
 
 if TYPE_CHECKING:
@@ -54,6 +56,7 @@ class Setup:
 
     def __init__(self, config: Config, base_dir: Path, in_code: InCode, secrets: Secrets) -> None:
         self.config, self.base_dir, self._secrets = config, base_dir, secrets
+        self.in_code = in_code
         self.workspace_dir = base_dir / config.workspace.expanduser()
         self.media_dirs = [base_dir / folder.expanduser() for folder in config.security.media_dirs]
         secrets.learn(config)
@@ -74,14 +77,21 @@ class Setup:
 
             self.mcp = mcp.McpServers(config.mcp, base_dir)
         tools = self._plugin_tools()
-        self.agents = {
-            name: LoadedAgent(
-                settings,
-                _function(name, settings, base_dir, in_code.agent),
-                Toolbox([*builtin_tools(name, settings), *tools], self.mcp.tools if self.mcp else None),
-            )
-            for name, settings in ({"default": AgentSettings()} | config.agents).items()
-        }
+        skills = load_skills(base_dir / config.skills.expanduser())
+        self.agents: dict[str, LoadedAgent] = {}
+        for name, settings in ({"default": AgentSettings()} | config.agents).items():
+            function = _function(name, settings, base_dir, in_code.agent)
+            settings, skill_tools = equip(name, settings, skills)
+            own_tools = [*builtin_tools(name, settings), *skill_tools, *tools]
+            toolbox = Toolbox(own_tools, self.mcp.tools if self.mcp else None)
+            self.agents[name] = LoadedAgent(settings, function, toolbox)
+
+    def with_plugin(self, loaded: LoadedPlugin) -> "Setup":
+        """A copy in which one more plugin has its settings and its state, but no hooks."""
+        wider = copy.copy(self)
+        wider.registry = copy.copy(self.registry)
+        wider.registry.plugins = self.registry.plugins | {loaded.plugin.id: loaded}
+        return wider
 
     async def open(self) -> None:
         if self.mcp:
@@ -140,6 +150,10 @@ class Setup:
         config = self.config
         people = {f"sessions.links.{name}": members for name, members in config.sessions.links.items()}
         named = [(f"routes.{index}.account", route.account) for index, route in enumerate(config.routes)]
+        for table, entries in (("cron.jobs", config.cron.jobs), ("heartbeat", config.heartbeat)):
+            named += [
+                (f"{table}.{id}.to.account", each.to.account) for id, each in entries.items() if each.to
+            ]
         for key, members in (people | {"security.approvers": config.security.approvers}).items():
             for member in members:
                 if ":" not in member:

@@ -220,6 +220,8 @@ class Install(Record):
     target_name: str
     source_path: str
     mode: Literal["install", "update"]
+    dependency_of: str | None = None
+    """Set when this is a package that the named plugin needs, to run or to be built."""
 
 
 class PairingRequested(Record):

@@ -37,11 +37,11 @@ async def open_session(session: "Session", ctx: Context) -> Context:
     if record.started_at is None:
         record.started_at = time.time()
         start = SessionStart(record.previous_end, record.previous_id)
-    elif record.updated_at < scope.runtime.resumed_at:
+    elif session.ended or record.updated_at < scope.runtime.resumed_at:
         start = SessionStart("restart", record.session_id)
     else:
         return ctx
-    record.updated_at = time.time()
+    record.updated_at, session.ended = time.time(), False
     if hooks.session_start in scope.handlers:
         await scope.observe(hooks.session_start, start, scope.part("start", ctx))
     return ctx
@@ -74,15 +74,17 @@ async def end_session(
 
 async def end_active_sessions(runtime: "Runtime", reason: SessionEndReason) -> None:
     """At a stop or a reload. The conversations go on afterwards, each with a new `session_start`."""
-    if hooks.session_end not in runtime.setup.registry.handlers:
-        return
     scope, farewells = runtime.scope(), []
     for session in runtime.sessions:
         if (
             (record := session.history.record)
             and record.started_at
             and record.updated_at >= runtime.resumed_at
+            and not session.ended
         ):
+            session.ended = True
+            if hooks.session_end not in scope.handlers:
+                continue
             ctx = scope.context(
                 session_key=session.key, session_id=record.session_id, agent_id=record.agent_id
             )
@@ -104,6 +106,10 @@ async def do_task(session: "Session", work: "Work", task: "Task", journal: "Jour
     commit = session.runtime.store.commit()
     if task.kind in ("reset", "delete"):
         await end_session(session, work.ctx, commit, "reset" if task.kind == "reset" else "deleted")
+        if task.data.get("dead_letters"):  # an operator's deletion; a finished job's keeps them
+            from ..admin.letters import drop_of_session
+
+            await drop_of_session(session.runtime.store, commit, session.key)
     elif task.kind == "note":
         ctx = await open_session(session, work.ctx)
         if kept := await fit_for_history(work.scope, ctx, [Message("assistant", task.text)]):

@@ -1,5 +1,7 @@
 """The commands that every bot has, and the table that joins them with the plugins' own."""
 
+import textwrap
+
 from chatspan.sdk import SettingsError
 
 from ..agent.lifecycle import end_session
@@ -68,6 +70,19 @@ async def _allow(call: Call) -> str:
     return "This group is now admitted."
 
 
+async def _restart(call: Call) -> str:
+    runtime = call.session.runtime
+    try:
+        await runtime.reloader.reload()
+    except SettingsError as error:
+        refusal = "Not reloaded, so the old settings stay in force."
+        if call.ctx.chat and call.ctx.chat.kind == "direct":
+            return refusal + "\n\n" + textwrap.indent(str(error), "    ")  # indented, it is shown as it is
+        return f"{refusal} The log says why."
+    call.work.scope.use(runtime.setup)
+    return "Reloaded the settings and plugins."
+
+
 async def _unknown_button(call: Call) -> str:
     return "That button no longer works."
 
@@ -80,6 +95,7 @@ BUILT_IN = (
     Command("status", "Show the model and the size of this conversation", _status),
     Command("whoami", "Show your id and this chat's", _whoami),
     Command("allow", "Admit this group", _allow, owner_only=True),
+    Command("restart", "Reload the settings and plugins", _restart, owner_only=True),
     Command("approve", "Decide an approval: /approve ID allow-once, allow-always or deny", _already_done),
     Command("press", "Press a button that was written out", _unknown_button, listed=False),
 )

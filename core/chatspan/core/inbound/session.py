@@ -29,6 +29,7 @@ class Session:
         "_told_full",
         "_turns",
         "arrivals",
+        "ended",
         "history",
         "key",
         "open",
@@ -50,6 +51,8 @@ class Session:
         self.parked = 0
         """How many approvals the running turn is waiting for."""
         self.overheard = 0
+        self.ended = False
+        """Plugins were told of its end at a reload, though a turn that was running may have saved it since."""
         self._intake: asyncio.Task[None] | None = None
         self._turns: asyncio.Task[None] | None = None
         self._told_full = float("-inf")
@@ -64,7 +67,7 @@ class Session:
 
     def arrive(self, work: Work) -> None:
         limits = self.runtime.setup.config.limits
-        if work.since and time.time() - work.since > limits.max_age_hours * 3600:
+        if work.account_id and work.since and time.time() - work.since > limits.max_age_hours * 3600:
             self.skip_as_old(work)
         elif commands.act_at_once(self, work) or self.open <= limits.session_backlog or work.recovered:
             self.arrivals.append(work)
@@ -96,7 +99,8 @@ class Session:
             if isinstance(event, InboundEvent) and sender_id in (None, event.sender.id) and not work.control:
                 work.stopped = True
                 found |= not event.content.startswith("/")
-        if self.run and sender_id in (None, self.run.ctx.sender_id):
+        person = self.run.ctx.on_behalf_of if self.run else None
+        if self.run and sender_id in (None, person and person.id):
             self.run.stop(reason)
             found = True
         return found
@@ -116,8 +120,8 @@ class Session:
             elif work.attempt == MAX_ATTEMPTS:
                 await self._last_attempt(work)
             else:
-                if turnstile.closed:
-                    await self.runtime.until(lambda: not turnstile.closed)
+                if turnstile.closed or turnstile.paused:
+                    await self.runtime.until(lambda: not (turnstile.closed or turnstile.paused))
                 if work.recovered and self._turns is None:
                     await work.count_attempt()
                 if await self._take_in(work):
@@ -167,7 +171,10 @@ class Session:
 
     async def _take_turn(self) -> None:
         work = self.waiting.pop(0)
-        work.scope.use(self.runtime.setup)
+        if work.scope.setup is not self.runtime.setup:  # a reload may have changed its route and its rights
+            work.scope.use(self.runtime.setup)
+            if work.account_id in self.runtime.accounts:
+                work.ctx = work.context(work.ctx.session_id)
         try:
             journal = Journal(self.runtime.store, work.id)
             if work.recovered:

@@ -2,7 +2,8 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 
 class Turnstile:
@@ -12,6 +13,7 @@ class Turnstile:
         self.inside = 0
         self.closed = False
         """One turn is inside alone."""
+        self.paused = False
 
     @property
     def waiting(self) -> int:
@@ -32,6 +34,19 @@ class Turnstile:
 
     def leave(self) -> None:
         self.inside, self.closed = self.inside - 1, False
+        self._let_in()
+
+    @contextmanager
+    def pause(self) -> Iterator[None]:
+        """Start no turn and take in no event meanwhile. What is running goes on."""
+        self.paused = True
+        try:
+            yield
+        finally:
+            self.paused = False
+            self._let_in()
+
+    def _let_in(self) -> None:
         while self._line and self._admits(self._line[0][1]):
             ticket, alone = self._line.popleft()
             if not ticket.done():
@@ -39,4 +54,4 @@ class Turnstile:
                 ticket.set_result(None)
 
     def _admits(self, alone: bool) -> bool:
-        return not self.closed and self.inside < (1 if alone else self._limit())
+        return not (self.closed or self.paused) and self.inside < (1 if alone else self._limit())

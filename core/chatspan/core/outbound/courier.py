@@ -42,11 +42,16 @@ _DONE = Batch(
     "(CAST(? AS BIGINT), CAST(? AS BLOB), CAST(? AS BLOB))",
 )
 _DEAD = "UPDATE outbox SET state = 'dead', error = ?, trace = ? WHERE id = ?"
+_FAILED = "UPDATE outbox SET error = ?, trace = ? WHERE id = ?"
 _REWRITE = "UPDATE outbox SET body = ? WHERE id = ?"
 _FILE = "SELECT data FROM files WHERE outbox_id = ? AND ordinal = ?"
 _DROP_FILES = "DELETE FROM files WHERE outbox_id = ?"
 
 _encode = msgspec.json.Encoder().encode
+
+
+class _AccountReplaced(Exception):
+    """A reload has changed or removed the account since the delivery began."""
 
 
 class Courier:
@@ -74,6 +79,8 @@ class Courier:
                 raise Rejected("its account is no longer configured")
             self.account = self._runtime.accounts[self.parcel.to.account_id]
             await self._send_parts()
+        except _AccountReplaced:
+            return await self.deliver()
         except Rejected as rejection:
             error = self._runtime.secrets.scrub(str(rejection))[:1000] or "rejected"
         if hooks.message_sent in self._runtime.setup.registry.handlers and (
@@ -141,6 +148,8 @@ class Courier:
         problem = "the gateway was not running"
         while time.time() - self._since < runtime.setup.config.limits.max_age_hours * 3600:
             places = await account.pace(account.paced_as(to), self.parcel.direct)
+            if runtime.accounts.get(account.id) is not account:
+                raise _AccountReplaced
             began = perf_counter()
             try:
                 result = await within(SEND_SECONDS, call(account.current_address(to), *args))
@@ -166,7 +175,11 @@ class Courier:
                 account.pacer.give_back(places)
             if unknown >= MAX_UNKNOWN_SENDS:
                 raise Rejected(f"{unknown} tries had no clear answer, and it may have arrived: {problem}")
-            await asyncio.sleep(wait)
+            # For `chatspan why`, while it is still open.
+            noted = runtime.store.write(
+                _FAILED, f"{outcome} ({problem})", _encode(self._trace.steps), self.id
+            )
+            await asyncio.gather(noted, asyncio.sleep(wait))
         raise Rejected(f"not delivered within limits.max_age_hours: {problem}")
 
     async def _optional(

@@ -45,6 +45,15 @@ def import_file(path: Path, key: str) -> types.ModuleType:
     return module
 
 
+def forget_file_of(plugin: object) -> None:
+    """Let go of the module that `import_file` made for a plugin, and of its neighbours."""
+    ours = [name for name in sys.modules if name.startswith("chatspan_")]
+    packages = {name for name in ours if vars(sys.modules[name]).get("plugin") is plugin}
+    for name in ours:
+        if name.partition(".")[0] in packages:
+            del sys.modules[name]
+
+
 def import_object(reference: str, base_dir: Path, key: str) -> Any:
     """What "file.py:name" or "module:name" refers to."""
     source, _, name = reference.rpartition(":")

@@ -86,6 +86,15 @@ class Registry:
         self.stream_holders = [handler for handler in watching if not handler.streaming]
         """The handlers that keep replies from being streamed."""
 
+    @classmethod
+    def of_one(
+        cls, name: str, config: Config, base_dir: Path, in_code: Sequence[Plugin[Any]] = ()
+    ) -> "Registry":
+        """One configured plugin alone, whether or not it is enabled."""
+        table = {name: config.plugins[name].model_copy(update={"enabled": True})}
+        own = [plugin for plugin in in_code if plugin.id == name]
+        return cls(config.model_copy(update={"plugins": table}), base_dir, own)
+
 
 def _load(config: Config, base_dir: Path, in_code: Sequence[Plugin[Any]]) -> Iterator[LoadedPlugin]:
     for plugin in in_code:
@@ -107,6 +116,8 @@ def find_plugin(name: str, settings: PluginSettings, base_dir: Path) -> Plugin[A
         found = import_file(base_dir / settings.path, f"{key}.path")
     else:
         found = import_entry_point("chatspan.plugins", name, key)
+        if callable(found) and _is_bundled(name):
+            found = found(settings.config, base_dir)
     plugin = found if isinstance(found, Plugin) else getattr(found, "plugin", None)
     if not isinstance(plugin, Plugin):
         raise SettingsError(f'{key}: its module has no plugin. Add: plugin = Plugin("{name}")')

@@ -72,7 +72,7 @@ MIGRATIONS: tuple[str, ...] = (
         run_id BIGINT, last BLOB);
     CREATE INDEX jobs_by_due ON jobs (due) WHERE due IS NOT NULL;
     CREATE INDEX jobs_by_holder ON jobs (holder);
-    CREATE TABLE job_reports (run_id BIGINT PRIMARY KEY, report BLOB NOT NULL);
+    CREATE TABLE job_reports (run_id BIGINT PRIMARY KEY, awaits BIGINT, report BLOB NOT NULL);
     CREATE TABLE subagents (id TEXT PRIMARY KEY, run_id BIGINT NOT NULL UNIQUE, session_key TEXT NOT NULL,
         parent TEXT NOT NULL, root TEXT NOT NULL, sender_id TEXT, ended_as TEXT);
     CREATE INDEX subagents_by_parent ON subagents (parent);
@@ -106,7 +106,9 @@ def version_of(rows: Sequence[Sequence[Any]] | None, present: Collection[str]) -
     version = rows[0][0] if len(rows) == 1 else None
     if not isinstance(version, int) or version < 1:
         damage = "it does not say which format it has"
-    elif version <= len(MIGRATIONS) and (missing := [name for name in tables(version) if name not in present]):
+    elif version <= len(MIGRATIONS) and (
+        missing := [name for name in tables(version) if name not in present]
+    ):
         damage = f"it lacks the table {missing[0]}"
     else:
         return version

@@ -1,0 +1,104 @@
+"""A plugin's life in a running gateway: its services, and the cleanup when it leaves."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING
+
+from chatspan.sdk import Context, SettingsError
+
+from ..deadline import FAILURES, raise_if_cancelled
+from ..tasks import back_off
+from .registry import Registry
+from .state import clean_up
+
+if TYPE_CHECKING:
+    from ..runtime import Runtime
+
+log = logging.getLogger("chatspan")
+
+STOP_SECONDS = 1
+_STEADY_SECONDS = 60
+_RECORD = """INSERT INTO plugins VALUES (?, ?)
+    ON CONFLICT (plugin_id) DO UPDATE SET cleanups = excluded.cleanups"""
+_FORGET = "DELETE FROM plugins WHERE plugin_id = ?"
+
+
+class Services:
+    def __init__(self, runtime: "Runtime") -> None:
+        self._runtime = runtime
+        self._running: list[asyncio.Task[None]] = []
+
+    def start(self) -> None:
+        runtime = self._runtime
+        if not runtime.one_shot:
+            self._running = [
+                runtime.chores.spawn(self._keep_running(plugin_id, service))
+                for plugin_id, loaded in runtime.setup.registry.plugins.items()
+                for service in loaded.plugin.declared.services
+            ]
+
+    async def stop(self) -> None:
+        """Cancel each, and cancel again one that is slow to tidy up."""
+        running, self._running = self._running, []
+        for task in running:
+            task.cancel()
+        if running:
+            for late in (await asyncio.wait(running, timeout=STOP_SECONDS))[1]:
+                log.warning("The service %s has not stopped within %d s.", late.get_name(), STOP_SECONDS)
+                late.cancel()
+
+    async def _keep_running(self, plugin_id: str, service: Callable[[Context], Awaitable[None]]) -> None:
+        task, failures = asyncio.current_task(), 0
+        assert task
+        task.set_name(f'{getattr(service, "__name__", "")} of plugin "{plugin_id}"')
+        while True:
+            began = time.monotonic()
+            try:
+                return await service(self._runtime.scope().context(plugin_id=plugin_id))
+            except FAILURES as error:
+                raise_if_cancelled(error)
+                log.exception("The service %s has failed.", task.get_name())
+            if task.cancelling():  # it failed while it was being stopped
+                return
+            failures = 1 if time.monotonic() - began > _STEADY_SECONDS else failures + 1
+            await asyncio.sleep(back_off(failures))
+
+
+async def take_attendance(runtime: "Runtime") -> None:
+    """Record the loaded plugins, and clean up after those that left while no gateway was running."""
+    loaded, store = runtime.setup.registry.plugins, runtime.store
+    recorded = dict(await store.query("SELECT plugin_id, cleanups FROM plugins"))
+    for plugin_id, each in loaded.items():
+        if recorded.get(plugin_id) != (cleanups := len(each.plugin.declared.cleanups)):
+            await store.write(_RECORD, plugin_id, cleanups)
+    for plugin_id in recorded.keys() - loaded.keys():
+        if recorded[plugin_id]:
+            # Stored first, so that a plugin which kills the process cannot do so at every start.
+            await store.write(_RECORD, plugin_id, 0)
+            await _tell_disabled(runtime, plugin_id)
+        await dismiss(runtime, plugin_id)
+
+
+async def dismiss(runtime: "Runtime", plugin_id: str) -> None:
+    """Remove all that is stored for a plugin, and tell it so if it is loaded."""
+    scope, commit = runtime.scope(), runtime.store.commit()
+    await clean_up(scope, scope.context(), commit, "disable", plugin_id)
+    await commit.add(_FORGET, plugin_id).apply()
+
+
+async def _tell_disabled(runtime: "Runtime", plugin_id: str) -> None:
+    """Load a plugin that is switched off, only to run its cleanups. One without a table is never loaded."""
+    setup = runtime.setup
+    if plugin_id not in setup.config.plugins:
+        return
+    try:
+        registry = Registry.of_one(plugin_id, setup.config, setup.base_dir, setup.in_code.plugins)
+    except SettingsError as error:
+        log.warning("A disabled plugin's cleanup did not run, though its state is removed. %s", error)
+        return
+    runtime.secrets.learn(registry.plugins[plugin_id].config)
+    scope = runtime.scope()
+    scope.use(setup.with_plugin(registry.plugins[plugin_id]))
+    await clean_up(scope, scope.context(), runtime.store.commit(), "disable", plugin_id)
