@@ -69,8 +69,9 @@ class Enrichers:
                 for k, v in holder.extensions.items()
                 if not self.is_a_plugins(k, of_sender=name == "sender")
             }
-            if len(kept) != len(holder.extensions):
-                event = event.replace(**{name: holder.replace(extensions=kept)})
+            marked = tuple(field for field in holder.for_model if field.partition(".")[0] in kept)
+            if len(kept) != len(holder.extensions) or marked != holder.for_model:
+                event = event.replace(**{name: holder.replace(extensions=kept, for_model=marked)})
         return event
 
     def forget(self, plugin_id: str | None, sender_id: str | None, chat_id: str | None) -> None:
@@ -80,6 +81,11 @@ class Enrichers:
                     key for key in cache if chat_id in (None, key[1]) and sender_id in (None, key[2])
                 ]:
                     cache.pop(key, None)
+
+    def forget_all(self) -> None:
+        for _, cache in self.all:
+            if cache:
+                cache.clear()
 
     async def _look_up(
         self, scope: "Scope", handler: Handler, cache: _Cache | None, event: InboundEvent, ctx: Context
