@@ -8,12 +8,18 @@ import click
 COMMANDS = {
     "run": ("run:run", "Run the gateway."),
     "ask": ("ask:ask", "Run one turn of the agent and print its reply."),
+    "plugins": ("plugins:plugins", "List, install and switch plugins."),
+    "skills": ("skills:skills", "List, install and remove skills."),
+    "cron": ("cron:cron", "List, add, edit, remove and run scheduled jobs."),
     "status": ("status:status", "Show each account's health, the queues and the dead letters."),
     "why": ("why:why", "Show why a message was answered, or was not."),
     "pairing": ("pairing:pairing", "Admit strangers, and take that back."),
     "approvals": ("approvals:approvals", "Decide the tool calls that wait for an approver."),
     "sessions": ("sessions:sessions", "List, show, reset, delete, export and patch sessions."),
     "outbox": ("outbox:outbox", "List, show, retry and drop dead letters."),
+    "backup": ("store:backup", "Write the store to a file, also while the gateway runs."),
+    "store": ("store:store", "Copy a SQLite store to PostgreSQL."),
+    "new": ("new:new", "Start an adapter, a plugin or a bot."),
 }
 """Each subcommand, with its place in this package and its line in `--help`."""
 
