@@ -351,6 +351,16 @@ class AdminSettings(Settings):
         return self
 
 
+class TelemetrySettings(Settings):
+    """Metrics and spans. They need the extra `chatspan[telemetry]`."""
+
+    metrics: bool = Field(default=False, description="Serve Prometheus metrics at `/metrics` of `[admin]`.")
+    otlp_url: BaseUrl | None = Field(
+        default=None, description="Send spans to this OpenTelemetry collector, as OTLP over HTTP."
+    )
+    otlp_headers: dict[str, Secret] = Field(default={}, description="Headers for the collector.")
+
+
 class Config(Settings):
     """The whole of `chatspan.toml`."""
 
@@ -383,9 +393,12 @@ class Config(Settings):
     limits: LimitSettings = Field(default_factory=LimitSettings, description="Bounds.")
     http: HttpSettings | None = Field(default=None, description="The server for webhooks.")
     admin: AdminSettings | None = Field(default=None, description="The control page and the JSON API.")
+    telemetry: TelemetrySettings = Field(default_factory=TelemetrySettings, description="Metrics and spans.")
 
     @model_validator(mode="after")
     def _names_exist(self) -> Self:
+        if self.telemetry.metrics and not self.admin:
+            raise ValueError("telemetry.metrics: the admin server serves them; add [admin] with a `token`.")
         for key, name, table in self._references():
             known = self.providers if table == "providers" else {"default", *self.agents}
             if name not in known:

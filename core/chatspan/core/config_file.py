@@ -54,7 +54,7 @@ class ConfigFile:
         prefix = f"{self.path.name}: " if self.path else ""
         return SettingsError("\n".join(prefix + line.removeprefix(prefix) for line in problems.splitlines()))
 
-    def variables(self) -> dict[str, str]:
+    def variables(self, *, environment: bool = True) -> dict[str, str]:
         """The environment, over the `.env`. An empty value counts as unset."""
         found: list[tuple[str, str | None]] = []
         if (dotenv := self.base_dir / ".env").is_file():
@@ -66,9 +66,9 @@ class ConfigFile:
                         f".env: line {binding.original.line} is not NAME=value. Check its quotes."
                     )
                 found.append((binding.key or "", binding.value))
-        return {
-            name: value.strip() for name, value in (*found, *os.environ.items()) if value and value.strip()
-        }
+        if environment:
+            found += os.environ.items()
+        return {name: value.strip() for name, value in found if value and value.strip()}
 
 
 def read_text(path: Path) -> str:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from chatspan.sdk import Connects, Context, Dispatch, GatewayEvent, Reply, hooks
 
+from . import telemetry
 from .account import Account
 from .admin.health import Health
 from .agent import lifecycle
@@ -41,6 +42,7 @@ from .trace import Trace
 if TYPE_CHECKING:
     from .agent.models.raw_stream import RawStream
     from .server import Server
+    from .telemetry.metrics import Metrics
 
 log = logging.getLogger("chatspan")
 
@@ -90,6 +92,9 @@ class Runtime:
         """Told of each inbox row and its outcome, once that is committed."""
         self.on_delivered: list[Callable[[int, Parcel, Trace, str | None], object]] = []
         """Told of each outbox row that has ended, with its error."""
+        self.on_handled: list[Callable[[Context, str, str, float], object]] = []
+        """Told of each call of a plugin's function: its context, hook, verdict and start by `perf_counter`."""
+        self.metrics: Metrics | None = None
         self.schedule = Schedule(self)
         self.health = Health(self)
 
@@ -176,6 +181,7 @@ class Runtime:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         async with AsyncExitStack() as stack:
+            await stack.enter_async_context(telemetry.reporting(self))
             await stack.enter_async_context(self.store)
             stack.push_async_callback(self._release)
             self.placement.open()

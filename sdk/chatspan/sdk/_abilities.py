@@ -126,6 +126,8 @@ class Finding(Record):
     fix: str | None = None
     link: str | None = None
     """On an `ok` finding: where to go to invite the bot, or to chat with it."""
+    owner_link: str | None = None
+    """On an `ok` finding: a link that, with a code appended, has whoever opens it send the bot that code."""
 
 
 @runtime_checkable

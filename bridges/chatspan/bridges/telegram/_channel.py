@@ -149,7 +149,8 @@ class Telegram(Channel):
                 Finding("fault", str(error), f"Check the network, and api_url and proxy in {self._where}.")
             ]
         name = me["username"]
-        findings = [Finding("ok", f"The token is that of @{name}.", link=f"https://t.me/{name}")]
+        link = f"https://t.me/{name}"
+        findings = [Finding("ok", f"The token is that of @{name}.", link=link, owner_link=f"{link}?start=")]
         if not me.get("can_read_all_group_messages"):
             findings.append(Finding("warning", _PRIVACY, _PRIVACY_FIX))
         if hook["url"] and not self.settings.webhook_url and not self.settings.delete_webhook:

@@ -6,6 +6,8 @@ from typing import Any
 import click
 
 COMMANDS = {
+    "init": ("init:init", "Set up a bot, by a short dialogue or by flags."),
+    "doctor": ("doctor:doctor", "Check the settings, store, plugins, models and accounts."),
     "run": ("run:run", "Run the gateway."),
     "ask": ("ask:ask", "Run one turn of the agent and print its reply."),
     "plugins": ("plugins:plugins", "List, install and switch plugins."),
@@ -20,6 +22,7 @@ COMMANDS = {
     "backup": ("store:backup", "Write the store to a file, also while the gateway runs."),
     "store": ("store:store", "Copy a SQLite store to PostgreSQL."),
     "new": ("new:new", "Start an adapter, a plugin or a bot."),
+    "schema": ("schema:schema", "Print the JSON Schema of the settings."),
 }
 """Each subcommand, with its place in this package and its line in `--help`."""
 

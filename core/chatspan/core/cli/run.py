@@ -19,9 +19,18 @@ from .options import config_option
 @click.option(
     "--raw-stream-path", type=click.Path(dir_okay=False, path_type=Path), help="Write them to this file."
 )
-def run(source: ConfigFile, verbose: bool, raw_stream: bool, raw_stream_path: Path | None) -> None:
+@click.option(
+    "--log-format",
+    type=click.Choice(["text", "json"]),
+    default="text",
+    envvar="CHATSPAN_LOG_FORMAT",
+    help="Readable lines, or a JSON object on each.",
+)
+def run(
+    source: ConfigFile, verbose: bool, raw_stream: bool, raw_stream_path: Path | None, log_format: str
+) -> None:
     """Run the gateway. With no account configured, it chats in this terminal."""
-    show_logs(verbose=verbose)
+    show_logs(verbose=verbose, as_json=log_format == "json")
     raw_stream_path = raw_stream_path or (source.base_dir / "raw-stream.jsonl" if raw_stream else None)
     Gateway(config=source, raw_stream=raw_stream_path).run()
     # Python waits at exit for every worker thread, and a plain tool that hangs has one.

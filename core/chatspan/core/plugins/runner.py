@@ -127,6 +127,8 @@ class HookRunner:
             result = Failure(reason) if handler.refuses_on_failure else None
         if not getattr(event, "partial", False):
             self.trace.add(handler.name, handler.plugin_id, verdict, began, span_id)
+            for listener in self.runtime.on_handled:
+                listener(ctx, handler.name, verdict, began)
         return result
 
     def _describe(self, handler: Handler, event: object, result: object) -> str:

@@ -1,0 +1,56 @@
+"""`chatspan doctor`."""
+
+import asyncio
+from collections.abc import Coroutine, Iterable
+from typing import Any, TypeVar
+
+import click
+from rich.console import Console
+
+from chatspan.sdk import Finding
+
+from ..config_file import ConfigFile
+from ..doctor import examine
+from ..readable import as_text
+from .options import config_option
+from .output import json_option, print_json, say
+
+T = TypeVar("T")
+_COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}
+
+
+def wait_for(work: Coroutine[Any, Any, T], doing: str) -> T:
+    """Run it, with a spinner if there is a terminal."""
+    with Console(stderr=True).status(doing):
+        return asyncio.run(work)
+
+
+def show(findings: Iterable[Finding]) -> None:
+    for finding in findings:
+        level = click.style(f"{finding.level:<8}", fg=_COLOURS[finding.level])
+        click.echo(f"  {level} {as_text(' '.join(finding.message.split()))}")
+        if finding.fix:
+            say(f"{'':11}Fix: {finding.fix}")
+
+
+@click.command()
+@config_option
+@json_option
+def doctor(source: ConfigFile, as_json: bool) -> None:
+    """Check the settings, store, plugins, models and accounts. It exits with 1 if it finds a fault.
+
+    It makes one short call to each model. It sends no chat message and consumes no update, so it is safe
+    beside a running gateway.
+    """
+    found = wait_for(examine(source), "Checking")
+    levels = [finding.level for findings in found.values() for finding in findings]
+    if as_json:
+        print_json(found)
+    else:
+        for part, findings in found.items():
+            click.secho(as_text(part), bold=True)
+            show(findings)
+            for link in filter(None, (finding.link for finding in findings)):
+                say(f"{'':11}{link}")
+        say(f"\nFaults: {levels.count('fault')}. Warnings: {levels.count('warning')}.")
+    raise SystemExit(int("fault" in levels))

@@ -1,0 +1,260 @@
+"""What `chatspan doctor` examines. It starts no account, sends no chat message and consumes no update."""
+
+import asyncio
+import ipaddress
+import os
+import stat
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+from urllib.parse import urlsplit
+
+from chatspan.sdk import Channel, Checks, Connects, Finding, Message, SettingsError, nearest
+
+from . import telemetry
+from .adapters import build_channel
+from .admin.status import status
+from .agent.models.provider import Provider
+from .agent.models.request import ModelError, ModelRequest
+from .config import AgentSettings, Config, ProviderSettings
+from .config_file import ConfigFile
+from .inbound.access import ALL_GRANTS, Access
+from .plugins.registry import Registry
+from .redaction import Secrets
+from .setup import InCode, Setup
+from .store import store_at
+
+T = TypeVar("T")
+CHECK_SECONDS = 90
+Check = Callable[[], Awaitable[Sequence[Finding]]]
+
+
+async def examine(source: ConfigFile) -> dict[str, list[Finding]]:
+    """Findings by the part of the settings that they concern. One broken part hides no other."""
+    secrets = Secrets()
+    try:
+        config = source.read(secrets)
+    except SettingsError as error:
+        return {"settings": scrubbed(_faults(error), secrets)}
+    secrets.learn(config)
+    with secrets.kept_from_logs():
+        found: dict[str, list[Finding]] = {"settings": []}
+        channels, setup = _load(source, config, secrets, found)
+        checks: dict[str, Check] = {"store": partial(_check_store, config, source.base_dir, channels)}
+        checks |= {f"channels.{id}": partial(check_account, channel) for id, channel in channels.items()}
+        checks |= {f"agents.{id}": partial(_check_agent, config, each) for id, each in config.agents.items()}
+        if setup and setup.mcp:
+            checks["mcp"] = partial(_check_mcp, setup)
+        results = await asyncio.gather(*(attempt(check, secrets) for check in checks.values()))
+    found |= dict(zip(checks, results, strict=True))
+    if "default" not in config.agents:
+        fix = "Add a `model` or an `entry` to [agents.default]."
+        found["agents.default"] = [Finding("warning", "There is no model, so the bot only echoes.", fix)]
+    found["risks"] = [*_risky_access(config, channels), *_exposed_secrets(source, config)]
+    return {part: scrubbed(findings, secrets) for part, findings in found.items() if findings}
+
+
+async def attempt(check: Check, secrets: Secrets) -> list[Finding]:
+    """Whatever a check raises, an adapter's too, is a fault."""
+    try:
+        async with asyncio.timeout(CHECK_SECONDS):
+            findings = await check()
+    except SettingsError as error:
+        findings = _faults(error)
+    except Exception as error:
+        problem = f"The check did not finish: {secrets.describe(error)}"
+        findings = [Finding("fault", problem, "Check the network, and any URL or proxy in these settings.")]
+    return scrubbed(findings, secrets)
+
+
+def scrubbed(findings: Sequence[Finding], secrets: Secrets) -> list[Finding]:
+    return [
+        each.replace(message=secrets.scrub(each.message), fix=each.fix and secrets.scrub(each.fix))
+        for each in findings
+    ]
+
+
+async def check_account(channel: Channel) -> Sequence[Finding]:
+    if not isinstance(channel, Checks):
+        return [Finding("ok", "Its settings are valid. This adapter has no check of its own.")]
+    if isinstance(channel, Connects):
+        await channel.open()
+    try:
+        return await channel.check()
+    finally:
+        if isinstance(channel, Connects):
+            await channel.close()
+
+
+async def check_model(name: str, settings: ProviderSettings, request: ModelRequest) -> list[Finding]:
+    """One short call: a list of models proves neither the key nor the name."""
+    provider = Provider(name, settings.model_copy(update={"retries": 0}))
+    try:
+        await provider.complete(request.replace(turn=[Message("user", "Reply with one word: ok")]))
+    except ModelError as error:
+        fix = f"Check `base_url` and `api_key` in [providers.{name}], and that the server is running."
+        with suppress(ModelError):
+            if (models := await provider.list_models()) and request.model not in models:
+                fix = f"The server lists no such model. {nearest(request.model, models)}"
+        return [Finding("fault", f"{request.model} does not answer: {error}", fix)]
+    finally:
+        await provider.close()
+    return [Finding("ok", f"{request.model} answers.")]
+
+
+def _faults(error: SettingsError) -> list[Finding]:
+    """Each of its lines holds its own fix."""
+    return [Finding("fault", line) for line in str(error).splitlines()]
+
+
+def _load(
+    source: ConfigFile, config: Config, secrets: Secrets, found: dict[str, list[Finding]]
+) -> tuple[dict[str, Channel], Setup | None]:
+    """Build it all as `run` would. If that fails, build each account and plugin alone to find every fault."""
+    faults = found["settings"]
+
+    def built(build: Callable[..., T], *arguments: object) -> T | None:
+        try:
+            return build(*arguments)
+        except SettingsError as error:
+            faults.extend(each for each in _faults(source.blame(str(error))) if each not in faults)
+            return None
+
+    setup = built(Setup, config, source.base_dir, InCode(), secrets)
+    channels = {
+        id: channel
+        for id, table in config.channels.items()
+        if (channel := setup.channels[id] if setup else built(build_channel, id, table, source.base_dir))
+    }
+    secrets.learn([channel.settings for channel in channels.values()])
+    for id, plugin in config.plugins.items():
+        if plugin.enabled and (setup or built(Registry.of_one, id, config, source.base_dir)):
+            found[f"plugins.{id}"] = [Finding("ok", "It loads.")]
+    for module, is_on in (("metrics", config.telemetry.metrics), ("spans", config.telemetry.otlp_url)):
+        if is_on:
+            built(telemetry.load, module)
+    if not faults:
+        faults.append(Finding("ok", f"Read from {source.path or 'the environment'}."))
+    if not config.channels:
+        faults.append(
+            Finding("warning", "There is no account, so it chats in the terminal.", "Run `chatspan init`.")
+        )
+    return channels, setup
+
+
+async def _check_store(config: Config, base_dir: Path, channels: Mapping[str, Channel]) -> list[Finding]:
+    if config.store == ":memory:":
+        return [Finding("warning", "It is in memory, so a stop loses everything.", "Name a file as `store`.")]
+    store = store_at(config.store, base_dir, serving=False)
+    path: Path | None = getattr(store, "path", None)
+    if path and not path.exists():
+        folder = next(parent for parent in path.parents if parent.exists())
+        if folder.is_dir() and os.access(folder, os.W_OK):
+            return [Finding("ok", f"`chatspan run` will create {path}.")]
+        return [Finding("fault", f"{path} cannot be created.", "Set `store` to a file in a writable folder.")]
+    async with store:
+        await store.write("UPDATE health SET at = at")
+        state, grants = await status(store), await store.query(ALL_GRANTS)
+    findings = [Finding("ok", f"It can be written, and {'a' if state.running else 'no'} gateway is running.")]
+    for problem in (
+        state.problems if state.running else ()
+    ):  # such as a second poller, which no check may provoke
+        findings.append(
+            Finding("fault", f"The gateway reports: {problem}", "See `chatspan status` and its log.")
+        )
+    if dead := sum(queue.dead for queue in state.queues.values()):
+        findings.append(Finding("warning", f"Dead letters: {dead}.", "See `chatspan outbox list`."))
+    for id, channel in channels.items():
+        access = Access(id, channel.settings)
+        access.load(grants)
+        if not access.owners:
+            fix = "Send the bot the code that `chatspan run` shows, or set `owners`."
+            findings.append(Finding("warning", f"{id} has no owner yet.", fix))
+    return [*findings, *(_readable_by_others(path) if path else ())]
+
+
+async def _check_agent(config: Config, agent: AgentSettings) -> list[Finding]:
+    if not agent.model:
+        return []
+    fallback = (agent.fallback_provider or agent.provider, agent.fallback_model or agent.model)
+    findings = []
+    for name, model in dict.fromkeys([(agent.provider, agent.model), fallback]):
+        request = ModelRequest(model, "", (), (), options=agent.options)
+        findings += await check_model(name, config.providers[name], request)
+    return findings
+
+
+async def _check_mcp(setup: Setup) -> list[Finding]:
+    await setup.open()
+    health = setup.mcp.health() if setup.mcp else {}
+    await setup.close()
+    return [
+        Finding("fault", f"{name}: {problem}", f"Check `command` or `url` in [mcp.{name}].")
+        if problem
+        else Finding("ok", f"{name} is connected.")
+        for name, problem in health.items()
+    ]
+
+
+def _risky_access(config: Config, channels: Mapping[str, Channel]) -> Iterator[Finding]:
+    open_ids = [
+        id for id, each in channels.items() if "open" in (each.settings.dm_policy, each.settings.group_policy)
+    ]
+    for name, agent in config.agents.items():
+        routes = [route for route in config.routes if route.agent == name and not route.sender]
+        reached = [id for id in open_ids if name == "default" or any(r.account in (None, id) for r in routes)]
+        anyone, shell = f"Anyone may write to {', '.join(reached)}", agent.exec
+        if "exec" in agent.tools:
+            fix = f'Keep `owner_only` and `approval` on in [agents.{name}.exec], and set host = "sandbox" there.'
+            unguarded = not (shell.owner_only or shell.approval or shell.host == "sandbox")
+            if reached and unguarded:
+                yield Finding("fault", f"{anyone}, and run commands unasked through `exec`.", fix)
+            elif reached:
+                problem = (
+                    f"{anyone}, where agent {name} has `exec`: a stranger's text can steer its commands."
+                )
+                yield Finding("warning", problem, f"Close `dm_policy` and `group_policy`, or else: {fix}")
+            elif unguarded:
+                yield Finding(
+                    "warning", "Every admitted sender can run commands unasked through `exec`.", fix
+                )
+        shared = [tool for tool in agent.tools if tool.endswith("_file") or tool == "send_message"]
+        shared += [
+            f"mcp.{id}"
+            for id, server in config.mcp.items()
+            if not (server.owner_only or server.roles) and name in (server.agents or (name,))
+        ]
+        if reached and shared:
+            fix = f"Close `dm_policy` and `group_policy`, or route strangers to another agent than {name}."
+            yield Finding("warning", f"{anyone}, and use {', '.join(shared)}.", fix)
+    for id in open_ids if config.providers else ():
+        if not channels[id].settings.tokens_per_day:
+            fix = f"Set `tokens_per_day` in [channels.{id}]."
+            yield Finding("warning", f"Anyone may write to {id}, and spend the model's tokens.", fix)
+
+
+def _exposed_secrets(source: ConfigFile, config: Config) -> Iterator[Finding]:
+    yield from _readable_by_others(source.base_dir / ".env")
+    for name, provider in config.providers.items():
+        url = urlsplit(provider.base_url)
+        if provider.api_key and url.scheme == "http" and not _is_loopback(url.hostname or ""):
+            yield Finding("warning", f"providers.{name} sends its key unencrypted.", "Use an https:// URL.")
+    if config.admin and not _is_loopback(config.admin.host):
+        fix = "Put a proxy with TLS in front of it, or remove `admin.host`."
+        yield Finding("warning", "The control page listens beyond this machine, without encryption.", fix)
+
+
+def _readable_by_others(path: Path) -> Iterator[Finding]:
+    if os.name == "posix" and path.is_file() and path.stat().st_mode & (stat.S_IROTH | stat.S_IWOTH):
+        yield Finding(
+            "warning", f"Every user of this machine can open {path.name}.", f"Run: chmod 600 {path}"
+        )
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
