@@ -93,7 +93,8 @@ class Account:
 
     def spare(self, chat_id: str, direct: bool, *, is_message: bool) -> Places | None:
         limits = self.channel.limits if self.settings.rate_limit else None
-        return self.pacer.take_spare(limits, chat_id, direct, is_message=is_message)
+        nodes = self._runtime.placement.nodes
+        return self.pacer.take_spare(limits, chat_id, direct, is_message=is_message, nodes=nodes)
 
     async def download(self, attachment: Attachment) -> bytes:
         limit = int(self.settings.max_download_mb * 1_000_000)

@@ -86,7 +86,11 @@ class Scope(HookRunner):
         origin = "plugin" if ctx.call_depth else self.origin
         message = Dispatch(checked(to), (as_payload(reply),), origin)
         commit = self.runtime.store.commit()
-        sent = await dispatch(self, ctx, message, commit, key=self.once_key(ctx, "send"))
+        sent = await dispatch(self, ctx, message, commit, key=(key := self.once_key(ctx, "send")))
+        if ctx.trigger not in (None, "user") and origin in ("agent", "tool"):
+            from .schedule.runs import note
+
+            note(ctx, commit, sent, key)
         await commit.apply()
         return sent.result()
 
@@ -111,6 +115,7 @@ class Scope(HookRunner):
 
     def forget_enrichment(self, ctx: Context, sender_id: str | None, chat_id: str | None) -> None:
         self.runtime.setup.enrichers.forget(ctx.plugin_id, sender_id, chat_id)
+        self.runtime.placement.enrichment_forgotten()
 
     def _extensions(self) -> Extensions:
         return Extensions(self.runtime.store, self.setup.registry)

@@ -74,6 +74,8 @@ async def end_session(
 
 async def end_active_sessions(runtime: "Runtime", reason: SessionEndReason) -> None:
     """At a stop or a reload. The conversations go on afterwards, each with a new `session_start`."""
+    if runtime.store.fenced.is_set():
+        return  # they are other nodes' sessions by now
     scope, farewells = runtime.scope(), []
     for session in runtime.sessions:
         if (

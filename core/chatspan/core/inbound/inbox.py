@@ -84,6 +84,7 @@ class AccountInbox:
         if local:
             commit.then(self._stored, commit, works)
         elif works:
+            runtime.placement.left_in_store(len(works))
             runtime.store.announce(commit, "inbox")
         if commit.writes:
             await commit.apply()
@@ -115,7 +116,9 @@ class AccountInbox:
                 runtime.pairing.request(account, event)
             return None
         is_new_chat = chat.kind == "direct" and access.direct_chats.get(sender.id) != chat.id
-        if is_new_chat and runtime.approvals.may_decide(account, sender.id):
+        if is_new_chat and (
+            runtime.approvals.may_decide(account, sender.id) or f"{account.id}:{sender.id}" in runtime.setup.links
+        ):
             access.add("direct", sender.id, chat.id)
             grant(runtime.store, commit, account.id, "direct", sender.id, chat.id)
         return self._without_excluded_quote(event)

@@ -45,23 +45,27 @@ class SenderLimits:
         if ctx.is_owner:
             return None
         key = f"{account.id}:{ctx.sender.id}"
-        if (per_minute := _per_minute(settings)) and self._count(key) > per_minute:
+        if (per_minute := _per_minute(settings)) and await session.runtime.placement.count_message(key) > per_minute:
             return self._over(
                 key, "messages_per_minute", "You are writing faster than I may answer. Please wait a minute."
             )
-        if settings.tokens_per_day:
-            rows = await self._store.query(_TOKENS, key)
-            if sum(tokens for _, day, tokens in rows if day == today()) >= settings.tokens_per_day:
-                return self._over(
-                    key, "tokens_per_day", "You have used today's allowance. Please come back tomorrow."
-                )
+        if settings.tokens_per_day and await self.is_spent(account, ctx.sender.id):
+            return self._over(
+                key, "tokens_per_day", "You have used today's allowance. Please come back tomorrow."
+            )
         return None
+
+    async def is_spent(self, account: "Account", sender_id: str) -> bool:
+        if not (allowance := account.settings.tokens_per_day):
+            return False
+        rows = await self._store.query(_TOKENS, f"{account.id}:{sender_id}")
+        return bool(sum(tokens for _, day, tokens in rows if day == today()) >= allowance)
 
     def spend(self, commit: Commit, account: "Account", sender_id: str, tokens: int) -> None:
         if account.settings.tokens_per_day and tokens:
             commit.add(_SPEND, f"{account.id}:{sender_id}", today(), tokens)
 
-    def _count(self, key: str) -> int:
+    def count(self, key: str) -> int:
         if time.monotonic() - self._minute_began >= 60 or len(self._counts) >= _SENDERS:
             self._counts, self._minute_began = {}, time.monotonic()
         self._counts[key] = count = self._counts.get(key, 0) + 1

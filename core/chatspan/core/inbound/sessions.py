@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import TYPE_CHECKING
 
+from ..agent.history import History
 from ..store import Row
 from ..tasks import Tasks
 from .session import Session
@@ -61,6 +62,12 @@ class Sessions:
         self._idle_tokens -= tokens
         return session
 
+    def revalidate(self, key: str, updated_at: float) -> None:
+        """Drop an idle session's history if another process has saved the session since."""
+        session, _ = self._idle.get(key, (None, 0))
+        if session and (record := session.history.record) and record.updated_at != updated_at:
+            session.history = History(self._runtime.store, key)
+
     def _rest(self, session: Session) -> None:
         del self.busy[session.key]
         self._idle[session.key] = (session, session.history.tokens)
@@ -70,4 +77,4 @@ class Sessions:
             len(self._idle) > limits.cached_sessions or self._idle_tokens * 4 > limits.cached_history_mb * 1e6
         ):
             self.forget(next(iter(self._idle)))
-        self._runtime.placement.session_rests(session.key)
+        self._runtime.placement.session_rests(session)

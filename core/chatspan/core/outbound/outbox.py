@@ -48,7 +48,8 @@ class Outbox:
         id = runtime.store.ids.next()
         if any(part.files for part in parcel.parts):
             parcel = _put_files_aside(commit, id, parcel)
-        if runtime.placement.sends_for(to.account_id):
+        # With several nodes it goes by way of the store, or it could overtake a reply that another one stored.
+        if not runtime.store.shared:
             commit.add(_ADD, id, to.account_id, to.chat_id, key, runtime.placement.holder, 1, _encode(parcel))
             commit.then(self._stored, commit, id, parcel)
         else:
@@ -81,7 +82,7 @@ class Outbox:
         return (
             len(self._lanes.get((to.account_id, to.chat_id), ()))
             >= self._runtime.setup.config.limits.chat_outbox
-        )
+        ) or self._runtime.placement.is_full_elsewhere(to)
 
     async def room(self, to: Address) -> None:
         await self._runtime.until(lambda: not self.is_full(to))

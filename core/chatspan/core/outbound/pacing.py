@@ -46,14 +46,15 @@ class Pacer:
         return places
 
     def take_spare(
-        self, limits: Limits | None, chat_id: str, direct: bool, *, is_message: bool
+        self, limits: Limits | None, chat_id: str, direct: bool, *, is_message: bool, nodes: int = 1
     ) -> Places | None:
         """Places that no final reply will miss: half of each window is left to those."""
         if chat_id in self._throttled:
             return None
         rates = [] if limits is None else _rates(limits, chat_id if is_message else None, direct)
         for key, rate in rates:
-            if (window := self._windows.get(key)) and window.free <= rate.count // 2:
+            sharers = nodes if key == "account" else 1
+            if (window := self._windows.get(key)) and (rate.count - window.free) * sharers * 2 >= rate.count:
                 return None
         places = [self._window(key, rate) for key, rate in rates]
         for window in places:

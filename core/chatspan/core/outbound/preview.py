@@ -102,12 +102,11 @@ class Preview:
 
     def _begin(self) -> None:
         runtime = self._scope.runtime
-        if runtime.placement.sends_for(self._account.id):
-            if self._account.settings.typing and self._account.typing:
-                self._typing = runtime.sessions.tasks.spawn(self._keep_typing(self._account.typing.typing))
-            if self.streams:
-                self._ended = asyncio.Event()
-                self._streaming = runtime.sessions.tasks.spawn(self._keep_showing(self._ended))
+        if self._account.settings.typing and self._account.typing:
+            self._typing = runtime.sessions.tasks.spawn(self._keep_typing(self._account.typing.typing))
+        if self.streams:
+            self._ended = asyncio.Event()
+            self._streaming = runtime.sessions.tasks.spawn(self._keep_showing(self._ended))
 
     async def _keep_typing(self, typing: Callable[[Address], Coroutine[Any, Any, None]]) -> None:
         errors = 0
@@ -121,7 +120,7 @@ class Preview:
         while not ended.is_set() and self._errors < _MAX_ERRORS:
             wait = 0.05
             # A preview must not overtake an earlier reply that is still waiting in the outbox.
-            if self._fresh and not self._scope.runtime.outbox.is_busy(self.to):
+            if self._fresh and not await self._scope.runtime.placement.has_undelivered(self.to):
                 self._fresh = False
                 if parts := await self._parts():
                     await self._show(parts)
@@ -200,6 +199,7 @@ class Preview:
     ) -> object:
         """The call's result, or its exception."""
         try:
+            await self._scope.runtime.placement.confirm()
             return await within(_CALL_SECONDS, call(self._account.current_address(self.to), *args))
         except FAILURES as error:
             raise_if_cancelled(error)

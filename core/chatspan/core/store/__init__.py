@@ -1,14 +1,27 @@
 """The only durable state. Each feature keeps its own SQL, written once for both databases."""
 
+from importlib.util import find_spec
 from pathlib import Path
+
+from chatspan.sdk import SettingsError
 
 from .database import Batch, Commit, Row, Store, StoreUnavailable
 
 __all__ = ["Batch", "Commit", "Row", "Store", "StoreUnavailable", "store_at"]
 
 
-def store_at(location: str, base_dir: Path, *, serving: bool) -> Store:
+def store_at(location: str, base_dir: Path, *, serving: bool, lease_seconds: float = 10) -> Store:
     """The store that the `store` setting names, not yet open. A command passes `serving=False`."""
+    if location.startswith(("postgresql://", "postgres://")):
+        if not find_spec("asyncpg"):
+            raise SettingsError('store: PostgreSQL needs an extra. Run: pip install "chatspan[postgres]"')
+        from .postgres import PostgresStore
+
+        return PostgresStore(location, serving=serving, lease_seconds=lease_seconds)
+    if "://" in location or "password=" in location:
+        raise SettingsError(
+            'store: write the path of a SQLite file, or a URL that starts with "postgresql://".'
+        )
     from .sqlite import SqliteStore
 
     return SqliteStore(

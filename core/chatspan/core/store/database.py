@@ -101,9 +101,14 @@ class Store(ABC):
         self.ids = Ids()
         self.problem: str | None = None
         """Why it cannot be written just now."""
+        self.fenced = asyncio.Event()
+        """Other nodes have taken over from this one, and it can never write again."""
+        self.supervised = False
+        """Someone acts on `fenced`. Until then, a write that finds the lease lost raises."""
         self.busy = False
         self.on_idle: Callable[[], object] | None = None
         self._queue: list[Commit] = []
+        self._group: list[Commit] = []
         self._queued = asyncio.Event()
         self._watchers: dict[str, list[asyncio.Event]] = {}
 
@@ -133,6 +138,10 @@ class Store(ABC):
             await asyncio.wait([self.commit().apply()], timeout=2)
         self._writer.cancel()
         await asyncio.wait([self._writer])
+        for commit in (*self._group, *self._queue):  # a caller outside the gateway may still be waiting
+            if not commit.done.done():
+                commit.done.set_exception(StoreUnavailable(self.problem or "the store was closed"))
+                commit.done.exception()
         await self.disconnect()
 
     def commit(self) -> Commit:
@@ -170,8 +179,9 @@ class Store(ABC):
         while True:
             await self._queued.wait()
             self._queued.clear()
-            group, self._queue = self._queue, []
-            await self._settle(group)
+            self._group, self._queue = self._queue, []
+            await self._settle(self._group)
+            self._group = []
             self.busy = bool(self._queue)
             if self.on_idle and not self.busy:
                 self.on_idle()

@@ -5,6 +5,7 @@ import time
 
 _EPOCH = 1_735_689_600  # 2025-01-01; 51 bits of microseconds last until 2096
 _TAG_BITS = 12
+TAGS = 1 << _TAG_BITS
 
 
 class Ids:

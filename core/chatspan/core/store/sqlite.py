@@ -29,6 +29,12 @@ class StoreInUse(SettingsError):
     """Another gateway is serving this file."""
 
 
+def check_pages(db: sqlite3.Connection) -> None:
+    """Read the whole file, so that damage is found before anything is written on top of it."""
+    if db.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
+        raise sqlite3.DatabaseError("some of the store's pages are damaged")
+
+
 class SqliteStore(Store):
     """With no `path` it lives in memory."""
 
@@ -79,8 +85,10 @@ class SqliteStore(Store):
         tables = {name for (name,) in self._db.execute("SELECT name FROM sqlite_master")}
         if tables and "chatspan_schema" not in tables:
             raise SettingsError(f"store: {self.path} is another program's database. Name another file.")
-        version = self._db.execute(schema.VERSION).fetchone()[0] if tables else 0
-        upgrade = schema.upgrade(version, "INTEGER")
+        version = schema.version_of(self._db.execute(schema.VERSION).fetchall() if tables else None, tables)
+        upgrade = schema.upgrade(version, shared=False)
+        if self.serving:
+            check_pages(self._db)
         # secure_delete: text that was blocked or deleted must not linger in the file's free pages.
         for pragma in ("journal_mode = WAL", "synchronous = FULL", "secure_delete = ON"):
             self._db.execute(f"PRAGMA {pragma}")

@@ -1,0 +1,57 @@
+"""`chatspan backup` and `chatspan store copy`."""
+
+import asyncio
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
+
+import click
+
+from ..config_file import ConfigFile
+from ..store import Store, copying, store_at
+from ..store.sqlite import SqliteStore
+from .options import config_option, with_store
+from .output import say
+
+if TYPE_CHECKING:
+    from ..store.postgres import PostgresStore
+
+
+@click.command()
+@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+@with_store
+async def backup(store: Store, file: Path) -> None:
+    """Write the store to FILE, also while the gateway runs.
+
+    The backup is a SQLite store. To restore it, name it as `store`, or `chatspan store copy` it to PostgreSQL.
+    """
+    await copying.back_up(store, file)
+    say(f"Backed up to {file} ({file.stat().st_size / 1e6:.1f} MB).")
+
+
+@click.group()
+def store() -> None:
+    """Move the store."""
+
+
+@store.command()
+@config_option
+@click.argument("places", nargs=-1, required=True, metavar="[FILE] URL")
+def copy(source: ConfigFile, places: tuple[str, ...]) -> None:
+    """Copy a SQLite store, by default that of the settings, into the empty PostgreSQL database at URL.
+
+    Stop the gateway first. FILE is left as it is. A password may be given in PGPASSWORD.
+    """
+    *files, url = places
+    location, folder = (files[0], Path.cwd()) if files else (source.read().store, source.base_dir)
+    old = store_at(location, folder, serving=True)  # as a gateway, so that none can run on it meanwhile
+    new = store_at(url, folder, serving=False)
+    if len(files) > 1 or not isinstance(old, SqliteStore) or not new.shared:
+        raise click.UsageError("It copies a SQLite file to a postgresql:// URL: chatspan store copy FILE URL")
+    if not (old.path and old.path.is_file()):
+        raise click.ClickException(f"There is no store at {old.path or location}.")
+
+    async def run() -> int:
+        async with old, new:
+            return await copying.copy(old, cast("PostgresStore", new))
+
+    say(f"Copied {asyncio.run(run()):,} rows. Set `store` to that URL, and do not run the old store again.")

@@ -1,0 +1,244 @@
+"""The store of several nodes: PostgreSQL. A serving store is one node, and writes only while it has its row."""
+
+import asyncio
+import random
+import re
+import secrets
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import lru_cache
+from itertools import groupby
+from operator import itemgetter
+from typing import Any
+from urllib.parse import urlsplit
+
+import asyncpg
+
+from chatspan.sdk import SettingsError
+
+from . import schema
+from .database import Batch, Commit, Outcome, Statement, Store, StoreUnavailable
+from .ids import TAGS
+
+_STALLED_SECONDS = 30
+_MIGRATION_LOCK = int.from_bytes(b"chatspan")
+_FAILURES = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError, OSError)
+# SQLSTATE classes: the connection, the login, a timeout, a deadlock, a lock, a shutdown, the disk, damage.
+_MAY_PASS = ("08", "25", "28", "3D", "40", "53", "55", "57", "58", "XX")
+# Plan as SQLite does, by index alone: a plan that suits the empty tables would be kept after they have grown.
+_PLANNER = {
+    **dict.fromkeys(
+        ("enable_seqscan", "enable_bitmapscan", "enable_hashjoin", "enable_mergejoin", "jit"), "off"
+    ),
+    "plan_cache_mode": "force_generic_plan",
+}
+
+_NOTIFY = Batch("NOTIFY {rows}", key_columns=1)
+_TABLES = "SELECT tablename FROM pg_tables WHERE schemaname = current_schema()"
+_EXPIRY = "clock_timestamp() + interval '{seconds:f} seconds'"
+_JOIN = (
+    "INSERT INTO nodes (id, tag, expires_at) VALUES ($1, $2, {expiry}) ON CONFLICT DO NOTHING RETURNING id"
+)
+_BEGIN = """BEGIN; UPDATE nodes SET commits = commits + 1, expires_at = {expiry}
+    WHERE id = '{node}' AND commits = {commits}"""
+# `idle_in_transaction_session_timeout` misses a node that froze halfway through sending or reading.
+DISCONNECT_EXPIRED = """SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+    JOIN nodes ON application_name = 'chatspan ' || nodes.id
+    WHERE expires_at < clock_timestamp() AND wait_event_type = 'Client' AND usename = current_user"""
+
+_RESPELT = re.compile(r"'[^']*'|\?|\bBLOB\b")
+_GIVES_NO_ROWS = re.compile(r"\s*(INSERT|UPDATE|DELETE)\b(?!.*\bRETURNING\b)", re.DOTALL)
+
+
+@lru_cache(maxsize=1024)
+def _respell(sql: str) -> tuple[str, bool]:
+    """The statement as PostgreSQL spells it, and whether it gives rows."""
+    numbers = iter(range(1, len(sql)))
+
+    def spelling(found: re.Match[str]) -> str:
+        return f"${next(numbers)}" if found[0] == "?" else "BYTEA" if found[0] == "BLOB" else found[0]
+
+    return _RESPELT.sub(spelling, sql), not _GIVES_NO_ROWS.match(sql)
+
+
+def _place(url: str) -> str:
+    """The server and database, without the login."""
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        server = parts.netloc.rpartition("@")[2]
+        if url.count("@") == min(1, parts.netloc.count("@")) and re.fullmatch(
+            r"[^:]*(:\d+(,[^:]*)?|.*\].*)*", server
+        ):
+            return f"PostgreSQL at {server}{parts.path}"
+    raise SettingsError(
+        "store: that is not a URL such as postgresql://user:password@host:5432/database. "
+        "In a name or password, write @ / ? # and % as %40 %2F %3F %23 and %25."
+    )
+
+
+class PostgresStore(Store):
+    shared = True
+    db: Any = None
+    """The asyncpg connection."""
+
+    def __init__(self, url: str, *, serving: bool, lease_seconds: float) -> None:
+        super().__init__(serving=serving)
+        self._url, self.place, self.lease_seconds = url, _place(url), lease_seconds
+        self.node = secrets.token_hex(8)
+        self.failed_at = float("-inf")
+        """When a transaction last failed for a reason that may have held up the other nodes too."""
+        self._expiry = _EXPIRY.format(seconds=lease_seconds)
+        self._commits = 0
+        self._in_doubt: list[Outcome] | None = None
+        self._renewed = (0.0, 0.0)
+
+    def lease_age(self) -> float:
+        """By two clocks, since one stands still while the machine sleeps and the other can be set back."""
+        return max(time.monotonic() - self._renewed[0], time.time() - self._renewed[1])
+
+    def announce(self, commit: Commit, topic: str) -> None:
+        super().announce(commit.add(_NOTIFY, topic), topic)
+
+    async def connect(self) -> None:
+        try:
+            await self._dial()
+            await self._migrate()
+            while self.serving:
+                self.ids.tag = random.randrange(TAGS)
+                if await self.db.fetch(_JOIN.format(expiry=self._expiry), self.node, self.ids.tag):
+                    break
+        except BaseException as error:
+            await self.disconnect()
+            if isinstance(error, asyncpg.DuplicateTableError):
+                raise SettingsError(
+                    f"store: {self.place} holds another program's tables ({error}). It was not changed. "
+                    "Give chatspan a database or a schema of its own."
+                ) from None
+            if isinstance(error, (*_FAILURES, ValueError, OverflowError)):
+                raise SettingsError(
+                    f"store: {self.place} cannot be opened ({_reason(error)}). It was not changed. Check that the "
+                    "server runs, that the database exists, and that the URL's user may create tables in it."
+                ) from None
+            raise
+
+    async def disconnect(self) -> None:
+        if self.db:
+            self.db.terminate()
+
+    async def transact(self, statements: Sequence[Statement], *, writes: bool) -> list[Outcome]:
+        try:
+            async with asyncio.timeout(_STALLED_SECONDS if self.serving else None):
+                if self.db.is_closed():
+                    await self._dial()
+                    if self.serving:  # a frozen node's locks may be what the last try waited for
+                        await self.db.execute(DISCONNECT_EXPIRED)
+                    self.wake()
+                outcomes = await (self._write(statements) if writes else self._run_all(statements))
+        except Exception as error:
+            passes = isinstance(error, _FAILURES) and getattr(error, "sqlstate", "08").startswith(_MAY_PASS)
+            if self.db.is_closed() or (passes and not isinstance(error, asyncpg.InterfaceError)):
+                self.db.terminate()
+                self.failed_at = time.monotonic()
+                doubt = "; the change may have been made" if self._in_doubt and not self.serving else ""
+                raise StoreUnavailable(f"{self.place}: {_reason(error)}{doubt}") from None
+            try:
+                await self.db.execute("ROLLBACK")
+            except _FAILURES:
+                self.db.terminate()
+            self._in_doubt = None
+            if isinstance(error, asyncpg.CharacterNotInRepertoireError) and (
+                (storable := _without_nul(statements)) != _without_nul(statements, "\0")
+            ):
+                return await self.transact(storable, writes=writes)
+            raise
+        if outcomes is None:
+            self.problem = "this node has lost its lease"
+            self.fenced.set()
+            if not self.supervised:
+                raise SettingsError(
+                    "store: this node stood still for longer than its lease while it started."
+                )
+            return (
+                await self.loop.create_future()
+            )  # nothing may go on as if it had been stored, or had failed
+        return outcomes
+
+    async def _dial(self) -> None:
+        settings = {"application_name": f"chatspan {self.node}", "lock_timeout": f"{self.lease_seconds:f}s"}
+        if self.serving:
+            settings |= _PLANNER | {"idle_in_transaction_session_timeout": f"{self.lease_seconds / 2:f}s"}
+        self.db = await asyncpg.connect(
+            self._url,
+            timeout=5,
+            statement_cache_size=1024,
+            max_cached_statement_lifetime=0,
+            max_cacheable_statement_size=0,
+            server_settings=settings | {"default_transaction_isolation": "read committed"},
+        )
+        await self.db.set_type_codec("numeric", schema="pg_catalog", encoder=str, decoder=_number)
+        if self.serving:
+            await self.db.add_listener("chatspan", self._notified)
+
+    def _notified(self, db: Any, pid: int, channel: str, topic: str) -> None:
+        if db.is_closed() or pid != db.get_server_pid():
+            self.wake(topic)
+
+    async def _migrate(self) -> None:
+        await self.db.execute(f"BEGIN; SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
+        tables = {name for (name,) in await self.db.fetch(_TABLES)}
+        versions = await self.db.fetch(schema.VERSION) if "chatspan_schema" in tables else None
+        upgrade = schema.upgrade(schema.version_of(versions, tables), shared=True)
+        await self.db.execute(";".join([*(_respell(sql)[0] for sql in upgrade), "COMMIT"]))
+
+    async def _write(self, statements: Sequence[Statement]) -> list[Outcome] | None:
+        """`None` if the node's row is gone. The row counts commits, so that none is ever made twice."""
+        db, began = self.db, (time.monotonic(), time.time())
+        begin = _BEGIN.format(expiry=self._expiry, node=self.node, commits=self._commits)
+        if await db.execute(begin if self.serving else "BEGIN") == "UPDATE 0":
+            stored = await db.fetchval("SELECT commits FROM nodes WHERE id = $1", self.node)
+            await db.execute("ROLLBACK")
+            outcomes = self._in_doubt if stored == self._commits + 1 else None
+        else:
+            self._in_doubt = outcomes = await self._run_all(statements)
+            topics = (topic for sql, params in statements if sql.startswith("NOTIFY") for topic in params)
+            # Within the transaction, NOTIFY would make all nodes wait in one line for the disk.
+            notices = "".join("; NOTIFY chatspan, '{}'".format(topic.replace("'", "''")) for topic in topics)
+            await db.execute(f"COMMIT{notices}")
+            self._renewed = began
+        self._commits, self._in_doubt = self._commits + 1, None
+        return outcomes
+
+    async def _run_all(self, statements: Sequence[Statement]) -> list[Outcome]:
+        outcomes: list[Outcome] = []
+        for written, run in groupby(statements, itemgetter(0)):
+            (sql, gives_rows), each = _respell(written), [params for _, params in run]
+            if sql.startswith("NOTIFY"):
+                outcomes += [([], 0)] * len(each)
+            elif gives_rows:
+                for params in each:
+                    rows = list(map(tuple, await self.db.fetch(sql, *params)))
+                    outcomes.append((rows, len(rows)))
+            elif len(each) == 1:
+                outcomes.append(([], int((await self.db.execute(sql, *each[0])).rpartition(" ")[2])))
+            else:
+                await self.db.executemany(sql, each)  # one round trip, which tells no counts
+                outcomes += [([], -1)] * len(each)
+        return outcomes
+
+
+def _number(text: str) -> float:
+    """A `sum` or an `avg`, as SQLite gives it."""
+    return float(text) if "." in text else int(text)
+
+
+def _without_nul(statements: Sequence[Statement], instead: str = "\ufffd") -> list[Statement]:
+    """PostgreSQL's text cannot hold that character. Ids never do, but an error or a name may."""
+    return [
+        (sql, [value.replace("\0", instead) if isinstance(value, str) else value for value in params])
+        for sql, params in statements
+    ]
+
+
+def _reason(error: BaseException) -> str:
+    return str(error).partition("\n")[0] or "it does not answer"
