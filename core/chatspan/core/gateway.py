@@ -148,6 +148,8 @@ class Gateway:
             store = store_at(location, self.setup.base_dir, serving=True, lease_seconds=lease_seconds)
             self.runtime = Runtime(self.setup, store, self._secrets, raw_stream)
             self.runtime.reloader.load = self.load
+            if isinstance(self._source, ConfigFile) and self._source.path:
+                self.runtime.source = self._source
             await stack.enter_async_context(self.runtime.running())
             self.runtime.receivers.spawn(on_each(self._reload_asked, self._reload_on_signal))
             self._running, store.supervised = stack.pop_all(), True

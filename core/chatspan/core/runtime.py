@@ -40,7 +40,9 @@ from .tasks import Tasks, on_each
 from .trace import Trace
 
 if TYPE_CHECKING:
+    from .admin.server import AdminServer
     from .agent.models.raw_stream import RawStream
+    from .config_file import ConfigFile
     from .server import Server
     from .telemetry.metrics import Metrics
 
@@ -65,6 +67,8 @@ class Runtime:
         """Closing, it starts no more turns; halted, no more sends."""
         self.one_shot = False
         """It serves one command: nothing scheduled runs, nothing listens, and nobody can be asked."""
+        self.source: ConfigFile | None = None
+        """The settings file, if there is one."""
         self.account_ended = asyncio.Event()
         self._progress = asyncio.Event()
         self._watched = 0
@@ -103,6 +107,13 @@ class Runtime:
         from .server import Server
 
         return Server(self.setup.config.http)
+
+    @cached_property
+    def admin(self) -> "AdminServer":
+        from .admin.server import AdminServer
+
+        assert self.setup.config.admin
+        return AdminServer(self, self.setup.config.admin)
 
     def scope(self, trace: Trace | None = None, cause: str | None = None) -> Scope:
         return Scope(self, trace or Trace(self.store.ids.next()), cause)
@@ -187,6 +198,8 @@ class Runtime:
             self.placement.open()
             if not self.one_shot:
                 await stack.enter_async_context(self.health.reporting())
+                if self.setup.config.admin:
+                    await stack.enter_async_context(self.admin.listening())
             for account in self.accounts.values():
                 if isinstance(account.channel, Connects):
                     await account.channel.open()

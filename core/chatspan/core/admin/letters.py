@@ -1,4 +1,4 @@
-"""Dead letters: events that could not be handled, replies that could not be sent, injections that kept being blocked."""
+"""Dead letters: events that were not handled, replies that were not sent, injections that kept being blocked."""
 
 import time
 from collections.abc import AsyncIterator

@@ -8,8 +8,6 @@ from ..runtime import Runtime
 from ..setup import InCode, Setup
 from ..store import Store
 
-_CLAIM = f"UPDATE inbox SET holder = ?, claims = claims + 1 WHERE id = ? AND holder = '' RETURNING {CLAIMED_COLUMNS}"
-
 
 class _Nowhere(Placement):
     def sends_for(self, account_id: str) -> bool:
@@ -23,6 +21,8 @@ def load(source: ConfigFile, store: Store, secrets: Secrets) -> Runtime:
 
 
 async def do_task(runtime: Runtime, id: int) -> None:
-    """That one row, and the background handlers that it starts."""
-    runtime.sessions.resume(await runtime.store.write(_CLAIM, runtime.placement.holder, id))
+    """That one row, and the background handlers that it starts. Cut short, it is left for the next gateway."""
+    runtime.sessions.resume(
+        await runtime.store.query(f"SELECT {CLAIMED_COLUMNS} FROM inbox WHERE id = ?", id)
+    )
     await runtime.settled()

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ..plugins.registry import Registry
 
 Ending = Literal["reset", "delete"]
+Patch = dict[str, Any] | None
 
 WAIT_SECONDS = 5
 _RECENT_TURNS = 10_000
@@ -100,7 +101,7 @@ async def queue_end(store: Store, ending: Ending, key: str) -> int:
         raise _unknown(key)
     record, commit = found[1] if found else SessionRecord(""), store.commit()
     to = record.address
-    facts = Context(agent_id=record.agent_id, account_id=to and to.account_id, address=to)
+    facts = Context(agent_id=record.agent_id, account_id=to.account_id if to else None, address=to)
     id = add_task(store, commit, key, Task(ending, facts, data={"dead_letters": ending == "delete"}))
     await commit.apply()
     return id
@@ -119,7 +120,7 @@ async def ended(store: Store, ending: Ending, key: str, task_id: int) -> Done:
 
 
 async def plugin_patch(
-    store: Store, registry: "Registry", key: str, plugin_id: str, name: str, patch: dict[str, Any] | None
+    store: Store, registry: "Registry", key: str, plugin_id: str, name: str, patch: Patch
 ) -> Session:
     """Set these fields of a plugin's extension, or with `None` remove it."""
     from ..plugins.state import Extensions

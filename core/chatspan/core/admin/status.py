@@ -47,8 +47,11 @@ class Bucket(msgspec.Struct):
     p95_ms: float | None
 
 
-async def status(store: Store) -> Status:
+async def status(store: Store, here: Node | None = None) -> Status:
+    """A gateway passes its own health, which is newer than its last report."""
     known, queues = await nodes(store), {kind: Queue() for kind in _TABLES}
+    if here:
+        known = [here, *(node for node in known if node.id != here.id)]
     for kind, queue in queues.items():
         for state, count, oldest in await store.query(_QUEUE.format(table=_TABLES[kind])):
             if state == "dead":

@@ -154,7 +154,7 @@ async def _explain_wait(store: Store, story: Story, id: int) -> list[Step]:
         story.conclude(
             f"waiting for {'a turn, behind ' if ahead else ''}an approval of {approval.tool_name}",
             "waiting",
-            f"Decide with `chatspan approvals approve {approval.id}` or `deny`. It runs out {ago(approval.expires_at)}.",
+            f"Run `chatspan approvals approve {approval.id}`, or `deny`. It ends {ago(approval.expires_at)}.",
         )
     elif not live:
         story.conclude("waiting for a gateway", "waiting", "It is stored, and the next start takes it up.")
