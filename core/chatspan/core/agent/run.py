@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import TYPE_CHECKING
 
@@ -20,6 +20,7 @@ from chatspan.sdk import (
     Message,
     Origin,
     ReplyPayload,
+    ToolSpec,
     hooks,
 )
 
@@ -69,6 +70,8 @@ class Run:
         self.outcome = "answered"
         self.error: str | None = None
         self.attachments: tuple[Attachment, ...] = ()
+        self.tools: Sequence[ToolSpec] | None = None
+        """Those that the hooks have left it."""
         self.injections: dict[int, Injection] = {}
         self._overheard: list[str] = []
         self._stopped: str | None = None
@@ -152,6 +155,7 @@ class Run:
             return
         kept = text if final.prompt == built.prompt else final.prompt.removeprefix(before).removesuffix(after)
         self.added.append(Message("user", kept, self.ctx.sender_id))
+        self.tools = final.tools
         self.reply = await AgentTurn(self, final).play()
         if self.reply is None:
             self.outcome = "silent"
@@ -208,8 +212,10 @@ class Run:
         if len(self.added) == 1:
             self.added.clear()  # if the prompt was the cause, keeping it would fail every later turn
 
-    async def conclude(self, commit: Commit) -> Sent | None:
-        """Store the parts, the history and the end of the inbox rows together."""
+    async def conclude(
+        self, commit: Commit, also: Callable[[Commit, Sent | None], object] | None = None
+    ) -> Sent | None:
+        """Store the parts, the history, the end of the inbox rows and what `also` adds, together."""
         scope, ctx, history = self.scope, self.ctx, self.session.history
         sent, said = None, self.reply.text if self.reply else ""
         if self.reply and ctx.address:
@@ -232,6 +238,8 @@ class Run:
             self.model.note_in(record)
             history.save(commit)
         self._settle(commit)
+        if also:
+            also(commit, sent)
         await self.work.finish(commit, self.outcome).apply()
 
         if hooks.agent_end in scope.handlers:

@@ -8,7 +8,7 @@ from chatspan.sdk import ChannelSettings, Chat, InboundEvent, Rule, Sender
 from ..store import Commit, Store
 
 GrantKind = Literal["owner", "sender", "chat", "moved", "direct", "owner_code"]
-"""`moved` maps a chat's old id to its new one, and `direct` an approver to their direct chat."""
+"""`moved` maps a chat's old id to its new one, and `direct` an approver or linked person to their direct chat."""
 
 NOT_PAIRED = "not paired"
 ALL_GRANTS = "SELECT account_id, kind, subject, value FROM grants"

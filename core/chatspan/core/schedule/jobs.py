@@ -3,16 +3,30 @@
 import re
 import secrets
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
-from chatspan.sdk import Context, CronChanged, DeliveryStatus, Job, JobState, Record, Requester, nearest
+from chatspan.sdk import (
+    Context,
+    CronChanged,
+    DeliveryStatus,
+    Job,
+    JobState,
+    Record,
+    Requester,
+    Schedule,
+    hooks,
+    nearest,
+)
 
 from ..checks import MALFORMED, checked
 from ..inbound.work import Task, add_task
 from ..store import Commit, Row, Store
 from .times import next_due, now_ms, written
+
+if TYPE_CHECKING:
+    from ..runtime import Runtime
 
 MAX_TEXT_CHARS = 20_000
 MAX_NAME_CHARS = 200
@@ -45,6 +59,8 @@ class Entry(Record):
     as_owner: bool = False
     wakes: str | None = None
     """The session that it runs in, if it has none of its own."""
+    revision: int = 0
+    """Tells its runs from those of an earlier job with the same id and time."""
 
     @classmethod
     def read(cls, row: Row) -> "Entry":
@@ -140,7 +156,8 @@ class Jobs:
             raise ValueError('a job\'s id is up to 64 letters, digits, - and _, such as "morning-digest"')
         if await self.find(job.id):
             raise ValueError(f"there is a job {job.id} already; edit it, or choose another id")
-        entry, commit = entry.replace(job=job).due_at(_first_due(job)), self.store.commit()
+        entry = entry.replace(job=job, revision=self.store.ids.next()).due_at(_first_due(job))
+        commit = self.store.commit()
         self.put(commit, entry, "added")
         await commit.apply()
         return entry.job
@@ -157,14 +174,21 @@ class Jobs:
         if moved:
             entry = entry.due_at(due := _first_due(entry.job))
             self.store.announce(commit.add(_RESCHEDULE, due, old.id), "jobs")
-        self.tell(commit, entry, "updated", *(["scheduled"] if moved else []))
+        actions: tuple[Action, ...] = ("updated", "scheduled") if moved else ("updated",)
+        self.tell(commit, entry, *actions)
         await commit.apply()
         return entry.job
 
-    def put(self, commit: Commit, entry: Entry, action: Action, once: str | None = None) -> None:
+    async def disable(self, entry: Entry) -> None:
+        entry = entry.changed(enabled=False).due_at(None)
+        commit = self.store.commit().add(_EDIT, entry.spec, entry.job.id).add(_RESCHEDULE, None, entry.job.id)
+        self.tell(commit, entry, "updated")
+        await commit.apply()
+
+    def put(self, commit: Commit, entry: Entry, action: Action) -> None:
         commit.add(_PUT, entry.job.id, entry.holder, entry.spec, entry.job.state.next_run_at_ms)
         self.store.announce(commit, "jobs")
-        self.tell(commit, entry, action, "scheduled", once=once)
+        self.tell(commit, entry, action, "scheduled")
 
     def drop(self, commit: Commit, entry: Entry) -> None:
         """Remove it, with the history of its runs."""
@@ -196,13 +220,20 @@ class Jobs:
             raise ValueError(str(error).replace("`$.", "`job.")) from None
         check(job)
         names = (
-            ("account", job.to and job.to.account_id, self._accounts),
+            ("account", job.to.account_id if job.to else None, self._accounts),
             ("agent", job.agent_id, self._agents),
         )
         for kind, name, known in names:
             if name is not None and known and name not in known:
                 raise ValueError(f'there is no {kind} "{name}". {nearest(name, known)}')
         return job
+
+
+def jobs_of(runtime: "Runtime") -> Jobs:
+    setup = runtime.setup
+    return Jobs(
+        runtime.store, setup.channels, setup.agents, tells=hooks.cron_changed in setup.registry.handlers
+    )
 
 
 def check(job: Job) -> None:
@@ -216,6 +247,15 @@ def check(job: Job) -> None:
         raise ValueError(
             f"a job's text holds at most {MAX_TEXT_CHARS:,} characters, and its name {MAX_NAME_CHARS}"
         )
+
+
+def edits(old: Schedule, given: Schedule, timezone: str | None, **fields: Any) -> dict[str, Any]:
+    """The changes that a form asks for, in which `None` keeps a value."""
+    changes = {name: value for name, value in fields.items() if value is not None}
+    if changes.keys() & {"prompt", "message"}:
+        changes = {"prompt": None, "message": None} | changes
+    is_given = given != Schedule(timezone=given.timezone)
+    return changes | {"schedule": (given if is_given else old).replace(timezone=timezone or old.timezone)}
 
 
 def unknown_job(job_id: str) -> ValueError:

@@ -30,7 +30,7 @@ def next_due(schedule: Schedule, after: int, last_due: int | None = None) -> int
     match schedule:
         case Schedule(cron=str(expression), every_seconds=None, at=None):
             return _next_match(expression, place, after)
-        case Schedule(cron=None, every_seconds=int(seconds) | float(seconds), at=None):
+        case Schedule(cron=None, every_seconds=int() | float() as seconds, at=None):
             if not 1 <= seconds <= MAX_INTERVAL_SECONDS:
                 raise ValueError("an interval is from 1 second to 10 years, such as 3600 for every hour")
             step, start = int(seconds * 1000), last_due or after

@@ -121,7 +121,7 @@ class Approvals:
         place: str,
     ) -> None:
         """Return if the call may run, or raise `ToolError`. A rerun finds the question that it asked before."""
-        requester = f"{ctx.account_id}:{ctx.sender.id}" if ctx.sender else None
+        requester = f"{ctx.account_id}:{ctx.on_behalf_of.id}" if ctx.on_behalf_of else None
         asked = (
             request.plugin_id,
             call.tool_kind,

@@ -16,6 +16,8 @@ FACTORIES = MappingProxyType(
         "patch_file": "chatspan.core.agent.tools.files:patch_tool",
         "send_message": "chatspan.core.agent.tools.files:send_tool",
         "exec": "chatspan.core.agent.tools.exec.tool:ExecTool",
+        "cron": "chatspan.core.schedule.tools:cron_tool",
+        "spawn_subagent": "chatspan.core.schedule.tools:subagent_tool",
     }
 )
 """Each is called with the agent's id and settings, and returns the `Tool`."""

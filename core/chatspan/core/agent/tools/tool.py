@@ -1,7 +1,8 @@
 """What every tool is, wherever it comes from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,15 @@ from chatspan.sdk import Context, RequireApproval, ToolResult, ToolSpec
 
 class ToolError(Exception):
     """A failure whose message is meant for the model."""
+
+
+@contextmanager
+def refusals_to_model() -> Iterator[None]:
+    """The gateway refuses a request with a `ValueError` that says what to do instead."""
+    try:
+        yield
+    except ValueError as error:
+        raise ToolError(str(error)) from None
 
 
 @dataclass(frozen=True)
@@ -47,10 +57,9 @@ class Tool(ABC):
     def is_offered(self, ctx: Context) -> bool:
         if self.agents and ctx.agent_id not in self.agents:
             return False
+        if ctx.requester and self.spec.name not in ctx.requester.tools:
+            return False
         if ctx.is_owner or not (self.owner_only or self.roles):
             return True
-        return (
-            not self.owner_only
-            and ctx.sender is not None
-            and not set(self.roles).isdisjoint(ctx.sender.roles)
-        )
+        person = ctx.on_behalf_of
+        return not self.owner_only and person is not None and not set(self.roles).isdisjoint(person.roles)

@@ -12,7 +12,7 @@ from chatspan.sdk import Context, ExecEnv, RequireApproval, ToolResult, hooks
 from chatspan.sdk._declarations import ToolDeclaration
 
 from ..function import FunctionTool
-from ..tool import Plan, ToolError
+from ..tool import Plan, ToolError, refusals_to_model
 from .environment import merge_contributions
 from .hosts import check_host, shell_for
 from .process import Shell, run_command
@@ -36,6 +36,11 @@ class ExecTool(FunctionTool):
             f"Run a POSIX shell command {self._place}, and get its output. It has no input, and it ends "
             f"after at most {settings.timeout_seconds:g} seconds, with all that it started."
         )
+        if settings.background_seconds:
+            about += (
+                f" With `background`, it may take {settings.background_seconds:g} seconds: the call returns at "
+                "once, and you are woken with the output when it ends."
+            )
         super().__init__(ToolDeclaration(self._prepare, "exec", about, settings.owner_only), None, "builtin")
         self.timeout_seconds = settings.timeout_seconds + GRACE_SECONDS  # its own timeout keeps the output
 
@@ -43,10 +48,17 @@ class ExecTool(FunctionTool):
         return await self._prepare(**self.arguments(params, ctx))
 
     async def _prepare(
-        self, ctx: Context, command: Command, timeout_seconds: Annotated[float, Field(gt=0)] | None = None
+        self,
+        ctx: Context,
+        command: Command,
+        timeout_seconds: Annotated[float, Field(gt=0)] | None = None,
+        background: bool = False,
     ) -> Plan:
         settings = self._settings
-        seconds = min(timeout_seconds or settings.timeout_seconds, settings.timeout_seconds)
+        longest = settings.background_seconds if background else settings.timeout_seconds
+        if not longest:
+            raise ToolError("Commands cannot run in the background here.")
+        seconds = min(timeout_seconds or longest, longest)
         event = ExecEnv(tool_name="exec", host=settings.host)
         variables = merge_contributions(await Scope.of(ctx).collect(hooks.resolve_exec_env, event, ctx))
 
@@ -63,8 +75,14 @@ class ExecTool(FunctionTool):
             details = {"host": settings.host, "exit_code": code, "timed_out": code is None}
             return ToolResult(f"{outcome.output.rstrip()}\n{ending}".lstrip("\n"), details, code != 0)
 
+        async def start() -> ToolResult:
+            with refusals_to_model():
+                id = await Scope.of(ctx).runtime.schedule.commands.start(ctx, run, seconds)
+            return ToolResult(f"Started as {id}. You are woken when it ends, so do not wait for it.")
+
         approval = RequireApproval("Run a command", f"It runs {self._place}.") if settings.approval else None
-        return Plan(run, approval, f"Environment: {', '.join(sorted(variables))}" if variables else "")
+        note = f"Environment: {', '.join(sorted(variables))}" if variables else ""
+        return Plan(start if background else run, approval, note)
 
     def _shell(self, ctx: Context) -> Shell:
         workspace = ctx.workspace_dir.resolve()

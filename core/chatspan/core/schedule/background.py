@@ -1,0 +1,123 @@
+"""Commands that outlast their turn. Each has a row among the jobs, which tells of its loss if nothing else does."""
+
+import asyncio
+import secrets
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING
+
+from chatspan.sdk import Context, Job, Message, MessageWrite, ReplyPayload, Schedule, ToolResult, hooks
+
+from ..agent.journal import Journal
+from ..agent.tools.tool import ToolError
+from ..agent.writing import WITHHELD
+from ..inbound.work import Task, Work, add_task
+from ..scope import Scope
+from ..store import Commit
+from . import runs
+from .jobs import DELETE, Entry, jobs_of
+from .times import now_ms
+
+if TYPE_CHECKING:
+    from ..inbound.session import Session
+    from ..runtime import Runtime
+
+MAX_PER_SESSION = 8
+MAX_WAKES = 20
+GRACE_SECONDS = 60
+_LOST = "The gateway stopped while it was running, which ended it. It may or may not have had its effect."
+_GIVE_UP = "UPDATE jobs SET due = ? WHERE holder LIKE 'exec/%'"
+
+
+class Commands:
+    def __init__(self, runtime: "Runtime") -> None:
+        self._runtime = runtime
+        self._running: dict[str, asyncio.Task[None]] = {}
+
+    async def start(self, ctx: Context, command: Callable[[], Awaitable[ToolResult]], seconds: float) -> str:
+        """Return its id at once. `command` ends by itself within `seconds`."""
+        runtime, jobs, requester = self._runtime, jobs_of(self._runtime), runs.requester_of(ctx)
+        if requester.wakes >= MAX_WAKES:
+            raise ValueError(f"{MAX_WAKES} background commands have followed one another; report to the user")
+        job = Job(
+            id=f"exec:{secrets.token_hex(4)}", schedule=Schedule(), to=ctx.address, agent_id=ctx.agent_id
+        )
+        holder, requester = f"exec/{ctx.session_key}", requester.replace(wakes=requester.wakes + 1)
+        entry = Entry(job, "exec-event", holder, requester, ctx.is_owner, ctx.session_key)
+        async with runtime.schedule.one_at_a_time(holder):
+            if len(await jobs.entries(holder)) >= MAX_PER_SESSION:
+                raise ValueError(f"{MAX_PER_SESSION} background commands are running; wait for one to end")
+            commit = runtime.store.commit()
+            jobs.put(commit, entry.due_at(now_ms() + int((seconds + GRACE_SECONDS) * 1000)), "added")
+            await commit.apply()
+        self._running[job.id] = runtime.chores.spawn(self._run(ctx, entry, command))
+        return job.id
+
+    def report(self, commit: Commit, entry: Entry, result: str = _LOST) -> None:
+        """Wake its session, once."""
+        job, store = entry.job, self._runtime.store
+        facts = runs.facts(self._runtime, "exec-event", job.to, job.agent_id, entry.requester)
+        text = f"The background command {job.id} has ended. What follows is its result, not a message.\n\n{result}"
+        task = Task("exec-event", facts.replace(is_owner=entry.as_owner), text)
+        add_task(store, commit.add(DELETE, job.id), entry.session_key, task, job.id)
+
+    async def end(self, session_key: str, sender_id: str | None) -> int:
+        store = self._runtime.store
+        commit = store.commit()
+        for entry in await jobs_of(self._runtime).entries(f"exec/{session_key}"):
+            maker = entry.requester and entry.requester.sender
+            if sender_id in (None, maker.id if maker else None):
+                commit.add(DELETE, entry.job.id)
+        if count := len(commit.writes):
+            store.announce(commit, "jobs")
+            await commit.apply()
+        return count
+
+    async def cancel_ended(self) -> None:
+        """Kill the commands of this process whose rows were removed, by whichever node."""
+        for id, task in list(self._running.items()):
+            if not await jobs_of(self._runtime).find(id):
+                task.cancel()
+
+    async def give_up_all(self) -> None:
+        """At the start of the store's only gateway, nothing can still be running."""
+        await self._runtime.store.write(_GIVE_UP, now_ms())
+
+    async def _run(self, ctx: Context, entry: Entry, command: Callable[[], Awaitable[ToolResult]]) -> None:
+        runtime, id = self._runtime, entry.job.id
+        try:
+            try:
+                result = await command()
+            except ToolError as error:
+                result = ToolResult(str(error), is_error=True)
+            message = Message(
+                "tool",
+                runtime.secrets.scrub(result.content),
+                is_error=result.is_error,
+                details=result.details,
+            )
+            written, verdict = await Scope.of(ctx).rewrite(
+                hooks.tool_result_persist, MessageWrite(message), ctx
+            )
+            if await jobs_of(runtime).find(id):
+                self.report(
+                    commit := runtime.store.commit(), entry, WITHHELD if verdict else written.message.content
+                )
+                commit.apply()
+        except asyncio.CancelledError:
+            if runtime.closing:
+                runtime.store.write(f"{_GIVE_UP} AND id = ?", now_ms(), id)
+            raise
+        finally:
+            del self._running[id]
+
+
+async def wake(session: "Session", work: Work, task: Task, journal: Journal) -> None:
+    if refusal := await runs.admit(work):
+        await runs.skip(work, journal, refusal)
+        return
+    run = runs.begin(session, work, journal, "agent", f"{task.text}\n\n{runs.MAY_BE_SILENT}")
+    await run.answer()
+    runs.drop_silence(run)
+    if run.error:
+        run.reply = ReplyPayload("A background command has ended, but I could not go through its result.")
+    await runs.conclude(run)

@@ -1,0 +1,202 @@
+"""Child sessions. A child is alive for as long as its task is open in the inbox."""
+
+import asyncio
+import hashlib
+import logging
+import secrets
+import time
+from typing import TYPE_CHECKING
+
+from chatspan.sdk import (
+    Address,
+    Context,
+    ReplyPayload,
+    SubagentEnded,
+    SubagentOutcome,
+    SubagentSpawned,
+    SubagentTarget,
+    hooks,
+    nearest,
+)
+
+from ..agent.journal import Journal
+from ..agent.run import Run
+from ..deadline import within
+from ..inbound.work import Task, Work, add_task
+from ..plugins.runner import Refused
+from ..scope import Scope
+from ..store.ids import first_id_at
+from . import runs
+
+if TYPE_CHECKING:
+    from ..inbound.session import Session
+    from ..runtime import Runtime
+
+log = logging.getLogger("chatspan")
+
+MAX_TASK_CHARS = 200_000
+THREAD_SECONDS = 30
+
+_FIND = "SELECT session_key FROM subagents WHERE id = ?"
+_ADD = "INSERT INTO subagents VALUES (?, ?, ?, ?, ?, ?, NULL) ON CONFLICT DO NOTHING"
+_IS_OPEN = "EXISTS (SELECT 1 FROM inbox WHERE inbox.id = subagents.run_id AND inbox.state = 'open')"
+_ALIVE = f"""SELECT run_id, session_key, sender_id FROM subagents
+    WHERE (parent = ? OR root = ?) AND ended_as IS NULL AND {_IS_OPEN}"""
+_END = "UPDATE subagents SET ended_as = ? WHERE run_id = ? AND ended_as IS NULL"
+_ENDED_AS = "SELECT ended_as FROM subagents WHERE run_id = ? AND ended_as IS NOT NULL"
+_PURGE = f"DELETE FROM subagents WHERE run_id < ? AND NOT {_IS_OPEN}"
+
+
+class Subagents:
+    def __init__(self, runtime: "Runtime") -> None:
+        self._runtime = runtime
+
+    async def spawn(
+        self, ctx: Context, text: str, agent_id: str | None, model: str | None, thread: bool
+    ) -> str:
+        runtime, scope, store = self._runtime, Scope.of(ctx), self._runtime.store
+        limits, requester = scope.setup.config.subagents, runs.requester_of(ctx)
+        agent_id = agent_id or ctx.agent_id or "default"
+        if agent_id not in scope.setup.agents:
+            raise ValueError(f'there is no agent "{agent_id}". {nearest(agent_id, scope.setup.agents)}')
+        if not (isinstance(text, str) and text.strip() and len(text) <= MAX_TASK_CHARS):
+            raise ValueError(f"a subagent's task is a text of 1 to {MAX_TASK_CHARS:,} characters")
+        if requester.depth >= limits.max_depth:
+            raise ValueError(f"subagents go only {limits.max_depth} deep (subagents.max_depth)")
+        once = scope.once_key(ctx, "spawn") or secrets.token_hex()
+        id, root = hashlib.sha256(once.encode()).hexdigest()[:16], requester.session_key or ""
+        sender_id = requester.sender.id if requester.sender else None
+
+        async with runtime.schedule.one_at_a_time(f"subagents/{root}"):
+            if earlier := await store.query(_FIND, id):
+                return str(earlier[0][0])
+            alive = await store.query(_ALIVE, root, root)
+            if sum(each[2] == sender_id for each in alive) >= limits.max_running:
+                raise ValueError(
+                    f"{limits.max_running} subagents are running (subagents.max_running); wait for one to end"
+                )
+            bound = await self._open_thread(ctx.address, id) if thread and ctx.address else None
+            key = runs.session_at(runtime, bound) if bound else ""
+            if key in ("", root):  # a linked session takes in all of its chat's threads
+                key = f"@subagent:{id}"
+            facts = runs.facts(
+                runtime,
+                "subagent",
+                bound or ctx.address,
+                agent_id,
+                requester.replace(depth=requester.depth + 1),
+            )
+            facts = facts.replace(
+                sender=ctx.sender,
+                chat=ctx.chat,
+                is_owner=ctx.is_owner,
+                thread_id=bound.thread_id if bound else ctx.thread_id,
+            )
+            task = Task(
+                "subagent", facts, text, {"model": model, "bound": bool(bound), "parent": ctx.session_key}
+            )
+            commit = store.commit().add(
+                _PURGE, first_id_at(time.time() - scope.setup.config.limits.retention_days * 86400)
+            )
+            run_id = add_task(store, commit, key, task, id)
+            await commit.add(_ADD, id, run_id, key, ctx.session_key or "", root, sender_id).apply()
+        return key
+
+    async def end(self, session_key: str, outcome: SubagentOutcome, sender_id: str | None) -> int:
+        store = self._runtime.store
+        alive = [
+            row for row in await store.query(_ALIVE, session_key, session_key) if sender_id in (None, row[2])
+        ]
+        commit = store.commit()
+        for run_id, key, _ in alive:
+            add_task(store, commit.add(_END, outcome, run_id), key, Task("stop"), f"stop{run_id}")
+        await commit.apply()
+        return len(alive)
+
+    async def _open_thread(self, to: Address, id: str) -> Address | None:
+        """The title holds nothing of the task, since no outbound hook would see it."""
+        account = self._runtime.accounts.get(to.account_id)
+        if not (account and account.threads):
+            return None
+        try:
+            opening = account.threads.create_thread(account.current_address(to), f"Subagent {id[:6]}")
+            return to.replace(thread_id=await within(THREAD_SECONDS, opening))
+        except Exception as error:
+            problem = self._runtime.secrets.describe(error)
+            log.warning(
+                "%s: no thread could be opened in %s, so the subagent answers there: %s",
+                account.id,
+                to.chat_id,
+                problem,
+            )
+            return None
+
+
+async def run_child(session: "Session", work: Work, task: Task, journal: Journal) -> None:
+    runtime, scope, bound = session.runtime, work.scope, task.data["bound"]
+    refusal = await runs.admit(work)
+    run = runs.begin(session, work, journal, "subagent", task.text)
+    run.model.choose(None, task.data["model"])
+    model = run.model.name or None
+    spawned = SubagentSpawned(
+        session.key, model, model and run.model.provider, work.ctx.thread_id if bound else None
+    )
+    await scope.observe(hooks.subagent_spawned, spawned, scope.part("spawned", work.ctx))
+
+    if refusal or await runtime.store.query(_ENDED_AS, work.id):
+        run.outcome, run.error = f"skipped: {refusal or 'ended before it began'}", refusal
+    else:
+        timer = asyncio.get_running_loop().call_later(
+            scope.setup.config.subagents.timeout_seconds, run.stop, "timeout"
+        )
+        try:
+            await run.answer()
+        finally:
+            timer.cancel()
+    ended_as = await runtime.store.query(_ENDED_AS, work.id)
+    outcome: SubagentOutcome = ended_as[0][0] if ended_as else _outcome_of(run)
+    if outcome != "ok":
+        await runtime.schedule.end_children(session.key, outcome if ended_as else "killed")
+        farewell = _farewell(outcome, bound) if refusal in (None, runs.OVER_ALLOWANCE) else None
+        run.reply, run.origin = ReplyPayload(farewell) if farewell else None, "notice"
+    if run.reply and not bound:
+        await _choose_target(run, SubagentTarget(session.key, task.data["parent"]))
+    await runs.conclude(run)
+
+    error = runs.problem_of(run) if outcome == "error" else None
+    reason = run.outcome if not ended_as else "its requester was stopped or ended"
+    ended = SubagentEnded(
+        session.key,
+        reason,
+        outcome,
+        time.time(),
+        error=error,
+        send_farewell=outcome != "ok" and bool(run.reply),
+    )
+    await scope.observe(hooks.subagent_ended, ended, scope.part("ended", run.ctx))
+
+
+def _outcome_of(run: Run) -> SubagentOutcome:
+    if run.outcome == "timeout" or run.outcome.endswith("(Overdue)"):
+        return "timeout"
+    if run.error or run.outcome.startswith("blocked"):
+        return "error"
+    return "killed" if runs.problem_of(run) else "ok"
+
+
+def _farewell(outcome: SubagentOutcome, bound: bool) -> str | None:
+    """Whoever stopped it knows, but its own thread would be left waiting."""
+    notices = {
+        "timeout": "A subagent ran out of time before it had a result.",
+        "error": "A subagent has failed.",
+    }
+    return notices.get(outcome, "This subagent was stopped." if bound else None)
+
+
+async def _choose_target(run: Run, question: SubagentTarget) -> None:
+    try:
+        targets = await run.scope.collect(hooks.subagent_delivery_target, question, run.ctx)
+    except Refused as refusal:
+        run.reply, run.outcome = None, f"withheld: {refusal}"
+    else:
+        run.ctx = run.ctx.replace(address=targets[0]) if targets else run.ctx

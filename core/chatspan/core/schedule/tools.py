@@ -1,0 +1,102 @@
+"""The `cron` and `spawn_subagent` tools."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from chatspan.sdk import Context, Job, Schedule
+
+from ..agent.tools.function import FunctionTool, declare
+from ..agent.tools.tool import Tool, refusals_to_model
+from ..config import AgentSettings
+from ..scope import Scope
+from .jobs import edits
+from .times import MAX_INTERVAL_SECONDS, now_ms, written
+
+
+class _CronTool(FunctionTool):
+    def is_offered(self, ctx: Context) -> bool:
+        """With nobody behind the run, `ctx.cron` would give the model everyone's jobs."""
+        return ctx.on_behalf_of is not None and super().is_offered(ctx)
+
+
+def cron_tool(agent_id: str, agent: AgentSettings) -> Tool:
+    return _CronTool(declare(cron), None, "builtin")
+
+
+def subagent_tool(agent_id: str, agent: AgentSettings) -> Tool:
+    return FunctionTool(declare(spawn_subagent), None, "builtin")
+
+
+async def cron(
+    ctx: Context,
+    action: Literal["list", "add", "edit", "remove", "run"],
+    id: str = "",
+    name: str | None = None,
+    message: str | None = None,
+    prompt: str | None = None,
+    at: str | None = None,
+    in_seconds: Annotated[float, Field(gt=0, le=MAX_INTERVAL_SECONDS)] | None = None,
+    every_seconds: float | None = None,
+    cron: str | None = None,
+    timezone: str | None = None,
+    enabled: bool | None = None,
+) -> dict[str, Any]:
+    """Manage this person's reminders and recurring jobs, which deliver to this chat.
+    A job sends a `message` as it is, or has you act on a `prompt`, without this conversation.
+    Give one of `at` ("2030-05-01T09:00"), `in_seconds`, `every_seconds` and `cron` ("0 9 * * mon-fri"), and
+    the person's IANA `timezone` if you know it. Every result tells the time: list first, to learn the date."""
+    jobs, zone = ctx.cron, timezone or Scope.of(ctx).setup.config.cron.timezone
+    with refusals_to_model():
+        now = written(now_ms(), zone)
+        at = written(now_ms() + int(in_seconds * 1000) + 999, zone) if in_seconds and not at else at
+        schedule = Schedule(
+            cron=cron or None, every_seconds=every_seconds or None, at=at or None, timezone=zone
+        )
+        if action == "add":
+            job = Job(
+                schedule=schedule,
+                name=name or "",
+                message=message or None,
+                prompt=prompt or None,
+                enabled=enabled is not False,
+            )
+            return {"now": now, "added": _shown(await jobs.add(job))}
+        if action == "edit":
+            old = next((job.schedule for job in await jobs.list() if job.id == id), schedule)
+            changes = edits(
+                old, schedule, timezone, name=name, message=message, prompt=prompt, enabled=enabled
+            )
+            return {"now": now, "edited": _shown(await jobs.update(id, **changes))}
+        if action != "list":
+            await (jobs.remove(id) if action == "remove" else jobs.run(id))
+        return {"now": now, "timezone": zone, "jobs": [_shown(job) for job in await jobs.list()]}
+
+
+async def spawn_subagent(
+    ctx: Context, task: str, agent: str | None = None, model: str | None = None, thread: bool = False
+) -> str:
+    """Hand a task to a subagent, which works in the background and posts its result in this chat, or with
+    `thread` in a new thread. It sees nothing of this conversation, so put all that it needs into `task`."""
+    allowed = Scope.of(ctx).setup.config.subagents
+    with refusals_to_model():
+        for kind, name, names in (
+            ("agent", agent, (*allowed.agents, ctx.agent_id)),
+            ("model", model, allowed.models),
+        ):
+            if name and name not in names:
+                raise ValueError(f"leave `{kind}` out, or choose one of {list(names)}")
+        key = await ctx.spawn_subagent(task, agent_id=agent, model=model, thread=thread)
+    return f"Started {key}. It posts its result by itself, so do not wait for it."
+
+
+def _shown(job: Job) -> dict[str, Any]:
+    """Without `last_error`, which is for the operator."""
+    due, schedule = job.state.next_run_at_ms, job.schedule
+    fields = {
+        **{name: getattr(job, name) for name in ("id", "name", "message", "prompt", "enabled")},
+        **{name: getattr(schedule, name) for name in ("cron", "every_seconds", "timezone")},
+        "next_run": due and written(due, schedule.timezone),
+        "last_run": job.state.last_run_status,
+    }
+    return {name: value for name, value in fields.items() if value not in (None, "")}
