@@ -242,6 +242,9 @@ class LimitSettings(Settings):
     dead_letter_days: float = Field(
         default=90, gt=0, description="How long dead letters, buttons and approvals are kept."
     )
+    ended_history_days: float | None = Field(
+        default=None, ge=0, description="The age at which an ended conversation's turns go. Unset, they stay."
+    )
     lease_seconds: float = Field(
         default=10, ge=1, le=3600, description="On PostgreSQL, how long a silent node keeps its work."
     )

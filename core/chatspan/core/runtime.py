@@ -32,12 +32,14 @@ from .plugins.services import Services, take_attendance
 from .plugins.state import Injections, clean_up
 from .redaction import Secrets
 from .reload import Reloader
+from .retention import keep_sweeping
 from .schedule import Schedule
 from .scope import Scope
 from .setup import Setup, echo
 from .store import Commit, Store
 from .tasks import Tasks, on_each
 from .trace import Trace
+from .watchdog import Watchdog
 
 if TYPE_CHECKING:
     from .admin.server import AdminServer
@@ -101,6 +103,7 @@ class Runtime:
         self.metrics: Metrics | None = None
         self.schedule = Schedule(self)
         self.health = Health(self)
+        self.watchdog = Watchdog()
 
     @cached_property
     def server(self) -> "Server":
@@ -194,6 +197,7 @@ class Runtime:
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(telemetry.reporting(self))
             await stack.enter_async_context(self.store)
+            stack.push_async_callback(self.placement.close)
             stack.push_async_callback(self._release)
             self.placement.open()
             if not self.one_shot:
@@ -213,6 +217,9 @@ class Runtime:
             await self.announce_start()
             await self.placement.start()
             await self.schedule.start()
+            if not self.one_shot:
+                self.receivers.spawn(keep_sweeping(self))
+                stack.enter_context(self.watchdog.watching())
             self.health.started()
             yield
 

@@ -1,0 +1,102 @@
+"""Removing what is no longer needed, a little at a time. Every step may be repeated, by any node."""
+
+import asyncio
+import logging
+import random
+import time
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from .agent.history import SessionRecord
+from .config import Config
+from .store import Batch, Row, Store
+from .store.ids import first_id_at
+
+if TYPE_CHECKING:
+    from .runtime import Runtime
+
+log = logging.getLogger("chatspan")
+
+BATCH_ROWS = 500
+_PAUSE_SECONDS = 0.02
+_DAY = 86400
+
+_OLDEST_UNFINISHED = "SELECT min(id) FROM {} WHERE state <> 'done'"
+_OWNER_ENDED = "NOT EXISTS (SELECT 1 FROM {0} WHERE {0}.id = {1} AND {0}.state <> 'done')"
+_AGED = "state = ? AND coalesce(retried_at, 0) < ?"
+_NOT_REMEMBERED = "(decision IS NULL OR decision <> 'allow-always' OR revoked_at < ?)"
+_TURNS = """SELECT history.id, session_id, record FROM history LEFT JOIN sessions USING (session_key)
+    WHERE history.id BETWEEN ? AND ?"""
+_DROP_TURN = Batch("DELETE FROM history WHERE id IN ({rows})")
+
+
+async def keep_sweeping(runtime: "Runtime") -> None:
+    await asyncio.sleep(60)
+    while True:
+        try:
+            await sweep(runtime.store, runtime.setup.config)
+        except Exception:
+            log.exception("Removing old rows has failed, and is tried again in an hour")
+        await asyncio.sleep(3600 * random.uniform(0.9, 1))  # so that nodes do not keep step
+
+
+async def sweep(store: Store, config: Config) -> None:
+    async def remove(table: str, key: str, below: Any, condition: str, *params: Any) -> None:
+        async for span in _spans(store, table, key, below):
+            await store.write(
+                f"DELETE FROM {table} WHERE {key} BETWEEN ? AND ? AND {condition}", *span, *params
+            )
+
+    now, limits = time.time(), config.limits
+    # An event that comes again after its tombstone has gone is by then too old to be answered.
+    finished = now - max(limits.retention_days * _DAY, limits.max_age_hours * 3600)
+    dead = min(finished, now - limits.dead_letter_days * _DAY)
+    present, old, very_old = map(first_id_at, (now, finished, dead))
+
+    for table in ("inbox", "outbox"):
+        await remove(table, "id", very_old, _AGED, "dead", dead)
+    await remove("inbox", "id", old, _AGED, "done", finished)
+    # A key stops a rerun from repeating its effect, so it stays while any earlier row may yet be run again.
+    oldest = [(await store.query(_OLDEST_UNFINISHED.format(table)))[0][0] for table in ("inbox", "outbox")]
+    needed = min(id or old for id in oldest)
+    await remove("outbox", "id", old, f"{_AGED} AND (send_key IS NULL OR id < ?)", "done", finished, needed)
+    await remove("injections", "id", min(old, needed), "(state = 'done' OR expires_at < ?)", now)
+    await remove("injections", "id", very_old, "state = 'dead'")
+
+    await remove("files", "outbox_id", present, _OWNER_ENDED.format("outbox", "files.outbox_id"))
+    await remove("journal", "run_id", present, _OWNER_ENDED.format("inbox", "journal.run_id"))
+    await remove("overheard", "session_key", None, "id < ?", old)
+    await remove("buttons", "token", None, "created_at < ?", dead)
+    await remove("approvals", "created_at", dead, f"expires_at < ? AND {_NOT_REMEMBERED}", now, dead)
+    await remove("token_use", "sender_key", None, "day < ?", int(now // _DAY))
+    await remove("pairing", "code", None, "expires_at < ?", now)
+    await remove("refusals", "slot", None, "at < ?", finished)
+    if limits.ended_history_days is not None:
+        await _remove_ended_turns(store, first_id_at(now - limits.ended_history_days * _DAY))
+
+
+async def _remove_ended_turns(store: Store, below: int) -> None:
+    async for span in _spans(store, "history", "id", below):
+        commit = store.commit()
+        for id, session_id, record in await store.query(_TURNS, *span):
+            if record is None or msgspec.json.decode(record, type=SessionRecord).session_id != session_id:
+                commit.add(_DROP_TURN, id)
+        await commit.apply()
+
+
+async def _spans(store: Store, table: str, key: str, below: Any) -> AsyncIterator[Row]:
+    """The first and last key of each batch, along an index: no statement reads more, however much is kept."""
+    bounds = {} if below is None else {f"{key} < ?": below}
+    while True:
+        where = f"WHERE {' AND '.join(bounds)}" if bounds else ""
+        keys = await store.query(
+            f"SELECT {key} FROM {table} {where} ORDER BY {key} LIMIT {BATCH_ROWS}", *bounds.values()
+        )
+        if keys:
+            yield keys[0][0], keys[-1][0]
+        if len(keys) < BATCH_ROWS:
+            return
+        bounds[f"{key} > ?"] = keys[-1][0]
+        await asyncio.sleep(_PAUSE_SECONDS)

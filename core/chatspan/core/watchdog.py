@@ -1,0 +1,93 @@
+"""A thread that times the event loop's answers, and names whoever keeps it from answering."""
+
+import asyncio
+import logging
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from time import perf_counter
+from types import FrameType
+
+from chatspan.sdk import Plugin
+
+from .agent.turn import AgentTurn
+from .plugins.runner import HookRunner
+
+log = logging.getLogger("chatspan")
+
+PROBE_SECONDS = 0.5
+STALL_SECONDS = 1.0
+_LOG_SECONDS = 60
+
+
+class Watchdog:
+    def __init__(self) -> None:
+        self.lag = 0.0
+        """How many seconds the loop took to answer the latest probe."""
+        self.worst_lag = 0.0
+        self.stalls = 0
+        self.culprit: str | None = None
+        """Who caused the latest stall, and at which line."""
+        self._quiet_until = 0.0
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        ended = threading.Event()
+        watched = (asyncio.get_running_loop(), threading.get_ident(), ended)
+        threading.Thread(target=self._watch, args=watched, name="chatspan-watchdog", daemon=True).start()
+        try:
+            yield
+        finally:
+            ended.set()
+
+    def _watch(self, loop: asyncio.AbstractEventLoop, thread_id: int, ended: threading.Event) -> None:
+        while not ended.wait(PROBE_SECONDS):
+            answered, began = threading.Event(), perf_counter()
+            with suppress(RuntimeError):  # the loop has just been closed
+                loop.call_soon_threadsafe(answered.set)
+            if not (answered.wait(STALL_SECONDS) or ended.is_set()):
+                self._report(_blame(sys._current_frames().get(thread_id)))
+                while not (answered.wait(STALL_SECONDS) or ended.is_set()):
+                    self.lag = perf_counter() - began
+            self.lag = perf_counter() - began
+            self.worst_lag = max(self.worst_lag, self.lag)
+
+    def _report(self, culprit: str) -> None:
+        """It is logged while the stall lasts, since it may never end."""
+        if culprit != self.culprit or perf_counter() > self._quiet_until:
+            self._quiet_until = perf_counter() + _LOG_SECONDS
+            log.warning(
+                "Every chat is waiting: the event loop has been held for over %g s by %s. "
+                "Slow work belongs in `await asyncio.to_thread(...)`.",
+                STALL_SECONDS,
+                culprit,
+            )
+        self.stalls, self.culprit = self.stalls + 1, culprit
+
+
+def _blame(frame: FrameType | None) -> str:
+    """The innermost code that is known to be a plugin's or an agent's."""
+    stack = [each for each, _ in traceback.walk_stack(frame)] if frame else []
+    foreign = None
+    for each in stack:
+        if not each.f_globals.get("__name__", "").startswith(("chatspan.core", "chatspan.sdk")):
+            foreign = each  # in the end, the function that the core called
+            if isinstance(plugin := each.f_globals.get("plugin"), Plugin):
+                return f'plugin "{plugin.id}" ({_line(each)})'
+        elif foreign and (who := _called_from(each)):
+            return f"{who} ({_line(foreign)})"
+    return f"code outside any plugin ({_line(stack[0]) if stack else 'unknown'})"
+
+
+def _called_from(frame: FrameType) -> str | None:
+    if frame.f_code is HookRunner.call.__code__:
+        return f'plugin "{frame.f_locals["handler"].plugin_id}"'
+    if plugin_id := getattr(frame.f_locals.get("tool"), "plugin_id", None):
+        return f'plugin "{plugin_id}"'
+    return "the agent" if frame.f_code is AgentTurn._ask.__code__ else None
+
+
+def _line(frame: FrameType) -> str:
+    return f"{frame.f_code.co_name}, {frame.f_code.co_filename}:{frame.f_lineno}"
