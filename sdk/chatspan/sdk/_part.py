@@ -79,4 +79,4 @@ class Part(Record, kw_only=True):
     maybe_sent_since: float | None = None
     """Set when an earlier attempt, no older than this time, may have arrived."""
     follows: str | None = None
-    """Beside `maybe_sent_since`: the id of the reply's previous part, which may have the same text."""
+    """For `maybe_sent_since`: the id of the bot's previous message, where that may have the same text."""

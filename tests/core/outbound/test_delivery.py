@@ -258,3 +258,27 @@ async def test_a_voice_message_is_transcribed_and_answered_aloud():
 async def test_spoken_text_is_written_where_there_is_no_speech():
     async with Harness(agent=saying(ReplyPayload(spoken_text="hello"))) as bot:
         assert await bot.say("hi") == ["hello"]
+
+
+async def test_a_throttled_thread_delays_no_other_thread():
+    channel = Flaky(NotSent(retry_after=1000))
+    async with Harness(channel=channel) as bot:
+        await bot.put("held", thread_id="a")
+        await bot.gateway.runtime.until(lambda: channel.attempts)
+        await bot.put("free", thread_id="b")
+        await bot.gateway.runtime.until(lambda: bot.replies)
+        await bot.advance(1000)
+    assert bot.replies == ["free", "held"]
+
+
+async def test_of_two_identical_replies_the_second_knows_the_first_after_a_restart(tmp_path):
+    channel = Flaky(NotSent(retry_after=100), None, NotSent(retry_after=1000))
+    async with Harness(channel=channel, store=tmp_path / "db") as bot:
+        for _ in range(2):
+            await bot.gateway.send(Address("test", "user"), "ok")
+        await bot.gateway.runtime.until(lambda: channel.attempts)
+        await bot.advance(101, settle=False)
+        await bot.gateway.runtime.until(lambda: len(channel.attempts) == 3)
+        await bot.restart()
+    assert bot.replies == ["ok", "ok"]
+    assert channel.attempts[-1].maybe_sent_since and channel.attempts[-1].follows == "sent-1"

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -68,7 +68,11 @@ class Courier:
         self._receipts = receipts
         self._doubt_since = time_of(self.id) if in_doubt else None
 
-    async def deliver(self) -> Coroutine[Any, Any, None] | None:
+    @property
+    def is_sent(self) -> bool:
+        return len(self._receipts) >= len(self.parcel.parts)
+
+    async def deliver(self, lane: Sequence["Courier"]) -> Coroutine[Any, Any, None] | None:
         """Send all that has no receipt yet. What is returned reports the end, and need not hold up the lane."""
         if self.parcel.unguarded:
             await self._dispatch_anew()
@@ -78,11 +82,15 @@ class Courier:
             if self.parcel.to.account_id not in self._runtime.accounts:
                 raise Rejected("its account is no longer configured")
             self.account = self._runtime.accounts[self.parcel.to.account_id]
+            if self.parcel.to.chat_id in self.account.access.moved_to:
+                self.parcel = self.parcel.without_message_ids()
             await self._send_parts()
         except _AccountReplaced:
-            return await self.deliver()
+            return await self.deliver(lane)
         except Rejected as rejection:
             error = self._runtime.secrets.scrub(str(rejection))[:1000] or "rejected"
+        if len(lane) > 1 and self._receipts:
+            lane[1]._follow(self.parcel.parts[len(self._receipts) - 1], self._receipts[-1])
         if hooks.message_sent in self._runtime.setup.registry.handlers and (
             self.parcel.parts or self.parcel.reaction
         ):
@@ -91,6 +99,13 @@ class Courier:
             return self._report(error)
         await self._close(error)
         return None
+
+    def _follow(self, previous: Part, message_id: str) -> None:
+        """If it begins as the last reply ended, store that, or after a crash one could be taken for the other."""
+        parts = self.parcel.parts
+        if parts and parts[0].text == previous.text:
+            self.parcel = self.parcel.replace(parts=(parts[0].replace(follows=message_id), *parts[1:]))
+            self._runtime.store.write(_REWRITE, _encode(self.parcel), self.id)
 
     async def _send_parts(self) -> None:
         account, receipts = self.account, self._receipts
@@ -136,7 +151,7 @@ class Courier:
                 return send(to, part)
             if not (account.settings.resend_unknown or account.channel.limits.idempotent):
                 raise Rejected("it may have arrived, and `resend_unknown` is off")
-            follows = self._receipts[-1] if self._receipts else None
+            follows = self._receipts[-1] if self._receipts else part.follows
             return send(to, part.replace(maybe_sent_since=self._doubt_since, follows=follows))
 
         return str(await self._insist("send", attempt))

@@ -1,4 +1,4 @@
-"""The outbox: a reply is stored, then sent. Each chat has a lane, and lanes do not wait for each other."""
+"""The outbox: a reply is stored, then sent. Each chat or thread has a lane, and lanes do not wait for each other."""
 
 import asyncio
 import logging
@@ -37,7 +37,7 @@ _encode = msgspec.json.Encoder().encode
 class Outbox:
     def __init__(self, runtime: "Runtime") -> None:
         self._runtime = runtime
-        self._lanes: dict[tuple[str, str], deque[Courier]] = {}
+        self._lanes: dict[Address, deque[Courier]] = {}
         self.tasks = Tasks()
         self.open = 0
         """Deliveries in memory that have not ended."""
@@ -70,18 +70,18 @@ class Outbox:
         for id, claims, retried_at, body, receipts in sorted(rows):
             self._runtime.store.ids.follow(id)
             courier = Courier(self._runtime, id, msgspec.json.decode(body, type=Parcel), retried_at)
-            # Only the first of a lane can have been on its way when its holder died.
-            in_doubt = claims > 1 and not self.is_busy(courier.parcel.to)
+            # Only a lane's first unsent parcel can have been on its way when its holder died.
+            lane = self._lanes.get(courier.parcel.to)
+            in_doubt = claims > 1 and (not lane or lane[-1].is_sent)
             courier.resume(msgspec.json.decode(receipts or b"[]", type=list[str]), in_doubt=in_doubt)
             self._enqueue(courier)
 
     def is_busy(self, to: Address) -> bool:
-        return (to.account_id, to.chat_id) in self._lanes
+        return to in self._lanes
 
     def is_full(self, to: Address) -> bool:
         return (
-            len(self._lanes.get((to.account_id, to.chat_id), ()))
-            >= self._runtime.setup.config.limits.chat_outbox
+            len(self._lanes.get(to, ())) >= self._runtime.setup.config.limits.chat_outbox
         ) or self._runtime.placement.is_full_elsewhere(to)
 
     async def room(self, to: Address) -> None:
@@ -93,18 +93,18 @@ class Outbox:
 
     def _enqueue(self, courier: Courier) -> None:
         self.open += 1
-        key = (courier.parcel.to.account_id, courier.parcel.to.chat_id)
+        key = courier.parcel.to
         if key in self._lanes:
             self._lanes[key].append(courier)
         else:
             self._lanes[key] = deque([courier])
             self.tasks.spawn(self._run_lane(key))
 
-    async def _run_lane(self, key: tuple[str, str]) -> None:
+    async def _run_lane(self, key: Address) -> None:
         lane = self._lanes[key]
         while lane:
             try:
-                report = await lane[0].deliver()
+                report = await lane[0].deliver(lane)
             except Exception:
                 log.exception(
                     "Delivery %s has failed, and stays in the outbox until the next start", lane[0].id

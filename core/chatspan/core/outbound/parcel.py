@@ -20,6 +20,11 @@ class Parcel(Record):
     unguarded: Dispatch | None = None
     """Set on a dead letter that has not passed the hooks. It is never sent; retrying dispatches it anew."""
 
+    def without_message_ids(self) -> "Parcel":
+        """For a chat that has moved, where the old ids name other messages."""
+        parts = tuple(part.replace(quote_id=None) for part in self.parts)
+        return self.replace(parts=parts, previews=(), reaction=None)
+
 
 def content_of(payload: ReplyPayload) -> str:
     return payload.text or payload.spoken_text or ""

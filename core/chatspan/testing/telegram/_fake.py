@@ -243,7 +243,8 @@ def _text_fields(text: str, captioned: bool) -> Json:
 
 async def _params(http: web.Request) -> Json:
     if http.content_type == "application/json":
-        return msgspec.json.decode(await http.read() or b"{}", type=Json)
+        given = msgspec.json.decode(await http.read() or b"{}", type=Json)
+        return {key: value for key, value in given.items() if value is not None}
     params: Json = {}
     form = await http.post()
     for key, value in (*http.query.items(), *form.items()):
