@@ -28,6 +28,7 @@ log = logging.getLogger("chatspan")
 BEATS_PER_LEASE = 5
 MAX_BATCH = 256
 _BRISK_SECONDS = 0.1
+_TRICKLE_SECONDS = 0.25
 _POLL_SECONDS = 0.05
 
 _UNHELD = "state = 'open' AND holder = ''"
@@ -88,7 +89,7 @@ class Cluster(Placement):
         assert isinstance(runtime.store, PostgresStore)
         self._store, self.holder = runtime.store, runtime.store.node
         self._accounts: list[str] = []
-        self._batch = 1
+        self._batch, self._leased_at = 1, 0.0
         self._short_of_room = False
         self._resting: dict[str, Session] = {}
         self._backlog = 0
@@ -96,7 +97,7 @@ class Cluster(Placement):
         self._forgets: dict[str, int] = {}
         self._inbox_changed = self._store.watch("inbox")
         self._outbox_changed = self._store.watch("outbox")
-        self._count_due, self._release_due = asyncio.Event(), asyncio.Event()
+        self._count_due, self._release_due, self._trickle_due = (asyncio.Event() for _ in range(3))
 
     def open(self) -> None:
         self.runtime.chores.spawn(self._keep_lease())
@@ -108,6 +109,7 @@ class Cluster(Placement):
         await self._count()
         self._inbox_changed.set()
         runtime.receivers.spawn(on_each(self._inbox_changed, self.claim_inbox))
+        runtime.receivers.spawn(on_each(self._trickle_due, self._trickle))
         runtime.receivers.spawn(on_each(nodes_changed, self._look_around))
         runtime.chores.spawn(on_each(self._outbox_changed, self.claim_outbox))
         runtime.chores.spawn(on_each(self._release_due, self._release_sessions))
@@ -128,10 +130,8 @@ class Cluster(Placement):
             self._store.wake()
             self._count_due.set()
 
-    async def stop(self) -> None:
+    async def close(self) -> None:
         """Hand everything over now, rather than when the lease runs out."""
-        await super().stop()
-        await self.runtime.chores.close()
         if not self._store.problem:
             leave = self._store.commit().add("DELETE FROM nodes WHERE id = ?", self.holder)
             await asyncio.wait([self._free(leave, self.holder)], timeout=1)
@@ -184,8 +184,9 @@ class Cluster(Placement):
         """
         runtime, began = self.runtime, time.perf_counter()
         room = runtime.setup.config.limits.concurrent_turns - len(runtime.sessions.busy)
-        wanted = max(0, min(self._batch, room))
         self._short_of_room = room <= self._batch
+        # With every node full, sessions still trickle in, or those with long backlogs would starve the rest.
+        wanted = min(self._batch, room) if room > 0 else int(began - self._leased_at > _TRICKLE_SECONDS)
         lease = self._store.commit().add(_LEASE_SESSIONS, self.holder, ["", *runtime.accounts], wanted)
         claim = self._store.commit().add(_CLAIM_INBOX, self.holder, self.holder)
         leased, _ = await asyncio.gather(
@@ -197,8 +198,16 @@ class Cluster(Placement):
             self._batch = min(MAX_BATCH, self._batch + 1 + self._batch // 4)
         else:
             self._batch = max(1, self._batch - 1 - self._batch // 4)
-        if leased and len(leased) == wanted:
+        if leased:
+            self._leased_at = began
+        if not wanted:
+            self._trickle_due.set()
+        elif len(leased) == wanted:
             self._inbox_changed.set()
+
+    async def _trickle(self) -> None:
+        await asyncio.sleep(_TRICKLE_SECONDS)
+        self._inbox_changed.set()
 
     async def claim_outbox(self) -> None:
         if self._accounts and not self.runtime.halted:

@@ -36,6 +36,9 @@ class Placement:
     def open(self) -> None:
         """The store has just been opened."""
 
+    async def close(self) -> None:
+        """Nothing more will be sent or written."""
+
     async def start(self) -> None:
         """Pick up what is unfinished, then begin to receive."""
         runtime = self.runtime

@@ -1,0 +1,50 @@
+import stat
+from pathlib import Path
+
+import pytest
+
+from chatspan.core.store import store_at
+from chatspan.sdk import SettingsError
+from support.gateway import chatspan, write_config
+
+
+def overwritten_in_the_middle(data):
+    return data[:200_000] + b"\xff" * 20_000 + data[220_000:]
+
+
+@pytest.mark.parametrize(
+    "damage", [overwritten_in_the_middle, lambda data: data[:200_000], lambda _: b"notes\n" * 99]
+)
+async def test_a_damaged_file_is_refused_untouched(file, damage):
+    async with file.store() as store:
+        commit = store.commit()
+        for number in range(2000):
+            commit.add("INSERT INTO blocked VALUES (?)", f"{number:0200}")
+        await commit.apply()
+    path = Path(file.location)
+    path.write_bytes(damaged := damage(path.read_bytes()))
+    with pytest.raises(SettingsError, match="restore a backup"):
+        await file.store().__aenter__()
+    assert path.read_bytes() == damaged
+
+
+async def test_a_second_gateway_is_refused(file):
+    write_config(file.folder)
+    async with file.store():
+        code, _, errors = await chatspan(file.folder, "run")
+    assert code == 1
+    assert "another chatspan is already running" in errors
+    assert "Traceback" not in errors
+
+
+async def test_only_the_owner_can_read_its_files(file):
+    async with file.store() as store:
+        await store.write("INSERT INTO blocked VALUES ('a')")
+        modes = {path.name: stat.S_IMODE(path.stat().st_mode) for path in file.folder.iterdir()}
+    assert modes == {f"chatspan.db{ending}": 0o600 for ending in ("", "-wal", "-shm", ".lock")}
+
+
+async def test_a_folder_is_no_store(tmp_path):
+    (tmp_path / "data").mkdir()
+    with pytest.raises(SettingsError, match="Check the path"):
+        await store_at("data", tmp_path, serving=True).__aenter__()
