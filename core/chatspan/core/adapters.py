@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from chatspan.sdk import Channel, SettingsError
+from chatspan.sdk import Channel, Limits, SettingsError
 
 from .config import Config
 from .plugins.importing import import_entry_point, import_file, import_object
@@ -44,6 +44,11 @@ def build_channel(account_id: str, table: Mapping[str, Any], base_dir: Path) -> 
     else:
         adapter = _adapter_in(str(path), kind, base_dir, f"{key}.path")
     _check_adapter(adapter, key)
+    if not _takes(adapter, account_id=account_id, **settings):
+        raise SettingsError(
+            f"{key}: {adapter.__name__}.__init__ must take (self, **settings), and call "
+            "super().__init__(**settings). Its own keys belong in a subclass of ChannelSettings."
+        )
     channel: Channel = adapter(account_id=account_id, **settings)
     return channel
 
@@ -71,9 +76,21 @@ def _check_adapter(adapter: Any, key: str) -> None:
         )
     for method, signature in (("receive", "self, inbox"), ("send", "self, to, part")):
         function = getattr(adapter, method)
-        if method in adapter.__abstractmethods__ or not inspect.iscoroutinefunction(function):
+        sound = inspect.iscoroutinefunction(function) and _takes(function, *signature.split())
+        if method in adapter.__abstractmethods__ or not sound:
             raise SettingsError(
                 f"{key}: {adapter.__name__} is incomplete. Add: async def {method}({signature})"
             )
-    if hasattr(adapter, "edit") != hasattr(adapter, "delete"):
-        raise SettingsError(f"{key}: {adapter.__name__} needs both `edit` and `delete`, or neither.")
+    for one, other in ("edit", "delete"), ("open", "close"):
+        if hasattr(adapter, one) != hasattr(adapter, other):
+            raise SettingsError(f"{key}: {adapter.__name__} needs both `{one}` and `{other}`, or neither.")
+    if not isinstance(adapter.limits, Limits | property):
+        raise SettingsError(f"{key}: write {adapter.__name__}'s limits as: limits = Limits(text=4000)")
+
+
+def _takes(function: Any, /, *arguments: object, **keywords: object) -> bool:
+    try:
+        inspect.signature(function).bind(*arguments, **keywords)
+    except TypeError:
+        return False
+    return True

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Any, ClassVar, Protocol, get_type_hints
 
+from ._errors import SettingsError
 from ._identity import ExtensionFields
 from ._inbound import InboundEvent
 from ._part import Limits, Part
@@ -112,7 +113,9 @@ class Channel(ABC):
         # Only this one annotation is resolved, since others may name imports made for type checkers.
         alone = type("alone", (), {"__annotations__": {"settings": owner.__annotations__["settings"]}})
         alone.__module__ = owner.__module__
-        model: type[ChannelSettings] = get_type_hints(alone, localns=dict(vars(owner)))["settings"]
+        model = get_type_hints(alone, localns=dict(vars(owner)))["settings"]
+        if not (isinstance(model, type) and issubclass(model, ChannelSettings)):
+            raise SettingsError(f"Annotate {owner.__name__}.settings with a subclass of ChannelSettings.")
         return model
 
     @abstractmethod
