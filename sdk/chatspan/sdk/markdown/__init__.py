@@ -1,5 +1,6 @@
 """Markdown, parsed once, split by a platform's own measure and rendered in the markup it understands."""
 
+from chatspan.sdk.markdown._escape import escape
 from chatspan.sdk.markdown._parse import parse
 from chatspan.sdk.markdown._render import to_markdown, to_plain
 from chatspan.sdk.markdown._spans import Span, to_spans
@@ -11,6 +12,7 @@ __all__ = [
     "Node",
     "Span",
     "Unit",
+    "escape",
     "literal",
     "measure",
     "parse",
