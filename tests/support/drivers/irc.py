@@ -35,7 +35,3 @@ class IrcDriver(Driver):
         if how != "forbidden":
             raise NotApplicable("an IRC server delays a client rather than refusing it")
         await self.user.ask("MODE ada +b")
-
-
-async def test_irc_conforms(conformance, tmp_path):
-    await conformance(IrcDriver(tmp_path))

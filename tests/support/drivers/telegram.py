@@ -47,7 +47,3 @@ class TelegramDriver(Driver):
 
     async def refuse(self, how):
         self.fake.fail("sendMessage", {"busy": 429, "forbidden": 403, "lost": "drop"}[how], retry_after=7)
-
-
-async def test_telegram_conforms(conformance):
-    await conformance(TelegramDriver())

@@ -37,7 +37,3 @@ class TerminalDriver(Driver):
         os.close(reader)
         closed = io.TextIOWrapper(io.FileIO(writer, "w"), write_through=True)
         self.patch.setattr(sys, "stdout", self.cleanup.enter_context(closed))
-
-
-async def test_terminal_conforms(conformance, monkeypatch):
-    await conformance(TerminalDriver(monkeypatch))

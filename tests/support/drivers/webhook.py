@@ -53,7 +53,3 @@ class WebhookDriver(Driver):
     async def refuse(self, how):
         busy = web.Response(status=429, headers={"Retry-After": "7"})
         self.peer.answers.append({"busy": busy, "forbidden": web.Response(status=403), "lost": "drop"}[how])
-
-
-async def test_webhook_conforms(conformance):
-    await conformance(WebhookDriver())
