@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("chatspan")
 
-FIXED_SETTINGS = ("store", "http", "admin", "telemetry", "cluster")
+FIXED_SETTINGS = ("store", "http", "admin", "telemetry")
 """What a process reads once, when it starts."""
 _LIVE_KEYS = ChannelSettings.model_fields.keys() - {"rate_limit"}  # an adapter may build its client by that
 _OPEN_SECONDS = 30
@@ -81,7 +81,7 @@ class Reloader:
 
     def _check(self, old: Setup, new: Setup) -> None:
         for key in FIXED_SETTINGS:
-            if getattr(old.config, key, None) != getattr(new.config, key, None):
+            if getattr(old.config, key) != getattr(new.config, key):
                 raise SettingsError(
                     f"{key}: this cannot change while the gateway runs. Put it back, or stop and start the process."
                 )
@@ -131,12 +131,12 @@ class Reloader:
 
         # Nothing is awaited in this block, so no event meets a mixture of old and new.
         old, gone = runtime.setup, [each for id, each in runtime.accounts.items() if id not in kept]
-        for id, account in kept.items():
+        for account in kept.values():
             # In place, since the adapter's parts hold this object too.
             vars(account.settings).update(
-                {key: getattr(new.channels[id].settings, key) for key in _LIVE_KEYS}
+                {key: getattr(new.channels[account.id].settings, key) for key in _LIVE_KEYS}
             )
-            new.channels[id] = account.channel
+            new.channels[account.id] = account.channel
         runtime.accounts = {id: kept.get(id) or Account(runtime, each) for id, each in new.channels.items()}
         for account in runtime.accounts.values():
             account.access.load(grants)

@@ -15,7 +15,11 @@ class _Nowhere(Placement):
 
 
 def load(source: ConfigFile, store: Store, secrets: Secrets) -> Runtime:
-    runtime = Runtime(Setup(source.read(secrets), source.base_dir, InCode(), secrets), store, secrets)
+    return runtime_of(Setup(source.read(secrets), source.base_dir, InCode(), secrets), store, secrets)
+
+
+def runtime_of(setup: Setup, store: Store, secrets: Secrets) -> Runtime:
+    runtime = Runtime(setup, store, secrets)
     runtime.one_shot, runtime.placement = True, _Nowhere(runtime)
     return runtime
 

@@ -1,8 +1,6 @@
 """The commands that every bot has, and the table that joins them with the plugins' own."""
 
-import textwrap
-
-from chatspan.sdk import SettingsError
+from chatspan.sdk import SettingsError, markdown
 
 from ..agent.lifecycle import end_session
 from ..plugins.registry import Registry
@@ -77,7 +75,7 @@ async def _restart(call: Call) -> str:
     except SettingsError as error:
         refusal = "Not reloaded, so the old settings stay in force."
         if call.ctx.chat and call.ctx.chat.kind == "direct":
-            return refusal + "\n\n" + textwrap.indent(str(error), "    ")  # indented, it is shown as it is
+            return f"{refusal}\n\n{markdown.escape(str(error))}"
         return f"{refusal} The log says why."
     call.work.scope.use(runtime.setup)
     return "Reloaded the settings and plugins."

@@ -49,7 +49,7 @@ class Outbox:
         if any(part.files for part in parcel.parts):
             parcel = _put_files_aside(commit, id, parcel)
         # With several nodes it goes by way of the store, or it could overtake a reply that another one stored.
-        if not runtime.store.shared:
+        if not runtime.store.shared and runtime.placement.sends_for(to.account_id):
             commit.add(_ADD, id, to.account_id, to.chat_id, key, runtime.placement.holder, 1, _encode(parcel))
             commit.then(self._stored, commit, id, parcel)
         else:

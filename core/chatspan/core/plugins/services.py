@@ -15,6 +15,7 @@ from .state import clean_up
 
 if TYPE_CHECKING:
     from ..runtime import Runtime
+    from ..setup import Setup
 
 log = logging.getLogger("chatspan")
 
@@ -22,6 +23,7 @@ STOP_SECONDS = 1
 _STEADY_SECONDS = 60
 _RECORD = """INSERT INTO plugins VALUES (?, ?)
     ON CONFLICT (plugin_id) DO UPDATE SET cleanups = excluded.cleanups"""
+_STRIKE = "UPDATE plugins SET cleanups = 0 WHERE plugin_id = ? AND cleanups > 0 RETURNING plugin_id"
 _FORGET = "DELETE FROM plugins WHERE plugin_id = ?"
 
 
@@ -74,31 +76,30 @@ async def take_attendance(runtime: "Runtime") -> None:
         if recorded.get(plugin_id) != (cleanups := len(each.plugin.declared.cleanups)):
             await store.write(_RECORD, plugin_id, cleanups)
     for plugin_id in recorded.keys() - loaded.keys():
-        if recorded[plugin_id]:
-            # Stored first, so that a plugin which kills the process cannot do so at every start.
-            await store.write(_RECORD, plugin_id, 0)
-            await _tell_disabled(runtime, plugin_id)
         await dismiss(runtime, plugin_id)
 
 
 async def dismiss(runtime: "Runtime", plugin_id: str) -> None:
-    """Remove all that is stored for a plugin, and tell it so if it is loaded."""
+    """Remove all that is stored for a plugin, and tell it so, once."""
     scope, commit = runtime.scope(), runtime.store.commit()
+    # Struck out first, so that a plugin which kills the process cannot do so at every start.
+    if await runtime.store.write(_STRIKE, plugin_id) and plugin_id not in scope.setup.registry.plugins:
+        scope.use(_with_disabled(runtime, plugin_id))
     await clean_up(scope, scope.context(), commit, "disable", plugin_id)
     await commit.add(_FORGET, plugin_id).apply()
 
 
-async def _tell_disabled(runtime: "Runtime", plugin_id: str) -> None:
-    """Load a plugin that is switched off, only to run its cleanups. One without a table is never loaded."""
+def _with_disabled(runtime: "Runtime", plugin_id: str) -> "Setup":
+    """Load a plugin that is switched off, only for its cleanups. One without a table is never loaded."""
     setup = runtime.setup
     if plugin_id not in setup.config.plugins:
-        return
+        return setup
     try:
-        registry = Registry.of_one(plugin_id, setup.config, setup.base_dir, setup.in_code.plugins)
+        loaded = Registry.of_one(plugin_id, setup.config, setup.base_dir, setup.in_code.plugins).plugins[
+            plugin_id
+        ]
     except SettingsError as error:
         log.warning("A disabled plugin's cleanup did not run, though its state is removed. %s", error)
-        return
-    runtime.secrets.learn(registry.plugins[plugin_id].config)
-    scope = runtime.scope()
-    scope.use(setup.with_plugin(registry.plugins[plugin_id]))
-    await clean_up(scope, scope.context(), runtime.store.commit(), "disable", plugin_id)
+        return setup
+    runtime.secrets.learn(loaded.config)
+    return setup.with_plugin(loaded)

@@ -1,0 +1,99 @@
+"""Listing, describing, enabling and disabling plugins, for the command line and the operator's page."""
+
+from importlib.metadata import entry_points
+from typing import Any, Literal
+
+from chatspan.sdk import Record, SettingsError, nearest
+
+from ..config import PluginSettings
+from ..config_file import ConfigFile
+from .installing.tables import plugin_tables, set_keys
+from .registry import Registry
+
+
+class PluginEntry(Record):
+    name: str
+    state: Literal["enabled", "disabled", "available", "missing"]
+    """`available` is installed but has no table, and `missing` has a table but no code."""
+    origin: str
+    version: str | None = None
+
+
+def list_plugins(source: ConfigFile, running: Registry | None = None) -> list[PluginEntry]:
+    """It imports none of them. A `running` gateway's registry adds those that were passed in code."""
+    tables, points = plugin_tables(source), entry_points(group="chatspan.plugins")
+    loaded, entries = running.plugins if running else {}, []
+    for name in dict.fromkeys([*tables, *loaded, *sorted(points.names)]):
+        table, version, exists = tables.get(name, {}), None, True
+        if path := table.get("path"):
+            origin, exists = str(path), "${" in str(path) or (source.base_dir / str(path)).exists()
+        elif name in points.names and (package := points[name].dist):
+            origin, version = "bundled" if package.name == "chatspan" else package.name, package.version
+        else:
+            origin, exists = "code" if name in loaded else "", name in loaded
+        state: Any = "enabled" if table.get("enabled", True) else "disabled"
+        if name not in tables and name not in loaded:
+            state = "available"
+        entries.append(
+            PluginEntry(name, state if exists or state == "disabled" else "missing", origin, version)
+        )
+    return entries
+
+
+def load_alone(source: ConfigFile, name: str) -> Registry:
+    """Import a plugin, enabled or not, with its settings."""
+    _require_known(source, name)
+    config = source.read()
+    tables = {name: PluginSettings()} | config.plugins
+    return Registry.of_one(name, config.model_copy(update={"plugins": tables}), source.base_dir)
+
+
+def set_enabled(source: ConfigFile, name: str, enabled: bool, running: Registry | None = None) -> None:
+    """Edit the settings file; it takes effect at the next reload. What would stop the start is not enabled."""
+    _require_known(source, name, running)
+    has_own_code = next(each for each in list_plugins(source, running) if each.name == name).origin
+    if enabled and has_own_code != "code" and (has_own_code or running is None):
+        load_alone(source, name)
+    set_keys(source, name, {"enabled": enabled})
+
+
+def describe(registry: Registry, name: str, *, live: bool = False) -> dict[str, Any]:
+    """What a plugin does, under the budgets and permissions in force. Only a `live` registry has counted calls."""
+    loaded = registry.plugins[name]
+    declared, allowed = loaded.plugin.declared, loaded.settings.hooks
+    handlers = [
+        {
+            "hook": "trusted_tool_policy" if handler in registry.policies else handler.name,
+            "function": getattr(handler.function, "__name__", ""),
+            "priority": handler.priority,
+            "budget_ms": round(handler.seconds * 1000),
+            "on_error": "block" if handler.refuses_on_failure else "skip",
+            "background": handler.background,
+            "streaming": handler.streaming,
+            **({"calls": handler.calls, "failures": handler.failures} if live else {}),
+        }
+        for chain in (registry.policies, *registry.handlers.values())
+        for handler in chain
+        if handler.plugin_id == name
+    ]
+    injecting = [each.hook.name for each in declared.handlers if each.hook.injects]
+    return {
+        "name": name,
+        "permissions": {
+            "allow_conversation_access": loaded.trusted or allowed.allow_conversation_access,
+            "allow_prompt_injection": allowed.allow_prompt_injection,
+        },
+        "hooks": handlers,
+        "hooks_turned_off": [] if allowed.allow_prompt_injection else injecting,
+        "tools": [each.name for each in declared.tools],
+        "commands": [each.name for each in declared.commands],
+        "actions": [each.name for each in declared.actions],
+        "enrichers": [each.function.__name__ for each in declared.enrichers],
+        "services": [each.__name__ for each in declared.services],
+        "session_extensions": list(declared.session_extensions),
+    }
+
+
+def _require_known(source: ConfigFile, name: str, running: Registry | None = None) -> None:
+    if name not in (known := [each.name for each in list_plugins(source, running)]):
+        raise SettingsError(f'There is no plugin "{name}". {nearest(name, known)}')

@@ -1,0 +1,137 @@
+"""The two gates of every install: the operator's policy, then `before_install`."""
+
+import re
+import tempfile
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from chatspan.sdk import Block, Install, SettingsError, hooks
+
+from ...admin.offline import runtime_of
+from ...agent.tools.exec.environment import base_environment
+from ...config import Config
+from ...config_file import ConfigFile
+from ...redaction import Secrets
+from ...runtime import Runtime
+from ...setup import InCode, Setup
+from ...store import store_at
+from ..programs import ProgramFailed, locate, run_program
+from ..registry import Registry
+from ..runner import Refused
+from .staging import Stage
+
+Mode = Literal["install", "update"]
+
+
+class _Answer(msgspec.Struct):
+    decision: Literal["allow", "block"]
+    reason: str = "it gave no reason"
+
+
+class Gates:
+    def __init__(
+        self,
+        config: Config,
+        base_dir: Path,
+        stage: Stage,
+        runtime: Runtime | None,
+        tell: Callable[[str], None],
+    ) -> None:
+        self.config, self.base_dir, self.stage, self._runtime, self._tell = (
+            config,
+            base_dir,
+            stage,
+            runtime,
+            tell,
+        )
+
+    async def judge(self, install: Install) -> None:
+        """Return only if both gates allow it."""
+        what = install.target_name + (
+            f", which {install.dependency_of} needs," if install.dependency_of else ""
+        )
+        if reason := await self._policy_objects(install) or await self._plugins_object(install):
+            raise SettingsError(f"{what} is blocked, and nothing was changed: {reason}")
+
+    async def _policy_objects(self, install: Install) -> str | None:
+        security = self.config.security
+        if security.install_policy is None:
+            return None
+        try:
+            output = await run_program(
+                locate(security.install_policy, self.base_dir),
+                seconds=security.install_policy_seconds,
+                stdin=msgspec.json.encode(install) + b"\n",
+                env=base_environment(),
+                cwd=self.base_dir,
+            )
+            answer = msgspec.json.decode(output, type=_Answer)
+        except ProgramFailed as error:
+            return f"security.install_policy {error}"
+        except (msgspec.DecodeError, RecursionError):
+            return (
+                'security.install_policy answered neither {"decision": "allow"} '
+                'nor {"decision": "block", "reason": "..."}.'
+            )
+        return None if answer.decision == "allow" else f"the install policy refuses it: {answer.reason}"
+
+    async def _plugins_object(self, install: Install) -> str | None:
+        if self._runtime is None:
+            return None
+        scope = self._runtime.scope()
+        try:
+            results = await scope.collect(hooks.before_install, install, scope.context())
+        except Refused as error:
+            return str(error)
+        for result in results:
+            if isinstance(result, Block):
+                return " ".join(filter(None, ["a plugin refuses it:", result.reason, result.message]))
+            for message in result.messages:
+                self._tell(
+                    self._runtime.secrets.scrub(f"{result.severity}: {install.target_name}: {message}")
+                )
+        return None
+
+
+@asynccontextmanager
+async def open_gates(
+    source: ConfigFile, origin: str, tell: Callable[[str], None], updating: str | None = None
+) -> AsyncIterator[Gates]:
+    """With a stage that is deleted afterwards. `tell` is given each finding."""
+    secrets = Secrets()
+    secrets.learn(origin)
+    config, base_dir = source.read(secrets), source.base_dir
+    try:
+        async with AsyncExitStack() as stack:
+            stack.enter_context(secrets.kept_from_logs())
+            root = stack.enter_context(tempfile.TemporaryDirectory(prefix="chatspan-"))
+            runtime = None
+            if config.plugins and (setup := _judges(config, base_dir, secrets, updating)):
+                store = store_at(config.store, base_dir, serving=False)
+                if (path := getattr(store, "path", None)) and not path.exists():
+                    store = store_at(":memory:", base_dir, serving=False)
+                runtime = runtime_of(setup, await stack.enter_async_context(store), secrets)
+                stack.push_async_callback(setup.close)
+            yield Gates(config, base_dir, Stage(Path(root), config.security.install_max_mb), runtime, tell)
+    except (SettingsError, OSError) as error:
+        raise SettingsError(secrets.scrub(str(error))) from None
+
+
+def _judges(config: Config, base_dir: Path, secrets: Secrets, updating: str | None) -> Setup | None:
+    """The plugins, if one handles `before_install`. One that cannot load may be a guard, so it blocks."""
+    try:
+        if hooks.before_install not in Registry(config, base_dir).handlers:
+            return None
+        return Setup(config, base_dir, InCode(), secrets)
+    except SettingsError as error:
+        if updating and re.match(rf"plugins\.{updating}[.:]", str(error)):  # the update may be its repair
+            others = {name: table for name, table in config.plugins.items() if name != updating}
+            return _judges(config.model_copy(update={"plugins": others}), base_dir, secrets, None)
+        raise SettingsError(
+            f"{error}\nNothing is installed until every enabled plugin can judge it. Fix that first, or use "
+            "`chatspan plugins disable`."
+        ) from None

@@ -1,0 +1,71 @@
+"""Loading a plugin that has passed the gates, in a process of its own, before anything is changed for it."""
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from chatspan.sdk import Plugin, SettingsError
+
+from ...config import PluginSettings
+from ...config_file import ConfigFile
+from ...inbound.builtin_commands import command_tables
+from ..importing import import_file
+from ..programs import ProgramFailed, run_program
+from ..registry import Registry, find_plugin
+
+LOAD_SECONDS = 120
+
+
+class Trial(msgspec.Struct):
+    name: str
+    lacks: str | None = None
+    """The settings that it must be given before it can be enabled."""
+
+
+async def try_out(source: ConfigFile, name_or_path: str | Path, packages: Sequence[Path] = ()) -> Trial:
+    """`packages` are unpacked wheels, which come before what is installed."""
+    path = os.pathsep.join(filter(None, [*map(str, packages), os.environ.get("PYTHONPATH")]))
+    try:
+        output = await run_program(
+            [sys.executable, "-P", "-B", "-m", __name__, str(source.path), name_or_path],
+            seconds=LOAD_SECONDS,
+            env=os.environ | {"PYTHONPATH": path},
+        )
+        answer = msgspec.json.decode(output.rpartition("\0")[2], type=Trial | str)
+    except (ProgramFailed, msgspec.DecodeError) as error:
+        answer = f"Loading it {error if isinstance(error, ProgramFailed) else 'ended the process'}"
+    if isinstance(answer, Trial):
+        return answer
+    raise SettingsError(f"The plugin does not load, so nothing was changed. {answer}")
+
+
+def _load(source: ConfigFile, name: str) -> Trial:
+    config, path = source.read(), Path(name) if os.path.isabs(name) else None
+    if path is None:
+        find_plugin(name, PluginSettings(), source.base_dir)
+    elif isinstance(plugin := getattr(import_file(path, path.name), "plugin", None), Plugin):
+        name = plugin.id
+    else:
+        raise SettingsError(f'{path.name} has no plugin. Add: plugin = Plugin("{path.stem}")')
+    table = config.plugins.get(name, PluginSettings()).model_copy(update={"path": path})
+    try:
+        command_tables(
+            Registry.of_one(name, config.model_copy(update={"plugins": {name: table}}), source.base_dir)
+        )
+    except SettingsError as error:
+        return Trial(name, str(error))
+    return Trial(name)
+
+
+if __name__ == "__main__":
+    result: Trial | str
+    try:
+        result = _load(ConfigFile.find(sys.argv[1]), sys.argv[2])
+    except SettingsError as error:
+        result = str(error)
+    print(flush=True)
+    os.write(1, b"\0" + msgspec.json.encode(result))  # the NUL parts it from whatever the plugin printed
+    os._exit(0)  # the plugin may have started a thread
