@@ -112,7 +112,7 @@ class Placement:
 
 
 def placement_for(runtime: "Runtime") -> Placement:
-    if not runtime.store.shared:
+    if not (runtime.store.shared and runtime.store.serving):
         return Placement(runtime)
     from .cluster import Cluster
 

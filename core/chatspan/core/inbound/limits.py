@@ -45,7 +45,9 @@ class SenderLimits:
         if ctx.is_owner:
             return None
         key = f"{account.id}:{ctx.sender.id}"
-        if (per_minute := _per_minute(settings)) and await session.runtime.placement.count_message(key) > per_minute:
+        if (per_minute := _per_minute(settings)) and await session.runtime.placement.count_message(
+            key
+        ) > per_minute:
             return self._over(
                 key, "messages_per_minute", "You are writing faster than I may answer. Please wait a minute."
             )
