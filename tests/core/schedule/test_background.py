@@ -112,3 +112,17 @@ async def test_commands_that_start_one_another_come_to_an_end(config, sent):
         await bot.put("Go", "owner")
         await sent.reach(2)
         assert "20 background commands have followed one another" in sent[1].content
+
+
+async def test_stopping_a_chat_kills_what_its_finished_subagent_left_running(config):
+    config["agents"]["default"]["tools"].append("spawn_subagent")
+    calls = {
+        "Go": ToolUse("spawn_subagent", {"task": "Build"}),
+        "Build": ToolUse("exec", {"command": "cat pipe", "background": True}),
+    }
+    async with Harness(config=config) as bot:
+        bot.model.answer = lambda request: calls.get(request.prompt, "Started.")
+        await bot.say("Go", "owner")
+        pipe = await asyncio.to_thread(open, config["workspace"] / "pipe", "wb", 0)
+        assert await bot.say("/stop", "owner") == ["Stopped."]
+        await until_nobody_reads(pipe)

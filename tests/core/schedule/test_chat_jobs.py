@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 import pytest
 
 from chatspan.sdk import Address, Job, Plugin, Schedule, Sender, hooks
-from chatspan.testing.harness import Harness
+from chatspan.testing.harness import Harness, MemoryChannel
 from chatspan.testing.model import Held, ToolUse
 
 WITH_CRON = {"agents": {"default": {"tools": ["cron"]}, "other": {}}}
@@ -147,10 +147,11 @@ async def test_a_tool_that_a_hook_took_from_the_maker_is_not_the_jobs():
         assert 'There is no tool "anyones"' in bot.replies[0]
 
 
-async def test_a_former_owners_job_loses_the_owners_tools():
-    async with Harness(guarded_tools(), config=WITH_CRON) as bot:
+async def test_a_former_owners_job_loses_the_owners_tools(tmp_path):
+    async with Harness(guarded_tools(), config=WITH_CRON, store=tmp_path / "db") as bot:
         await add(bot, "owner", prompt="Work")
-        bot.gateway.runtime.accounts["test"].access.owners.clear()
+        bot.channel = MemoryChannel(dm_policy="open", owners=["another"])
+        await bot.restart()
         await bot.advance(3601)
         assert set(bot.model.requests[-1].tool_names) == {"cron", "anyones"}
 
@@ -166,10 +167,11 @@ async def test_an_operators_job_gets_owners_tools_only_if_asked_and_never_the_cr
         assert offered == {"a": {"anyones"}, "b": {"anyones", "owners", "staffs"}}
 
 
-async def test_a_job_stops_when_its_maker_loses_access():
-    async with Harness(config=WITH_CRON, channel={"dm_policy": "allowlist", "allow_senders": ["ann"]}) as bot:
+async def test_a_job_stops_when_its_maker_loses_access(tmp_path):
+    async with Harness(config=WITH_CRON, store=tmp_path / "db") as bot:
         await add(bot, message="Hello")
-        bot.gateway.runtime.accounts["test"].access.senders.clear()
+        bot.channel = MemoryChannel(dm_policy="allowlist", owners=["owner"])
+        await bot.restart()
         await bot.advance(3601)
         job = bot.fired(hooks.cron_changed)[-1].event.job
         assert (bot.replies, job.enabled, job.state.last_run_status) == ([], False, "skipped")

@@ -257,9 +257,13 @@ async def test_jobs_follow_the_settings_and_keep_their_time(tmp_path):
         config["cron"]["jobs"].clear()
         await bot.restart()
         assert (bot.replies, await cron_of(bot).list()) == (["Two"], [])
-        assert [
-            each for each in changes(bot) if each != "scheduled"
-        ] == ["added", "updated", "started", "finished", "removed"]
+        assert [each for each in changes(bot) if each != "scheduled"] == [
+            "added",
+            "updated",
+            "started",
+            "finished",
+            "removed",
+        ]
 
 
 @pytest.mark.parametrize(
@@ -306,3 +310,19 @@ async def test_more_jobs_than_one_reading_holds_all_run_once():
         await bot.advance(3601)
         assert sorted(bot.replies) == sorted(job.message for job in jobs)
         assert len(finished(bot)) == 250
+
+
+async def test_a_reload_brings_jobs_and_heartbeats_in_line():
+    config = {"cron": {"jobs": {}}, "heartbeat": {}}
+    async with Harness(config=config) as bot:
+        config["cron"] |= in_settings(every_seconds=3600, message="Hello")["cron"]
+        config["heartbeat"]["default"] = {"every_minutes": 60, "to": TO_ANN}
+        await bot.gateway.reload()
+        await bot.settled()
+        await bot.advance(3601)
+        assert len(bot.replies) == 2
+        config["cron"]["jobs"].clear()
+        config["heartbeat"].clear()
+        await bot.gateway.reload()
+        await bot.advance(3600)
+        assert len(bot.replies) == 2

@@ -243,3 +243,15 @@ async def test_the_depth_is_limited_and_a_stop_reaches_grandchildren(ended):
         assert await bot.say("/stop") == ["Stopped."]
         assert [end.outcome for end in ended] == ["ok", "killed"]
         assert refusals == ["subagents go only 2 deep (subagents.max_depth)"]
+
+
+async def test_a_child_that_a_plugin_starts_by_itself_has_its_own_agents_tools():
+    plugin = Plugin("p")
+
+    @plugin.on(hooks.gateway_start)
+    async def begin(event, ctx):
+        await ctx.spawn_subagent("Look around", agent_id="scout")
+
+    async with Harness(plugin, config={"agents": {"scout": {"tools": ["send_message"]}}}) as bot:
+        assert [request.tool_names for request in bot.model.requests] == [["send_message"]]
+        assert [fired.event.outcome for fired in bot.fired(hooks.subagent_ended)] == ["ok"]

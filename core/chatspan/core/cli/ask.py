@@ -59,7 +59,7 @@ async def _one_turn(setup: Setup, secrets: Secrets, prompt: str) -> str:
     runtime = Runtime(setup, store_at(":memory:", setup.base_dir, serving=True), secrets)
     runtime.one_shot = True
     outcomes: list[str] = []
-    runtime.on_finished.append(lambda work, outcome: outcomes.append(outcome))
+    runtime.on_finished.append(lambda work, outcome: outcomes.append(outcome) if work.account_id else None)
     async with runtime.running():
         event = InboundEvent(
             message_id="1", sender=Sender("local"), chat=Chat("local", "direct"), content=prompt

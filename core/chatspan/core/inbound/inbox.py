@@ -117,7 +117,8 @@ class AccountInbox:
             return None
         is_new_chat = chat.kind == "direct" and access.direct_chats.get(sender.id) != chat.id
         if is_new_chat and (
-            runtime.approvals.may_decide(account, sender.id) or f"{account.id}:{sender.id}" in runtime.setup.links
+            runtime.approvals.may_decide(account, sender.id)
+            or f"{account.id}:{sender.id}" in runtime.setup.links
         ):
             access.add("direct", sender.id, chat.id)
             grant(runtime.store, commit, account.id, "direct", sender.id, chat.id)

@@ -25,7 +25,8 @@ MAX_PER_SESSION = 8
 MAX_WAKES = 20
 GRACE_SECONDS = 60
 _LOST = "The gateway stopped while it was running, which ended it. It may or may not have had its effect."
-_GIVE_UP = "UPDATE jobs SET due = ? WHERE holder LIKE 'exec/%'"
+_HOLDER = "exec"
+_GIVE_UP = f"UPDATE jobs SET due = ? WHERE holder = '{_HOLDER}'"
 
 
 class Commands:
@@ -41,10 +42,10 @@ class Commands:
         job = Job(
             id=f"exec:{secrets.token_hex(4)}", schedule=Schedule(), to=ctx.address, agent_id=ctx.agent_id
         )
-        holder, requester = f"exec/{ctx.session_key}", requester.replace(wakes=requester.wakes + 1)
-        entry = Entry(job, "exec-event", holder, requester, ctx.is_owner, ctx.session_key)
-        async with runtime.schedule.one_at_a_time(holder):
-            if len(await jobs.entries(holder)) >= MAX_PER_SESSION:
+        requester = requester.replace(wakes=requester.wakes + 1)
+        entry = Entry(job, "exec-event", _HOLDER, requester, ctx.is_owner, ctx.session_key)
+        async with runtime.schedule.one_at_a_time(f"exec/{ctx.session_key}"):
+            if sum(each.wakes == entry.wakes for each in await jobs.entries(_HOLDER)) >= MAX_PER_SESSION:
                 raise ValueError(f"{MAX_PER_SESSION} background commands are running; wait for one to end")
             commit = runtime.store.commit()
             jobs.put(commit, entry.due_at(now_ms() + int((seconds + GRACE_SECONDS) * 1000)), "added")
@@ -63,9 +64,10 @@ class Commands:
     async def end(self, session_key: str, sender_id: str | None) -> int:
         store = self._runtime.store
         commit = store.commit()
-        for entry in await jobs_of(self._runtime).entries(f"exec/{session_key}"):
-            maker = entry.requester and entry.requester.sender
-            if sender_id in (None, maker.id if maker else None):
+        for entry in await jobs_of(self._runtime).entries(_HOLDER):
+            assert entry.requester
+            maker, root = entry.requester.sender, entry.requester.session_key
+            if session_key in (entry.wakes, root) and sender_id in (None, maker and maker.id):
                 commit.add(DELETE, entry.job.id)
         if count := len(commit.writes):
             store.announce(commit, "jobs")

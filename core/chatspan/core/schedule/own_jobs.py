@@ -8,7 +8,7 @@ from chatspan.sdk import Context, Job
 
 from ..scope import Scope
 from .jobs import Entry, jobs_of, unknown_job
-from .runs import requester_of
+from .runs import need_gateway, requester_of
 
 if TYPE_CHECKING:
     from ..runtime import Runtime
@@ -65,8 +65,7 @@ class OwnJobs:
         await self._jobs.remove((await self._entry(job_id)).job.id)
 
     async def run(self, job_id: str) -> None:
-        if self._ctx.job_id == job_id and self._ctx.trigger == "cron":
-            raise ValueError("a job cannot run itself")
+        need_gateway(self._runtime)
         await self._jobs.run((await self._entry(job_id)).job.id)
 
     async def _entry(self, job_id: str) -> Entry:

@@ -23,11 +23,15 @@ OVER_ALLOWANCE = "its maker has used the day's tokens"
 _SILENCE = ("NO_REPLY", "HEARTBEAT_OK")
 
 
+def need_gateway(runtime: "Runtime") -> None:
+    if runtime.one_shot:
+        raise ValueError("nothing can run in the background here; that needs `chatspan run`")
+
+
 def requester_of(ctx: Context) -> Requester:
     """The rights of this context, to hand on to a later run."""
     scope = Scope.of(ctx)
-    if scope.runtime.one_shot:
-        raise ValueError("nothing can run in the background here; that needs `chatspan run`")
+    need_gateway(scope.runtime)
     session = scope.runtime.sessions.busy.get(ctx.session_key or "")
     run = session.run if session else None
     if run and run.ctx.run_id == ctx.run_id and run.tools is not None:

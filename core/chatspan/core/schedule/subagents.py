@@ -55,8 +55,9 @@ class Subagents:
         self, ctx: Context, text: str, agent_id: str | None, model: str | None, thread: bool
     ) -> str:
         runtime, scope, store = self._runtime, Scope.of(ctx), self._runtime.store
-        limits, requester = scope.setup.config.subagents, runs.requester_of(ctx)
-        agent_id = agent_id or ctx.agent_id or "default"
+        limits, agent_id = scope.setup.config.subagents, agent_id or ctx.agent_id or "default"
+        # Outside of any run or message the plugin itself asks, and there are no other agent's tools to keep to.
+        requester = runs.requester_of(ctx if ctx.trigger else ctx.replace(agent_id=agent_id))
         if agent_id not in scope.setup.agents:
             raise ValueError(f'there is no agent "{agent_id}". {nearest(agent_id, scope.setup.agents)}')
         if not (isinstance(text, str) and text.strip() and len(text) <= MAX_TASK_CHARS):
