@@ -4,7 +4,7 @@ import subprocess
 import sys
 from types import ModuleType
 
-from chatspan import sdk
+from chatspan import sdk, testing
 
 PUBLIC = """
 MAX_BUDGET_MS AddContext Address Agent AgentEnd AgentFinalize AgentReply AgentRun Attachment
@@ -41,3 +41,13 @@ def test_importing_the_sdk_loads_no_gateway_and_no_client_library():
     assert not {"chatspan.core", "chatspan.bridges", "aiohttp", "httpx", "discord", "telegram"} & {
         *loaded.split()
     }
+
+
+def test_the_pytest_plugin_loads_nothing_of_chatspan_until_it_is_used():
+    script = "import sys, pytest_chatspan; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert not {"chatspan", "aiohttp", "pydantic"} & set(loaded)
+
+
+def test_each_name_of_the_testing_package_can_be_imported():
+    assert all(getattr(testing, name) for name in testing.__all__)

@@ -83,6 +83,11 @@ class Harness:
         channel: MemoryChannel | Mapping[str, Any] | None = None,
         store: str | Path = ":memory:",
     ) -> None:
+        if not isinstance(channel, MemoryChannel | Mapping | None):
+            raise TypeError(
+                "`channel` is a MemoryChannel or its settings. To play another adapter's sender, "
+                "pass say() a Sender(...).extend(fields); to run the adapter itself, use a Gateway."
+            )
         defaults = {"dm_policy": "open", "group_policy": "open", "owners": [OWNER], "messages_per_minute": 0}
         self.channel = (
             channel

@@ -18,7 +18,10 @@ def test_each_kind_installs_type_checks_and_passes_its_tests(tmp_path):
     install(python, *(tmp_path / name for name in PROJECTS.values()))
     for name in PROJECTS.values():
         project = tmp_path / name
-        assert " passed" in run(python, "-m", "pytest", cwd=project).stdout
+        assert (
+            " passed"
+            in run(python, "-m", "pytest", "-Werror::pytest.PytestAssertRewriteWarning", cwd=project).stdout
+        )
         mypy = sys.executable, "-m", "mypy", "--python-executable", python, "--cache-dir", tmp_path / "cache"
         run(*mypy, cwd=project)
         declared = tomllib.loads((project / "pyproject.toml").read_text())["project"]

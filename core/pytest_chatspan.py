@@ -1,4 +1,8 @@
-"""The pytest plugin. pytest loads it in every project, so it imports chatspan only for a test that asks."""
+"""The pytest plugin. pytest loads it in every project, so it imports chatspan only for a test that asks.
+
+It is a top-level module because, in a distribution with none, pytest takes the contents of `chatspan/` for
+top-level names, and warns in every run that `__main__` cannot be rewritten.
+"""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack
@@ -9,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from .conformance import Driver
-    from .harness import Harness
+    from chatspan.testing.conformance import Driver
+    from chatspan.testing.harness import Harness
 
 # pytest-asyncio's strict mode runs only its own fixtures, but a project need not have it installed.
 _async_fixture = import_module("pytest_asyncio" if find_spec("pytest_asyncio") else "pytest").fixture
@@ -20,7 +24,7 @@ async def _harness(
     tmp_path_factory: pytest.TempPathFactory,
 ) -> AsyncIterator[Callable[..., Awaitable["Harness"]]]:
     """`bot = await harness(plugin, ...)`: a running `Harness` with a store and a workspace of its own."""
-    from .harness import Harness
+    from chatspan.testing.harness import Harness
 
     async def start(*plugins: Any, **options: Any) -> Harness:
         folder = tmp_path_factory.mktemp("harness")
@@ -37,7 +41,7 @@ harness = _async_fixture(_harness, name="harness")
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "conformance" in metafunc.fixturenames:
-        from .conformance import CHECKS
+        from chatspan.testing.conformance import CHECKS
 
         metafunc.parametrize("conformance", list(CHECKS), indirect=True)
 
@@ -45,7 +49,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 @pytest.fixture
 def conformance(request: pytest.FixtureRequest) -> Callable[["Driver"], Awaitable[None]]:
     """`await conformance(MyDriver())`: the test runs once for each check of the adapter conformance kit."""
-    from .conformance import NotApplicable, run_check
+    from chatspan.testing.conformance import NotApplicable, run_check
 
     async def run(driver: "Driver") -> None:
         try:
