@@ -4,6 +4,7 @@ import asyncio
 import gc
 import itertools
 import logging
+import os
 import signal
 import sys
 from collections.abc import Mapping, Sequence
@@ -78,6 +79,10 @@ class Gateway:
         else:
             import uvloop
 
+            # libuv aborts if it is given the number of a standard stream that the parent left closed.
+            while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
+                pass
+            os.close(spare)
             loop = uvloop.new_event_loop()
             for number in (signal.SIGINT, signal.SIGTERM):
                 loop.add_signal_handler(number, self.stop)

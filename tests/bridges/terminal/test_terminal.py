@@ -46,9 +46,17 @@ def test_a_file_as_windows_saves_it_reads_like_a_clean_one(folder):
         assert process.communicate()[0].decode() == "0 True naïve\n2 True two\n"
 
 
-def test_no_input_ends_the_run(folder):
-    with start(folder, subprocess.DEVNULL) as process:
-        assert (process.communicate()[0], process.returncode) == (b"", 0)
+@pytest.mark.parametrize("redirect", ["</dev/null", "<&-"])
+def test_no_input_ends_the_run(folder, redirect):
+    shell = ["sh", "-c", f'"$@" {redirect}', "sh", *RUN]
+    assert subprocess.check_output(shell, cwd=folder, env=clean_environment()) == b""
+
+
+def test_lines_are_not_answered_once_nobody_reads(folder):
+    with start(folder, subprocess.PIPE) as process:
+        process.stdout.close()
+        _, err = process.communicate(b"line\n" * 50)
+    assert err.count(b"dead letter") == 1
 
 
 @pytest.mark.parametrize("ending", ["end of input", "interrupt"])

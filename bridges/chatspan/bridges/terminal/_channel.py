@@ -41,11 +41,12 @@ class Terminal(Channel):
     settings: TerminalSettings
     _input: io.TextIOWrapper | None = None
     _reading: Future[str] | None = None
+    _output_closed = False
 
     async def receive(self, inbox: Inbox) -> None:
         inbox.alive()
         sender, chat = Sender(id=LOCAL), Chat(id=LOCAL, kind="direct")
-        while sys.stdin and (line := await self._next_line(inbox)):
+        while sys.stdin and not self._output_closed and (line := await self._next_line(inbox)):
             if len(line) > MAX_LINE:
                 inbox.trouble(f"A line of more than {MAX_LINE:,} characters was left out. Split it.")
                 while line and not line.endswith("\n"):
@@ -63,6 +64,7 @@ class Terminal(Channel):
         try:
             print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
         except OSError as error:
+            self._output_closed = True  # as after `| head`: answering more lines would only cost tokens
             raise Rejected(f"standard output cannot be written: {error.strerror}") from None
         return uuid4().hex
 
