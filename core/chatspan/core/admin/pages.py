@@ -156,9 +156,10 @@ async def _form_of(request: web.Request) -> dict[str, str]:
     if request.headers.get("Sec-Fetch-Site", "same-origin") not in ("same-origin", "none"):
         raise web.HTTPForbidden(text="This form comes from another site.")
     try:
-        return {name: value for name, value in (await request.post()).items() if isinstance(value, str)}
+        fields = (await request.post()).items()
     except (ValueError, LookupError):
         raise web.HTTPBadRequest(text="This is no form.") from None
+    return {name: value.replace("\r\n", "\n") for name, value in fields if isinstance(value, str)}
 
 
 def _filled_in(form: Mapping[str, str]) -> dict[str, Any]:

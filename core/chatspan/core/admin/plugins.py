@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 async def listing(runtime: "Runtime") -> list[dict[str, Any]]:
     """With what `chatspan plugins inspect` shows, and the calls so far, for each that is loaded."""
     source, registry = runtime.source, runtime.setup.registry
-    in_code = [catalog.PluginEntry(name, "enabled", "code") for name in registry.plugins]
+    in_code = [catalog.PluginEntry(name, "enabled", "code", None) for name in registry.plugins]
     return [
         msgspec.structs.asdict(entry)
         | {"loaded": entry.name in registry.plugins, "can_switch": bool(source)}

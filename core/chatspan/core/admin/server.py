@@ -36,6 +36,8 @@ class AdminServer:
         self._pages = Pages(self._api, self._is_token)
         self.routes: dict[str, Handler] = {"/api/{method}": self._call}
         """For programs. Each needs the token as a bearer token; a browser's cookie does not count."""
+        if runtime.metrics:
+            self.routes["/metrics"] = runtime.metrics.serve
         self.url = ""
 
     @asynccontextmanager
