@@ -9,7 +9,9 @@ import pytest
 
 from chatspan.core import Gateway
 from chatspan.sdk import Chat, InboundEvent, Plugin, Sender, SettingsError, hooks
+from chatspan.testing.discord import FakeDiscord
 from chatspan.testing.harness import Harness, MemoryChannel
+from chatspan.testing.telegram import FakeTelegram
 from support.gateway import Child, rows, write_config
 
 PLUGIN = """
@@ -447,3 +449,35 @@ async def test_sigterm_ends_a_gateway_whose_plugin_hangs_and_nothing_is_lost(tmp
     assert child.log.count("SENT") == 1 and "Traceback" not in child.log
     reasons = [json.loads(line)["event"]["reason"] for line in (tmp_path / "events").read_text().splitlines()]
     assert sorted(reasons) == ["restart", "shutdown"]
+
+
+@pytest.mark.parametrize(("platform", "fake"), [("telegram", FakeTelegram), ("discord", FakeDiscord)])
+async def test_a_real_client_keeps_or_renews_its_connection_and_answers_once(tmp_path, platform, fake):
+    async with fake() as server:
+
+        def settings(**keys):
+            table = server.channel_settings() | {"owners": [42], "rate_limit": False} | keys
+            return write_config(tmp_path, channels={platform: table})
+
+        async def receiving():
+            account = gateway.runtime.accounts[platform]
+            await gateway.runtime.until(lambda: account.state == "receiving")
+            return account
+
+        async with Gateway(config=settings()) as gateway:
+            first = await receiving()
+            settings(allow_senders=[43])
+            await server.say("/restart")
+            await server.replies(42)
+            assert await receiving() is first
+            await server.say("let in", user=43)
+            assert await server.replies(43) == ["let in"]
+
+            settings(link_previews=not first.settings.link_previews)
+            await server.say("/restart")
+            await server.replies(42, 2)
+            assert await receiving() is not first
+            await gateway.runtime.settled()
+            await server.say("again")
+            await server.replies(42, 3)
+        assert server.texts(42) == ["Reloaded the settings and plugins."] * 2 + ["again"]

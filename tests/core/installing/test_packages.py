@@ -154,3 +154,22 @@ def test_a_source_archive_is_never_built_before_the_gates(site, environment):
     assert "No wheel of banned" in site.refused("plugins", "install", "banned")
     assert "banned is blocked" in site.refused("plugins", "install", archive)
     assert not (site.root / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "version", "entry_points", "problem"),
+    [
+        ("-packed", 1, ENTRY_POINT, "not a valid wheel"),
+        ("packed", "one", ENTRY_POINT, "not a valid wheel"),
+        ("packed", 1, "[chatspan.plugins]\nnonsense", "not a valid wheel"),
+        ("packed", 1, "", "needs an entry point"),
+        ("packed", 1, "[chatspan.plugins]\nscripts = packed:plugin", "chatspan already provides"),
+    ],
+)
+def test_a_wheel_that_is_no_plugin_is_refused_without_an_installer(
+    site, monkeypatch, name, version, entry_points, problem
+):
+    monkeypatch.delattr("chatspan.core.plugins.installing.installer.Installer._run")
+    assert problem in site.refused(
+        "plugins", "install", wheel(site.sources, name, version, "", (), entry_points)
+    )

@@ -16,7 +16,7 @@ class PluginEntry(Record):
     state: Literal["enabled", "disabled", "available", "missing"]
     """`available` is installed but has no table, and `missing` has a table but no code."""
     origin: str
-    version: str | None = None
+    version: str | None
 
 
 def list_plugins(source: ConfigFile, running: Registry | None = None) -> list[PluginEntry]:

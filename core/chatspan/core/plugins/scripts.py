@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import asdict
 from pydantic import Field
 
 from chatspan.sdk import Context, Plugin, Secret, Settings, SettingsError, hooks, validate_settings
@@ -55,8 +56,9 @@ def _handler(script: Script, command: list[str], base_dir: Path) -> AnyHandler:
     places = asyncio.Semaphore(script.at_once)
     env = base_environment() | {name: value.get_secret_value() for name, value in script.env.items()}
 
-    async def run_script(event: object, ctx: Context) -> None:
-        request = {"hook": script.on, "event": event, "context": ctx.replace(host=None, plugin_id=None)}
+    async def run_script(event: msgspec.Struct, ctx: Context) -> None:
+        facts = {name: value for name, value in asdict(ctx).items() if name not in ("host", "plugin_id")}
+        request = {"hook": script.on, "event": asdict(event), "context": facts}
         stdin = msgspec.json.encode(request, enc_hook=str) + b"\n"
         async with places:
             try:

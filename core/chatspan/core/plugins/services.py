@@ -71,7 +71,7 @@ class Services:
 async def take_attendance(runtime: "Runtime") -> None:
     """Record the loaded plugins, and clean up after those that left while no gateway was running."""
     loaded, store = runtime.setup.registry.plugins, runtime.store
-    recorded = dict(await store.query("SELECT plugin_id, cleanups FROM plugins"))
+    recorded: dict[str, int] = dict(await store.query("SELECT plugin_id, cleanups FROM plugins"))
     for plugin_id, each in loaded.items():
         if recorded.get(plugin_id) != (cleanups := len(each.plugin.declared.cleanups)):
             await store.write(_RECORD, plugin_id, cleanups)

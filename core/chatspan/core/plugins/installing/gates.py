@@ -65,7 +65,7 @@ class Gates:
             output = await run_program(
                 locate(security.install_policy, self.base_dir),
                 seconds=security.install_policy_seconds,
-                stdin=msgspec.json.encode(install) + b"\n",
+                stdin=msgspec.json.encode(msgspec.structs.asdict(install)) + b"\n",
                 env=base_environment(),
                 cwd=self.base_dir,
             )

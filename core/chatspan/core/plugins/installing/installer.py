@@ -6,8 +6,12 @@ import shutil
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from importlib.metadata import Distribution, distributions
 from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from chatspan.sdk import SettingsError
 
@@ -24,12 +28,15 @@ class Package:
     handle: str
     """How the installer finds those same contents again."""
 
-    @property
+    @cached_property
     def distribution(self) -> Distribution:
-        found = list(distributions(path=[str(self.folder)]))
-        if len(found) != 1 or not {"Name", "Version"} <= set(found[0].metadata):
-            raise SettingsError(f"{Path(self.handle).name} is not a valid wheel. Build it again.")
-        return found[0]
+        try:
+            [found] = distributions(path=[str(self.folder)])
+            Requirement(f"{canonicalize_name(found.name, validate=True)}=={found.version}")
+            found.entry_points  # noqa: B018 - reading them parses them
+        except (ValueError, TypeError, KeyError):
+            raise SettingsError(f"{Path(self.handle).name} is not a valid wheel. Build it again.") from None
+        return found
 
 
 class Installer:

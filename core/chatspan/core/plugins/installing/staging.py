@@ -168,7 +168,10 @@ def placed(staged: Path, target: Path) -> Iterator[None]:
 
 
 def delete(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
+    try:
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
+    except OSError as error:
+        raise SettingsError(f"{path} cannot be deleted: {error.strerror}.") from None
