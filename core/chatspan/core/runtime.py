@@ -228,12 +228,14 @@ class Runtime:
 
     async def _wind_down(self) -> None:
         """Whatever does not end in time stays in the store, for the next start."""
-        self.closing = True
+        self.closing, began = True, time.monotonic()
         await self.receivers.close()
         with suppress(Overdue):
             await within(self.setup.config.limits.shutdown_seconds, self.until(self._is_quiet))
         await self.sessions.tasks.close()
-        await asyncio.wait([self.chores.spawn(self._say_farewell())], timeout=FAREWELL_SECONDS)
+        # Slow turns take up to a second of the farewell, so that the default stop stays well under ten.
+        patience = FAREWELL_SECONDS - min(1, time.monotonic() - began)
+        await asyncio.wait([self.chores.spawn(self._say_farewell())], timeout=patience)
         self.halted = True
         await self.outbox.tasks.close(patience=0.5)
         await self.placement.stop()
