@@ -105,6 +105,7 @@ class BuiltinAgent:
 
     async def _use_tools(self, completion: Completion) -> None:
         run, requests = self._run, completion.tool_calls
+        run.journal_members()
         await run.journal.put(f"step{self._step}", completion)
         self._reasoning[requests[0].id] = completion.reasoning
         self._say(Message("assistant", completion.text, tool_calls=requests))

@@ -94,6 +94,12 @@ class Run:
         self.works.append(work)
         self.work.merged += (work,)
 
+    def journal_members(self) -> None:
+        """A rerun must answer the same messages as the steps that it finds in the journal."""
+        members = [work.id for work in self.works]
+        if self.journal.get("members", list[int]) != members:
+            self.journal.put("members", members)
+
     def stop(self, reason: str) -> None:
         """End `answer` early. Once that is over, the reply stands."""
         if self._task and not self._stopped:

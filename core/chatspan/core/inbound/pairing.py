@@ -107,6 +107,8 @@ class Pairing:
         slot = zlib.crc32(repr((account_id, chat_id, sender_id, reason)).encode()) % REFUSAL_SLOTS
         if self._recorded.get(slot) == reason or len(self._recorded) >= self._recorded.maxsize:
             return
+        if self._runtime.store.problem:
+            return  # they would pile up in memory for as long as the outage lasts
         self._recorded[slot] = reason
         log.debug("%s: not admitted (chat %s, sender %s): %s", account_id, chat_id, sender_id, reason)
         self._runtime.store.write(

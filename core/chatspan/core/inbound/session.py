@@ -116,6 +116,7 @@ class Session:
         while self.arrivals:
             work = self.arrivals[0]
             if work.attempt > MAX_ATTEMPTS:
+                work.merged += await self._rest_of_turn(work)
                 await self._bury(work, f"the gateway died {MAX_ATTEMPTS} times while handling it")
             elif work.attempt == MAX_ATTEMPTS:
                 await self._last_attempt(work)
@@ -140,11 +141,24 @@ class Session:
         try:
             await work.count_attempt()
             if await self._take_in(work):
-                self.waiting.append(work)
+                rest = [other for other in await self._rest_of_turn(work) if await self._take_in(other)]
+                self.waiting += (work, *rest)
                 await self._take_turn()
         finally:
             self.runtime.sessions.turnstile.leave()
             self.runtime.progressed()
+
+    async def _rest_of_turn(self, work: Work) -> tuple[Work, ...]:
+        """Once a turn has called tools its messages stay together: apart, each would have them called again."""
+        journal = Journal(self.runtime.store, work.id)
+        await journal.load()
+        members = journal.get("members", list[int]) or ()
+        rest = tuple(other for other in self.arrivals[1:] if other.id in members)
+        self.arrivals[:] = [other for other in self.arrivals if other not in rest]
+        return rest
+
+    def _is_recovering(self) -> bool:
+        return bool(self.arrivals) and self.arrivals[0].recovered and self.arrivals[0].attempt < MAX_ATTEMPTS
 
     async def _take_in(self, work: Work) -> bool:
         try:
@@ -158,9 +172,7 @@ class Session:
         turnstile = self.runtime.sessions.turnstile
         while self.waiting and not self.runtime.closing:
             if self.waiting[0].recovered:  # the rest of its turn must be back in line first
-                await self.runtime.until(
-                    lambda: not (self.arrivals and 1 < self.arrivals[0].attempt < MAX_ATTEMPTS)
-                )
+                await self.runtime.until(lambda: not self._is_recovering())
             await turnstile.enter()
             try:
                 await self._take_turn()
@@ -198,7 +210,7 @@ class Session:
     def _collect(self, run: Run, journal: Journal) -> None:
         """A turn that had begun to call tools is put together again from the same messages."""
         members = journal.get("members", list[int])
-        while self.waiting and len(run.works) < MAX_COLLECTED:
+        while self.waiting and (members or len(run.works) < MAX_COLLECTED):
             following = self.waiting[0]
             joins = (
                 run.mode != "followup" and run.may_join(following)

@@ -109,6 +109,10 @@ class Courier:
 
     async def _send_parts(self) -> None:
         account, receipts = self.account, self._receipts
+        if self.parcel.unanswered:
+            found = str(await self._insist("send", account.channel.send, self.parcel.unanswered))
+            self.parcel = self.parcel.replace(previews=(*self.parcel.previews, found), unanswered=None)
+            await self._runtime.store.write(_REWRITE, _encode(self.parcel), self.id)
         if self.parcel.reaction and account.reactions and not receipts:
             await self._optional("react", account.reactions.react, *self.parcel.reaction)
         while (index := len(receipts)) < len(self.parcel.parts):

@@ -101,7 +101,7 @@ async def dispatch(
             continue
         if parcel:
             if preview and parcel.to == preview.to:
-                parcel = parcel.replace(previews=preview.hand_over())
+                parcel = preview.hand_over(parcel)
             if outbox.is_full(parcel.to):
                 await outbox.room(parcel.to)
             delivery_id = str(outbox.add(commit, parcel, key and f"{key}#{index}"))

@@ -17,6 +17,8 @@ class Parcel(Record):
     """The message id and the emoji."""
     previews: tuple[str, ...] = ()
     """Messages that show an unfinished form of this one. The parts replace them, and any left are deleted."""
+    unanswered: Part | None = None
+    """One more preview may show, with an unknown id. Sending this under its nonce brings that id back."""
     unguarded: Dispatch | None = None
     """Set on a dead letter that has not passed the hooks. It is never sent; retrying dispatches it anew."""
 

@@ -85,20 +85,21 @@ class Preview:
         self.abandon()
         if self._streaming:
             await self._streaming  # a send that is cut short would leave a message with no known id
-        if self._shown.unanswered and self._account.channel.limits.idempotent:
-            places = await self._account.pace(self._account.paced_as(self.to), self._direct)
-            await self._add_message(Part(text="…", tree=markdown.literal("…")), places)
+        if self._shown.unanswered and not self._account.channel.limits.idempotent:
+            self._shown = Shown(self._shown.message_ids)  # there is no way to find it
 
-    def hand_over(self) -> tuple[str, ...]:
-        """The preview's messages, for the final reply to replace."""
+    def hand_over(self, parcel: Parcel) -> Parcel:
+        """Give the preview's messages to the final reply, to replace."""
+        if self._shown.unanswered:
+            parcel = parcel.replace(unanswered=self._as_next(Part(text="…", tree=markdown.literal("…"))))
         message_ids, self._shown = self._shown.message_ids, Shown()
-        return message_ids
+        return parcel.replace(previews=message_ids)
 
     def withdraw(self, commit: Commit) -> None:
         """Delete the messages that no reply has taken over."""
-        if self._shown.message_ids:
+        if self._shown.message_ids or self._shown.unanswered:
             nothing = Parcel(self.to, "notice", self._ctx.replace(host=None), direct=self._direct)
-            self._scope.runtime.outbox.add(commit, nothing.replace(previews=self.hand_over()), None)
+            self._scope.runtime.outbox.add(commit, self.hand_over(nothing), None)
 
     def _begin(self) -> None:
         runtime = self._scope.runtime
@@ -176,10 +177,13 @@ class Preview:
             stale.pop(0)
         self._fresh |= bool(stale)
 
+    def _as_next(self, part: Part) -> Part:
+        earlier = len(self._shown.message_ids)
+        quote_id = None if self._direct or earlier else self._ctx.message_id
+        return part.replace(nonce=f"p{self._journal.run_id:x}-{earlier:x}", quote_id=quote_id)
+
     async def _add_message(self, part: Part, places: list[Any]) -> object:
-        before = self._shown
-        quote_id = None if self._direct or before.message_ids else self._ctx.message_id
-        part = part.replace(nonce=f"p{self._journal.run_id:x}-{len(before.message_ids):x}", quote_id=quote_id)
+        before, part = self._shown, self._as_next(part)
         await self._remember(before.replace(unanswered=True))
         result = await self._attempt(places, self._account.channel.send, part)
         if isinstance(result, NotSent | Rejected):

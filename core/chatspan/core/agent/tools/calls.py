@@ -124,7 +124,7 @@ class ToolCalls:
         run = self._run
         own_ctx = Scope.of(ctx).part("run", ctx.replace(plugin_id=tool.plugin_id), "tool")
         plan = await tool.plan(checked(call).params, own_ctx)
-        run.journal.put("members", [work.id for work in run.works])
+        run.journal_members()
         for index, request in enumerate(filter(None, [*approvals, plan.approval])):
             await run.scope.runtime.approvals.require(
                 run.session, ctx, call, request, plan.note, f"{key}/{index}"
