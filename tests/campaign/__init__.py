@@ -1,0 +1,1 @@
+"""A seeded campaign of faults against `chatspan run`, judged by what the fake platforms finally show."""
