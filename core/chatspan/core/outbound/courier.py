@@ -43,6 +43,7 @@ _DONE = Batch(
 )
 _DEAD = "UPDATE outbox SET state = 'dead', error = ?, trace = ? WHERE id = ?"
 _FAILED = "UPDATE outbox SET error = ?, trace = ? WHERE id = ?"
+_UNTOUCHED = "UPDATE outbox SET claims = 0 WHERE id = ?"
 _REWRITE = "UPDATE outbox SET body = ? WHERE id = ?"
 _FILE = "SELECT data FROM files WHERE outbox_id = ? AND ordinal = ?"
 _DROP_FILES = "DELETE FROM files WHERE outbox_id = ?"
@@ -67,6 +68,11 @@ class Courier:
     def resume(self, receipts: list[str], *, in_doubt: bool) -> None:
         self._receipts = receipts
         self._doubt_since = time_of(self.id) if in_doubt else None
+
+    def put_down(self) -> None:
+        """At a stop. Unless a send is in doubt, spare the next holder from supposing that one is."""
+        if self._doubt_since is None:
+            self._runtime.store.write(_UNTOUCHED, self.id)
 
     @property
     def is_sent(self) -> bool:
@@ -176,6 +182,8 @@ class Courier:
                 self._trace.add(action, "rejected", runtime.secrets.scrub(str(error)), began)
                 raise
             except FAILURES as error:
+                if not isinstance(error, NotSent):
+                    self._doubt_since = self._doubt_since or time.time() - (perf_counter() - began)
                 raise_if_cancelled(error)
                 failures += 1
                 problem, wait = runtime.secrets.describe(error), back_off(failures)
@@ -184,7 +192,6 @@ class Courier:
                     outcome = "rate limited" if error.retry_after else "not sent"
                 else:
                     outcome, unknown = "unknown", unknown + 1
-                    self._doubt_since = self._doubt_since or time.time() - (perf_counter() - began)
                 self._trace.add(action, outcome, problem, began)
                 log.warning("%s: a %s to %s: %s (%s)", account.id, action, to.chat_id, outcome, problem)
             else:

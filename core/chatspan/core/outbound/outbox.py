@@ -105,6 +105,9 @@ class Outbox:
         while lane:
             try:
                 report = await lane[0].deliver(lane)
+            except asyncio.CancelledError:
+                lane[0].put_down()
+                raise
             except Exception:
                 log.exception(
                     "Delivery %s has failed, and stays in the outbox until the next start", lane[0].id
