@@ -17,7 +17,26 @@ from .redaction import Secrets
 DEFAULT_FILE = Path("chatspan.toml")
 MAX_FILE_BYTES = 1 << 20
 _VARIABLE = re.compile(r"\$(\$?)\{\s*([A-Za-z_]\w*)\s*\}")
+_SHELL_VARIABLE = re.compile(
+    r"^\$([A-Z][A-Z0-9_]*_(?:TOKEN|KEY|SECRET|URL))$|(?<!\$)\$\{([A-Z][A-Z0-9_]*):[-?=]"
+)
 _BOT_TOKEN = re.compile(r"([A-Z]+)_BOT_TOKEN")
+_TOKEN_KEY = re.compile(r"^channels\.(\w+)\.token:", re.MULTILINE)
+_CURLY_QUOTES = "“”„‘’«»"
+_SLIPS = (
+    (r"^\s*(```|~~~)", "Remove the ``` lines that came along when it was copied."),
+    (
+        "[\xa0\u2000-\u200b\u202f\u3000\ufeff]",
+        "It holds an invisible or non-breaking space; type the line anew.",
+    ),
+    (f"[{_CURLY_QUOTES}]", 'It holds curly quotes; use straight ones, as in "value".'),
+    (
+        r'"[A-Za-z]:\\|"\.*\w*\\',
+        "A backslash in double quotes is an escape; write the path with / or in 'single quotes'.",
+    ),
+    (r"=\s*(True|False|TRUE|FALSE|yes|no|on|off)\s*$", "Write true or false, in lower case."),
+)
+"""What is often wrong with a line that cannot be parsed, and the fix."""
 
 
 @dataclass(frozen=True)
@@ -35,23 +54,24 @@ class ConfigFile:
 
     def read(self, secrets: Secrets | None = None) -> Config:
         """`secrets` learns the values of variables that are named like secrets."""
-        variables = self.variables()
-        if self.path is None:
-            return validate_settings(Config, _from_environment(variables))
+        variables, secrets = self.variables(), secrets or Secrets()
         try:
-            tables = tomllib.loads(read_text(self.path))
-            return validate_settings(Config, _filled_in(tables, variables, secrets or Secrets(), ""))
-        except tomllib.TOMLDecodeError as error:
-            raise self.blame(
-                f'it is not valid TOML: {error}. Text goes in straight quotes, as key = "value".'
-            ) from None
+            if self.path is None:
+                return validate_settings(Config, _from_environment(variables))
+            return validate_settings(
+                Config, _filled_in(_parsed(read_text(self.path)), variables, secrets, "")
+            )
         except RecursionError:
             raise self.blame("its tables or lists are nested too deeply.") from None
         except SettingsError as error:
-            raise self.blame(str(error)) from None
+            raise self.blame(secrets.scrub(str(error))) from None
 
     def blame(self, problems: str) -> SettingsError:
-        prefix = f"{self.path.name}: " if self.path else ""
+        """Name the file on each line, or without a file, the variable that stands for the key."""
+        if self.path is None:
+            problems = problems.replace("providers.default.base_url:", "OPENAI_BASE_URL:")
+            return SettingsError(_TOKEN_KEY.sub(lambda found: f"{found[1].upper()}_BOT_TOKEN:", problems))
+        prefix = f"{self.path.name}: "
         return SettingsError("\n".join(prefix + line.removeprefix(prefix) for line in problems.splitlines()))
 
     def variables(self, *, environment: bool = True) -> dict[str, str]:
@@ -61,9 +81,13 @@ class ConfigFile:
             from dotenv.parser import parse_stream
 
             for binding in parse_stream(io.StringIO(read_text(dotenv))):
-                if binding.error:
+                if binding.error or (binding.value or "").startswith(tuple(_CURLY_QUOTES)):
+                    text, line = binding.original
+                    line += text.count(
+                        "\n", 0, len(text) - len(text.lstrip())
+                    )  # it begins with the blank lines
                     raise SettingsError(
-                        f".env: line {binding.original.line} is not NAME=value. Check its quotes."
+                        f".env: line {line} is not NAME=value. {_advice(text, 'Check its quotes.')}"
                     )
                 found.append((binding.key or "", binding.value))
         if environment:
@@ -85,6 +109,26 @@ def read_text(path: Path) -> str:
     return text
 
 
+def _parsed(text: str) -> dict[str, Any]:
+    """An error names the line and its key, but does not show the line, which may hold a secret."""
+    try:
+        return tomllib.loads(text)
+    except ValueError as error:
+        place = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(place[1]) - 1] if place else text.rstrip().rpartition("\n")[2]
+        key = re.match(r"\s*([a-z_.]+)\s*[=:]", line)
+        repeated = re.search("overwrite|twice", str(error))
+        usual = (
+            "It is given twice; keep one." if repeated else 'Text goes in straight quotes, as key = "value".'
+        )
+        where = f"{key[1]}: " if key else ""
+        raise SettingsError(f"{where}it is not valid TOML: {error}. {_advice(line, usual)}") from None
+
+
+def _advice(line: str, usual: str) -> str:
+    return next((advice for slip, advice in _SLIPS if re.search(slip, line)), usual)
+
+
 def _filled_in(value: Any, variables: Mapping[str, str], secrets: Secrets, key: str) -> Any:
     """Replace `${NAME}` within strings, so that a value can never change the file's structure."""
     if isinstance(value, dict):
@@ -94,6 +138,10 @@ def _filled_in(value: Any, variables: Mapping[str, str], secrets: Secrets, key: 
         }
     if isinstance(value, list):
         return [_filled_in(inner, variables, secrets, key) for inner in value]
+    if isinstance(value, str) and (slip := _SHELL_VARIABLE.search(value)):
+        raise SettingsError(
+            f"{key}: write the variable as ${{{slip[1] or slip[2]}}}, in braces and with no default."
+        )
 
     def look_up(match: re.Match[str]) -> str:
         escaped, name = match.groups()

@@ -1,6 +1,9 @@
 """`chatspan doctor`."""
 
 import asyncio
+import shutil
+import sys
+import textwrap
 from collections.abc import Coroutine, Iterable
 from typing import Any, TypeVar
 
@@ -16,6 +19,7 @@ from .options import config_option
 from .output import json_option, print_json, say
 
 T = TypeVar("T")
+_INDENT = " " * 11
 _COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}
 
 
@@ -25,12 +29,20 @@ def wait_for(work: Coroutine[Any, Any, T], doing: str) -> T:
         return asyncio.run(work)
 
 
-def show(findings: Iterable[Finding]) -> None:
+def show(findings: Iterable[Finding], *, links: bool = False) -> None:
     for finding in findings:
         level = click.style(f"{finding.level:<8}", fg=_COLOURS[finding.level])
-        click.echo(f"  {level} {as_text(' '.join(finding.message.split()))}")
-        if finding.fix:
-            say(f"{'':11}Fix: {finding.fix}")
+        click.echo(f"  {level} {_wrapped(finding.message)}")
+        for more in (finding.fix and f"Fix: {finding.fix}", links and finding.link):
+            if more:
+                click.echo(_INDENT + _wrapped(more))
+
+
+def _wrapped(text: str) -> str:
+    """A link is never broken, and a pipe gets one line."""
+    width = shutil.get_terminal_size().columns - len(_INDENT) if sys.stdout.isatty() else sys.maxsize
+    lines = textwrap.wrap(as_text(text), max(width, 20), break_long_words=False, break_on_hyphens=False)
+    return f"\n{_INDENT}".join(lines)
 
 
 @click.command()
@@ -49,8 +61,6 @@ def doctor(source: ConfigFile, as_json: bool) -> None:
     else:
         for part, findings in found.items():
             click.secho(as_text(part), bold=True)
-            show(findings)
-            for link in filter(None, (finding.link for finding in findings)):
-                say(f"{'':11}{link}")
+            show(findings, links=True)
         say(f"\nFaults: {levels.count('fault')}. Warnings: {levels.count('warning')}.")
     raise SystemExit(int("fault" in levels))

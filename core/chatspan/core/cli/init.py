@@ -55,6 +55,7 @@ class _Dialogue:
         self.source, self.asks, self.checks = source, asks, checks
         self.variables, self.secrets = source.variables(), Secrets()
         self.new_variables: dict[str, str] = {}
+        self._last_url: str | None = None
 
     def ask(self, question: str, flag: str, **how: Any) -> str:
         if not self.asks:
@@ -70,7 +71,7 @@ class _Dialogue:
             except SettingsError as error:
                 if not self.asks:
                     raise SettingsError(f"{self.secrets.scrub(str(error))}\nNothing was written.") from None
-                say(f"{self.secrets.scrub(str(error))} Try again, or leave with Ctrl-C.")
+                say(f"{self.secrets.scrub(str(error))}\nTry again, or leave with Ctrl-C.")
                 first = False
 
     def passes(self, check: Check, what: str) -> list[Finding]:
@@ -106,7 +107,8 @@ class _Dialogue:
         if name == NO_MODEL or not (self.asks or url or key or name):
             return None
         if self.asks and not (first and (url or key)):
-            url = self.ask(f'Model server (OpenAI-compatible), or "{NO_MODEL}"', "", default=url or usual)
+            question = f'Model server (OpenAI-compatible), or "{NO_MODEL}"'
+            url = self._last_url = self.ask(question, "", default=self._last_url or url or usual)
         if url == NO_MODEL:
             return None
         table = {"base_url": (url or usual).strip().rstrip("/")}

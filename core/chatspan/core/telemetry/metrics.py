@@ -4,6 +4,7 @@ import re
 import time
 from typing import TYPE_CHECKING
 
+from aiohttp import web
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
 from chatspan.sdk import Context
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from ..runtime import Runtime
 
 MAX_LABEL_VALUES = 200
+_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 _BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _DETAIL = re.compile(r":| by |(?<=^command) |(?<=^action) ")
 
@@ -57,8 +59,7 @@ class Metrics:
         runtime.on_delivered.append(self._delivered)
         runtime.on_handled.append(self._handled)
 
-    async def render(self) -> bytes:
-        """All metrics, in Prometheus's text format."""
+    async def serve(self, request: web.Request) -> web.Response:
         runtime = self._runtime
         queues = {} if runtime.store.problem else (await status(runtime.store)).queues
         for name, queue in queues.items():
@@ -71,7 +72,7 @@ class Metrics:
             if account.state != "idle":
                 is_up = account.state not in ("failed", "finished") and not account.health()
                 self._account_up.labels(account.id).set(is_up)
-        return generate_latest(self._registry)
+        return web.Response(body=generate_latest(self._registry), headers={"Content-Type": _FORMAT})
 
     def _finished(self, work: Work, outcome: str) -> None:
         self._events.labels(work.account_id, self._bounded("outcome", _DETAIL.split(outcome)[0])).inc()
