@@ -20,7 +20,7 @@ def save_blocks(page, folder):
             assert language != "python", f"this block names no file, so nothing runs it:\n{block}"
 
 
-@pytest.mark.parametrize("page", ["adapters.md", "sender-fields.md", "testing.md"])
+@pytest.mark.parametrize("page", ["adapters.md", "plugins.md", "sender-fields.md", "testing.md"])
 def test_the_guides_own_tests_pass(page, tmp_path):
     save_blocks(page, tmp_path)
     assert " passed" in run(sys.executable, "-m", "pytest", "--asyncio-mode=auto", cwd=tmp_path).stdout
