@@ -2,6 +2,7 @@ import asyncio
 import json
 import subprocess
 import sys
+import threading
 from contextlib import asynccontextmanager
 
 import aiohttp
@@ -107,6 +108,9 @@ async def test_a_collector_that_hangs_holds_up_neither_a_reply_nor_the_stop(monk
             await reached.wait()
             assert await bot.say("hello") == ["hello"]
         released.set()
+        for thread in threading.enumerate():
+            if thread.name.startswith("Otel"):  # the collector stays until the rest is flushed
+                await asyncio.to_thread(thread.join)
 
 
 async def test_metrics_count_events_steps_and_queues_behind_the_token():

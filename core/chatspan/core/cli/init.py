@@ -224,7 +224,14 @@ async def _owner_code(source: ConfigFile, channel: Channel) -> str | None:
 @click.option("--base-url", help="An OpenAI-compatible server. By default OPENAI_BASE_URL, or OpenAI.")
 @click.option("--api-key", help="Its key. For the default server, by default OPENAI_API_KEY.")
 @click.option("--model", envvar="CHATSPAN_MODEL", help=f'The model, or "{NO_MODEL}" for a bot that echoes.')
-@click.option("--config", "-c", "path", type=click.Path(dir_okay=False), help="The file to write.")
+@click.option(
+    "--config",
+    "-c",
+    "path",
+    type=click.Path(dir_okay=False),
+    envvar="CHATSPAN_CONFIG",
+    help="The file to write.",
+)
 @click.option("--force", is_flag=True, help="Replace that file, keeping the old one as .bak.")
 @click.option("--no-input", is_flag=True, help="Ask nothing, even in a terminal.")
 @click.option("--no-check", is_flag=True, help="Connect to nothing.")
