@@ -3,13 +3,13 @@
     python tests/benchmarks/large_store.py [--messages N]
 
 One real exchange is copied into 50,000 chats, all within the last day, which is the worst case for the charts. One
-chat has a tenth of the messages, and one reply in a thousand is a dead letter. A command's start-up is its time on a
-store of 100 messages.
+chat has a tenth of the messages, and one reply in a thousand is a dead letter. A gateway runs on the store. Commands
+run in this process, each with a connection of its own, which leaves out Python's start and its imports.
 """
 
 import argparse
 import asyncio
-import os
+import logging
 import sqlite3
 import statistics
 import sys
@@ -19,7 +19,9 @@ from contextlib import closing
 from pathlib import Path
 
 import aiohttp
+from click.testing import CliRunner
 
+from chatspan.core.cli import main as chatspan
 from chatspan.core.store.ids import first_id_at
 from chatspan.sdk import Rejected
 from chatspan.testing.harness import Harness
@@ -49,7 +51,7 @@ EXCHANGE = """SELECT inbox.trace AS inbox, outbox.trace AS outbox, outbox.id AS 
 
 
 async def build(folder, count):
-    """Returns the id of the first event."""
+    """Returns the id of an event whose reply is a dead letter."""
     folder.mkdir()
     (folder / "chatspan.toml").write_text("")
 
@@ -94,14 +96,10 @@ def commands(event):
     ]
 
 
-async def command_ms(folder, command):
-    began = time.perf_counter()
-    process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-m", "chatspan", *command.split()),
-        env=os.environ | {"CHATSPAN_CONFIG": str(folder / "chatspan.toml")},
-        stdout=asyncio.subprocess.DEVNULL,
-    )
-    assert await process.wait() == 0, command
+def command_ms(folder, command):
+    env, began = {"CHATSPAN_CONFIG": str(folder / "chatspan.toml")}, time.perf_counter()
+    result = CliRunner().invoke(chatspan, command, env=env)
+    assert result.exit_code == 0, result.output
     return (time.perf_counter() - began) * 1000
 
 
@@ -115,17 +113,15 @@ async def page_ms(http, path):
 
 async def main(count):
     results = {}
+    logging.disable()
     with tempfile.TemporaryDirectory() as temporary:
-        small, large = Path(temporary, "small"), Path(temporary, "large")
+        large = Path(temporary, "bot")
         print(f"Building a store of {count:,} messages...", file=sys.stderr)
-        small_event, event = await build(small, 100), await build(large, count)
+        event = await build(large, count)
         print(f"{(large / 'chatspan.db').stat().st_size / 1e6:,.0f} MB; the median of {RUNS} runs, in ms")
 
         admin = {"admin": {"token": TOKEN, "port": 0}}
-        async with (
-            Harness(store=small / "chatspan.db"),
-            Harness(store=large / "chatspan.db", config=admin) as bot,
-        ):
+        async with Harness(store=large / "chatspan.db", config=admin) as bot:
             jar = aiohttp.CookieJar(unsafe=True)
             async with aiohttp.ClientSession(bot.gateway.runtime.admin.url, cookie_jar=jar) as http:
                 (await http.post("/sign-in", data={"token": TOKEN}, allow_redirects=False)).release()
@@ -151,13 +147,10 @@ async def main(count):
                     results[path] = statistics.median(runs)
                     print(f"/{path:40} {results[path]:6.0f}   (the first run: {runs[0]:.0f})")
 
-            for on_small, command in zip(commands(small_event), commands(event), strict=True):
-                runs = [
-                    (await command_ms(small, on_small), await command_ms(large, command)) for _ in range(RUNS)
-                ]
-                start_up, whole = map(statistics.median, zip(*runs, strict=True))
-                results[command] = whole - start_up
-                print(f"chatspan {command:32} {results[command]:6.0f}   (beyond {start_up:.0f} of start-up)")
+            for command in commands(event):
+                runs = [await asyncio.to_thread(command_ms, large, command) for _ in range(RUNS)]
+                results[command] = statistics.median(runs)
+                print(f"chatspan {command:32} {results[command]:6.0f}   (the first run: {runs[0]:.0f})")
     slowest = max(results.values())
     print(f"The slowest takes {slowest:.0f} ms; the limit is {LIMIT_MS} ms.")
     return slowest > LIMIT_MS

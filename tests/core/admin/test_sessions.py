@@ -29,6 +29,10 @@ async def ended(event, ctx):
 """
 
 
+class Elsewhere(Unreliable):
+    name = "elsewhere"
+
+
 def with_plugin_file(operator):
     (operator.folder / "billing.py").write_text(WITNESS)
     operator.configure(
@@ -90,6 +94,18 @@ async def test_a_reset_waits_for_the_running_turn(operator, monkeypatch):
     held.release()
     await bot.settled()
     assert bot.replies == ["done"] and bot.fired(hooks.session_end)[0].event.message_count == 2
+
+
+async def test_deleting_removes_an_event_that_is_all_there_is_of_a_session(operator):
+    bot = await operator.start()
+    bot.model.script(held := Held("never"))
+    await bot.put("private words")
+    await held.reached.wait()
+    await operator.stop()
+    await operator.start(channel=Elsewhere())
+    assert [letter["kind"] for letter in await operator.json("outbox", "list")] == ["inbound"]
+    await operator.run("sessions", "delete", "test:user")
+    assert "private words" not in stored_text(operator.store)
 
 
 async def test_deleting_removes_its_dead_letters_and_no_others(operator):

@@ -28,8 +28,8 @@ async def test_without_a_store_a_command_says_so_and_creates_none(operator):
 @pytest.mark.parametrize("store", ["sqlite", "postgres"], indirect=True)
 async def test_it_follows_an_accounts_health(operator):
     bot = await operator.start()
-    await says(operator, "receiving", "status")
-    assert "All is well." in await operator.run("status", "--check")
+    await says(operator, "The gateway is healthy.", "status")
+    assert "receiving" in await operator.run("status", "--check")
 
     bot.gateway.runtime.accounts["test"].inbox.alive(within=0.01)
     await says(operator, "test: no poll or heartbeat has completed", "status")
@@ -66,7 +66,7 @@ async def test_it_counts_a_handlers_failures(operator, monkeypatch):
 
 async def test_while_the_store_cannot_be_written_everything_says_why(operator):
     bot = await operator.start()
-    await says(operator, "All is well.", "status")
+    await says(operator, "The gateway is healthy.", "status")
     with closing(sqlite3.connect(operator.store)) as other:
         other.execute("BEGIN IMMEDIATE")
         stuck = bot.gateway.runtime.store.write("DELETE FROM blocked")
@@ -78,7 +78,7 @@ async def test_while_the_store_cannot_be_written_everything_says_why(operator):
         async with operator.http.get("/readyz") as ready, operator.http.get("/healthz") as alive:
             assert (ready.status, alive.status) == (503, 200)
     await stuck
-    await says(operator, "All is well.", "status")
+    await says(operator, "The gateway is healthy.", "status")
     async with operator.http.get("/readyz") as ready:
         assert ready.status == 200
 
@@ -90,8 +90,7 @@ async def test_a_second_poller_is_named_and_a_killed_gateways_report_goes_stale(
         operator.configure(channels={"telegram": telegram.channel_settings() | {"owners": ["42"]}})
         async with Child(operator.folder) as child:
             await child.logged("telegram: ")
-            output = await says(operator, "telegram: ", "why")
-            assert "another" in output.lower() and "poll" in output.lower(), output
+            await says(operator, "telegram: Another program polls with this bot's token", "why")
             assert telegram.token not in await operator.run("status", "--json")
             await child.stop(signal.SIGKILL)
     monkeypatch.setattr(time, "time", lambda real=time.time: real() + health.STALE_SECONDS + 1)

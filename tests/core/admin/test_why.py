@@ -2,9 +2,12 @@ import asyncio
 
 import pytest
 
+from chatspan.bridges.telegram import Telegram
 from chatspan.core.admin import events, health
 from chatspan.sdk import Block, Cancel, Handled, NotSent, Plugin, hooks
 from chatspan.testing.model import Failure, Held, ToolUse
+from chatspan.testing.telegram import FakeTelegram
+from support.gateway import running
 from support.operating import Unreliable, billing
 from support.postgres import eventually
 
@@ -136,14 +139,15 @@ async def test_a_message_that_was_collected_into_a_turn_shows_that_turn(operator
 
 
 @BOTH
-async def test_it_finds_a_chat_or_a_message_however_old(operator, monkeypatch):
+@pytest.mark.parametrize("prefix", ["", "7000001:"])
+async def test_it_finds_a_chat_or_a_message_however_old(operator, monkeypatch, prefix):
     monkeypatch.setattr(events, "_RECENT", events._RECENT.replace("LIMIT 10000", "LIMIT 1"))
     monkeypatch.setattr(events, "_IN_ANY_CHAT", events._IN_ANY_CHAT.replace("5000", "2"))
     monkeypatch.setattr(events, "_CHATS_AT_ONCE", 2)
     bot = await operator.start()
     for chat in ("-100", "a", "b", "c", "d", "e"):
-        await bot.say("hello", chat=chat, message_id=f"in-{chat}")
-    await bot.say("again", chat="a", message_id="in-d")
+        await bot.say("hello", chat=chat, message_id=f"in-{chat}", event_id=f"{prefix}in-{chat}")
+    await bot.say("again", chat="a", message_id="in-d", event_id=f"{prefix}in-d")
 
     async def found(*arguments):
         return [(each["chat_id"], each["message_id"]) for each in await operator.json("why", *arguments)]
@@ -156,3 +160,16 @@ async def test_it_finds_a_chat_or_a_message_however_old(operator, monkeypatch):
     assert await found("a", "--account", "other") == await found("9" * 40) == await found(":") == []
     assert "chatspan doctor" in await operator.run("why", "unheard-of")
     assert "No such option" in await operator.run("why", "--jsno", exit_code=2)
+
+
+async def test_a_telegram_message_is_found_by_its_id_and_a_blocked_bot_is_named(operator):
+    async with FakeTelegram() as telegram:
+        account = Telegram(**telegram.channel_settings(), owners=["42"])
+        async with running(operator.folder, account):
+            telegram.block(42)
+            message_id = await telegram.say("hello")
+
+            async def is_named():
+                return "bot was blocked" in await operator.run("why", "--chat", "42", "--message", message_id)
+
+            await eventually(is_named)

@@ -1,15 +1,18 @@
 """Finding events in the inbox, by way of the two indexes that the message path keeps anyway."""
 
+from statistics import mode
+
 from ..store import Store
 
 _RECENT_ROWS = 10_000
 _CHATS_AT_ONCE = 5000
 
-_RECENT = f"""SELECT id FROM (SELECT id, account_id, message_id FROM inbox ORDER BY id DESC LIMIT {_RECENT_ROWS})
-    AS recent WHERE {{condition}} ORDER BY id DESC LIMIT ?"""
+_RECENT = f"""SELECT id FROM (SELECT id, account_id, chat_id, message_id FROM inbox
+    ORDER BY id DESC LIMIT {_RECENT_ROWS}) AS recent WHERE {{condition}} ORDER BY id DESC LIMIT ?"""
 _NEXT_ACCOUNT = "SELECT min(account_id) FROM inbox WHERE account_id > ?"
 # "+ 0" keeps the planner from walking the whole table backwards in search of a quiet chat.
 _IN_CHAT = "SELECT id FROM inbox WHERE account_id = ? AND chat_id = ? ORDER BY id + 0 DESC LIMIT ?"
+_SAMPLE = "SELECT event_id, message_id FROM inbox WHERE account_id = ? ORDER BY chat_id, event_id LIMIT 50"
 _EVENT = "SELECT id FROM inbox WHERE account_id = ? AND chat_id = ? AND event_id = ?"
 # The index leads with the chat, so this steps from chat to chat and looks the event up in each.
 _IN_ANY_CHAT = f"""WITH RECURSIVE chats (chat, n) AS (
@@ -40,16 +43,23 @@ async def newest(
     for each in [account] if account else await accounts(store):
         if message is None:
             rows = await store.query(_IN_CHAT, each, chat, limit)
-        elif chat is not None:
-            rows = await store.query(_EVENT, each, chat, message)
         else:
-            ids |= await _in_any_chat(store, each, message)
-            # An edit or a reaction has an event id of its own.
-            rows = await store.query(
-                _RECENT.format(condition="account_id = ? AND message_id = ?"), each, message, limit
-            )
+            # No index holds message ids. Recent rows are read, which finds edits and reactions too.
+            condition = "account_id = ? AND message_id = ? AND chat_id = coalesce(?, chat_id)"
+            rows = await store.query(_RECENT.format(condition=condition), each, message, chat, limit)
+            event_id = await _prefix_of_event_ids(store, each) + message
+            if chat is not None:
+                rows += await store.query(_EVENT, each, chat, event_id)
+            elif len(rows) < limit:
+                ids |= await _in_any_chat(store, each, event_id)
         ids.update(id for (id,) in rows)
     return sorted(ids, reverse=True)[:limit]
+
+
+async def _prefix_of_event_ids(store: Store, account: str) -> str:
+    """What an adapter puts before a message's id to make its event's, such as the bot's id. Often nothing."""
+    sample: list[tuple[str, str]] = await store.query(_SAMPLE, account)
+    return mode([event.removesuffix(message) for event, message in sample if event.endswith(message)] or [""])
 
 
 async def _in_any_chat(store: Store, account: str, event_id: str) -> set[int]:

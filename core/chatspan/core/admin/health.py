@@ -76,7 +76,9 @@ class Node(msgspec.Struct, kw_only=True):
 
     def problems(self) -> list[str]:
         found = [f"The store cannot be written: {self.store_problem}"] if self.store_problem else []
-        found += [f"{account.id}: {account.problem}" for account in self.accounts if account.problem]
+        for account in self.accounts:
+            if account.problem or (self.is_live and account.state == "starting"):
+                found.append(f"{account.id}: {account.problem or 'it has not connected yet'}")
         return found + [f"MCP server {name}: {problem}" for name, problem in self.mcp.items() if problem]
 
 

@@ -72,7 +72,9 @@ async def status(store: Store, here: Node | None = None) -> Status:
 def problems(known: list[Node]) -> list[str]:
     """All that may keep the bot from answering."""
     if live := [node for node in known if node.is_live]:
-        return list(dict.fromkeys(problem for node in live for problem in node.problems()))
+        found = list(dict.fromkeys(problem for node in live for problem in node.problems()))
+        is_up = any(node.state == "running" for node in live)
+        return found if is_up else [f"The gateway is {live[0].state}.", *found]
     last = max(known, key=lambda node: node.at, default=None)
     if last is None:
         return ["No gateway is running."]

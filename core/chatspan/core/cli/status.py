@@ -22,7 +22,9 @@ async def status(store: Store, check: bool, as_json: bool) -> None:
 
 
 def _print_status(found: operations.Status) -> None:
-    headline = [styled(each, "bold red") for each in found.problems] or [styled("All is well.", "bold green")]
+    headline = [styled(each, "bold red") for each in found.problems] or [
+        styled("The gateway is healthy.", "bold green")
+    ]
     print_table(("",), [(line,) for line in headline])
     for node in found.nodes:
         say(f"\n{node.name}: {node.state}, started {ago(node.started_at)}, reported {ago(node.at)}")
