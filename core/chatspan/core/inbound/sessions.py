@@ -15,13 +15,15 @@ from .work import Work
 if TYPE_CHECKING:
     from ..runtime import Runtime
 
+_TURN_BYTES = 550  # a turn's objects, which in small talk far outweigh its text
+
 
 class Sessions:
     def __init__(self, runtime: "Runtime") -> None:
         self._runtime = runtime
         self.busy: dict[str, Session] = {}
         self._idle: OrderedDict[str, tuple[Session, int]] = OrderedDict()
-        self._idle_tokens = 0
+        self._idle_bytes = 0
         self.tasks = Tasks(runtime.progressed)
         self.turnstile = Turnstile(lambda: runtime.setup.config.limits.concurrent_turns)
         self.open = 0
@@ -58,8 +60,8 @@ class Sessions:
 
     def forget(self, key: str) -> Session | None:
         """Drop an idle session from memory."""
-        session, tokens = self._idle.pop(key, (None, 0))
-        self._idle_tokens -= tokens
+        session, size = self._idle.pop(key, (None, 0))
+        self._idle_bytes -= size
         return session
 
     def revalidate(self, key: str, updated_at: float) -> None:
@@ -70,11 +72,10 @@ class Sessions:
 
     def _rest(self, session: Session) -> None:
         del self.busy[session.key]
-        self._idle[session.key] = (session, session.history.tokens)
-        self._idle_tokens += session.history.tokens
+        size = session.history.tokens * 4 + len(session.history.turns) * _TURN_BYTES
+        self._idle[session.key] = (session, size)
+        self._idle_bytes += size
         limits = self._runtime.setup.config.limits
-        while (
-            len(self._idle) > limits.cached_sessions or self._idle_tokens * 4 > limits.cached_history_mb * 1e6
-        ):
+        while len(self._idle) > limits.cached_sessions or self._idle_bytes > limits.cached_history_mb * 1e6:
             self.forget(next(iter(self._idle)))
         self._runtime.placement.session_rests(session)
