@@ -53,8 +53,9 @@ class Postgres:
             self.stop()
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def log(self):
-        return (self._folder / "log").read_text()
+    @property
+    def pid(self):
+        return int((self._folder / "data/postmaster.pid").read_text().split()[0])
 
     async def new_store(self):
         """The URL of an empty schema."""

@@ -31,9 +31,12 @@ _BRISK_SECONDS = 0.1
 _TRICKLE_SECONDS = 0.25
 _POLL_SECONDS = 0.05
 
-_UNHELD = "state = 'open' AND holder = ''"
+# Statistics say nothing about a queue that is empty one second and long the next, so the planner is left no
+# choice: each of these conditions fits the predicate of one index alone, and OFFSET 0 keeps a look-up a look-up.
 _OPEN = "state <> 'done' AND state = 'open'"
-_LEASED = "EXISTS (SELECT 1 FROM leases WHERE kind = '{kind}' AND name = {name})"
+_OPEN_BY_KEY = "state LIKE 'open'"
+_UNHELD = "holder || state = 'open'"
+_LEASED = "EXISTS (SELECT 1 FROM leases WHERE kind = '{kind}' AND name = {name} OFFSET 0)"
 _ACCOUNT_LEASED = _LEASED.format(kind="account", name="account_id")
 _LATEST_ID = "greatest((SELECT max(id) FROM inbox), (SELECT max(id) FROM outbox), 0)"
 
@@ -44,18 +47,26 @@ _LEASE_ACCOUNTS = f"""INSERT INTO leases SELECT 'account', account_id, ? FROM un
 _LEASE_SESSIONS = f"""INSERT INTO leases SELECT 'session', session_key, ? FROM (
         SELECT session_key FROM inbox AS first WHERE {_UNHELD}
         AND NOT {_LEASED.format(kind="session", name="session_key")}
-        AND NOT EXISTS (SELECT 1 FROM inbox WHERE {_UNHELD} AND session_key = first.session_key AND id < first.id)
+        AND NOT EXISTS (SELECT 1 FROM inbox WHERE {_OPEN_BY_KEY}
+            AND session_key = first.session_key AND holder = '' AND id + 0 < first.id OFFSET 0)
         AND (account_id = ANY(?) OR NOT {_ACCOUNT_LEASED})
         ORDER BY id LIMIT ? FOR UPDATE SKIP LOCKED
     ) AS free ON CONFLICT DO NOTHING RETURNING name, {_LATEST_ID}"""
-_CLAIM_INBOX = f"""UPDATE inbox SET holder = ?, claims = claims + 1 WHERE {_UNHELD}
-    AND session_key = ANY(ARRAY(SELECT name FROM leases WHERE holder = ? AND kind = 'session'))
+_CLAIM_INBOX = f"""UPDATE inbox SET holder = ?, claims = claims + 1 WHERE {{rows}}
     RETURNING {work.CLAIMED_COLUMNS}, (SELECT updated_at FROM sessions WHERE session_key = inbox.session_key)"""
+_CLAIM_FROM_FEW = _CLAIM_INBOX.format(
+    rows=f"{_UNHELD} AND ? = (SELECT holder FROM leases WHERE kind = 'session' AND name = session_key)"
+)
+_CLAIM_FROM_MANY = _CLAIM_INBOX.format(
+    rows=f"""id = ANY(ARRAY(SELECT id FROM leases, LATERAL (
+        SELECT id FROM inbox WHERE {_OPEN_BY_KEY} AND session_key = name AND inbox.holder = '' OFFSET 0
+    ) AS unheld WHERE kind || '' = 'session' AND leases.holder = ?)) AND state || '' = 'open'"""
+)
 _CLAIM_OUTBOX = f"""UPDATE outbox SET holder = ?, claims = claims + 1 WHERE {_UNHELD}
     AND (account_id = ANY(?) OR (account_id <> ALL(?) AND NOT {_ACCOUNT_LEASED})) RETURNING {outbox.CLAIMED_COLUMNS}"""
 _RELEASE_ACCOUNTS = "DELETE FROM leases WHERE kind = 'account' AND name = ANY(?) AND holder = ?"
-_RELEASE = """DELETE FROM leases WHERE kind = 'session' AND name = ANY(?) AND holder = ?
-    AND NOT EXISTS (SELECT 1 FROM inbox WHERE state = 'open' AND session_key = name)"""
+_RELEASE = f"""DELETE FROM leases WHERE kind = 'session' AND name = ANY(?) AND holder || '' = ?
+    AND NOT EXISTS (SELECT 1 FROM inbox WHERE {_OPEN_BY_KEY} AND session_key = name OFFSET 0)"""
 
 _NODES = "SELECT id, expires_at < clock_timestamp(), forgets FROM nodes"
 _REMOVE_EXPIRED = """DELETE FROM nodes WHERE id IN
@@ -71,7 +82,7 @@ _BACKLOG = f"SELECT (SELECT count(*) FROM inbox WHERE {_OPEN}) + (SELECT count(*
 _FULL_CHATS = f"SELECT account_id, chat_id FROM outbox WHERE {_OPEN} GROUP BY 1, 2 HAVING count(*) >= ?"
 _ELSEWHERE = f"""SELECT 1 FROM inbox WHERE {_OPEN} AND holder <> ?
     UNION ALL SELECT 1 FROM outbox WHERE {_OPEN} AND holder <> ? LIMIT 1"""
-_UNDELIVERED = f"SELECT 1 FROM outbox WHERE {_OPEN} AND account_id = ? AND chat_id = ? LIMIT 1"
+_UNDELIVERED = f"SELECT 1 FROM outbox WHERE {_OPEN_BY_KEY} AND account_id = ? AND chat_id = ? LIMIT 1"
 # Each node counts in a row of its own, so that a busy sender makes no node wait for another.
 _COUNT_MESSAGE = """INSERT INTO message_counts AS own VALUES (?, ?, ?, 1)
     ON CONFLICT (minute, sender_key, holder) DO UPDATE SET messages = own.messages + 1
@@ -90,7 +101,7 @@ class Cluster(Placement):
         self._store, self.holder = runtime.store, runtime.store.node
         self._accounts: list[str] = []
         self._batch, self._leased_at = 1, 0.0
-        self._short_of_room = False
+        self._short_of_room = self._left_some = False
         self._resting: dict[str, Session] = {}
         self._backlog = 0
         self._full_chats: set[Row] = set()
@@ -188,7 +199,8 @@ class Cluster(Placement):
         # With every node full, sessions still trickle in, or those with long backlogs would starve the rest.
         wanted = min(self._batch, room) if room > 0 else int(began - self._leased_at > _TRICKLE_SECONDS)
         lease = self._store.commit().add(_LEASE_SESSIONS, self.holder, ["", *runtime.accounts], wanted)
-        claim = self._store.commit().add(_CLAIM_INBOX, self.holder, self.holder)
+        sql = _CLAIM_FROM_MANY if self._left_some else _CLAIM_FROM_FEW
+        claim = self._store.commit().add(sql, self.holder, self.holder)
         leased, _ = await asyncio.gather(
             lease.then(self._follow, lease).apply(), claim.then(self._resume, claim).apply()
         )
@@ -200,9 +212,10 @@ class Cluster(Placement):
             self._batch = max(1, self._batch - 1 - self._batch // 4)
         if leased:
             self._leased_at = began
+        self._left_some = len(leased) == wanted
         if not wanted:
             self._trickle_due.set()
-        elif len(leased) == wanted:
+        elif self._left_some:
             self._inbox_changed.set()
 
     async def _trickle(self) -> None:

@@ -112,3 +112,17 @@ async def test_a_wrong_url_is_explained_without_its_password(server, old, new, m
         await store_at(server.location.replace(old, new), server.folder, serving=True).__aenter__()
     assert message in str(refusal.value)
     assert PASSWORD not in str(refusal.value)
+
+
+async def test_a_database_that_cannot_hold_every_character_is_refused(server):
+    await server.sql("CREATE DATABASE latin ENCODING LATIN1 TEMPLATE template0")
+    with pytest.raises(SettingsError, match="ENCODING UTF8"):
+        await store_at(
+            server.location.replace("/postgres?", "/latin?"), server.folder, serving=True
+        ).__aenter__()
+
+
+async def test_a_statement_that_outlasts_the_wait_for_a_stalled_server_gets_longer(server, monkeypatch):
+    monkeypatch.setattr("chatspan.core.store.postgres._STALLED_SECONDS", 0.1)
+    async with server.store() as store:
+        assert await store.query("SELECT 1 FROM pg_sleep(0.15)") == [(1,)]

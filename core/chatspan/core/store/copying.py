@@ -23,7 +23,7 @@ _ROWS_AT_ONCE = 100
 
 async def copy(source: SqliteStore, target: "PostgresStore") -> int:
     """Copy every row into an empty store, in one transaction, and say how many there were."""
-    import asyncpg
+    from .postgres import FAILURES, reason
 
     total, tables = 0, schema.tables()
     try:
@@ -45,8 +45,8 @@ async def copy(source: SqliteStore, target: "PostgresStore") -> int:
                 status = await target.db.copy_records_to_table(table, records=storable, columns=columns)
                 total += int(status.split()[-1])
             await target.db.execute("COMMIT; ANALYZE " + ", ".join(tables))
-    except (sqlite3.Error, asyncpg.PostgresError, asyncpg.InterfaceError, OSError) as error:
-        raise SettingsError(f"The copy has failed ({str(error).splitlines()[0]}). Run it again.") from None
+    except (sqlite3.Error, *FAILURES) as error:
+        raise SettingsError(f"The copy has failed ({reason(error)}). Run it again.") from None
     return total
 
 
@@ -70,7 +70,7 @@ async def back_up(store: Store, path: Path) -> None:
 
 
 async def _dump(store: "PostgresStore", db: sqlite3.Connection) -> None:
-    import asyncpg
+    from .postgres import FAILURES
 
     for sql in schema.upgrade(0, shared=False):
         db.execute(sql)
@@ -82,7 +82,7 @@ async def _dump(store: "PostgresStore", db: sqlite3.Connection) -> None:
                     db.executemany(
                         f"INSERT INTO {table} VALUES ({', '.join('?' * len(rows[0]))})", map(tuple, rows)
                     )
-    except (asyncpg.PostgresError, asyncpg.InterfaceError) as error:
+    except FAILURES as error:
         raise OSError(f"{store.place}: {error}") from None
     db.commit()
 

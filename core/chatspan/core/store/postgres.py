@@ -13,7 +13,7 @@ from operator import itemgetter
 from typing import Any
 from urllib.parse import urlsplit
 
-import asyncpg
+import asyncpg  # type: ignore[import-untyped]
 
 from chatspan.sdk import SettingsError
 
@@ -23,9 +23,10 @@ from .ids import TAGS
 
 _STALLED_SECONDS = 30
 _MIGRATION_LOCK = int.from_bytes(b"chatspan")
-_FAILURES = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError, OSError)
-# SQLSTATE classes: the connection, the login, a timeout, a deadlock, a lock, a shutdown, the disk, damage.
-_MAY_PASS = ("08", "25", "28", "3D", "40", "53", "55", "57", "58", "XX")
+FAILURES = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError, OSError)
+# SQLSTATE classes: the connection, the login, a right, a timeout, a deadlock, a lock, a shutdown, the disk, damage.
+_MAY_PASS = ("08", "25", "28", "3D", "40", "42501", "53", "55", "57", "58", "XX")
+_RELIED_ON = {"default_transaction_isolation": "read committed", "synchronous_commit": "on"}
 # Plan as SQLite does, by index alone: a plan that suits the empty tables would be kept after they have grown.
 _PLANNER = {
     **dict.fromkeys(
@@ -89,7 +90,7 @@ class PostgresStore(Store):
         self.failed_at = float("-inf")
         """When a transaction last failed for a reason that may have held up the other nodes too."""
         self._expiry = _EXPIRY.format(seconds=lease_seconds)
-        self._commits = 0
+        self._commits, self._patience = 0, _STALLED_SECONDS
         self._in_doubt: list[Outcome] | None = None
         self._renewed = (0.0, 0.0)
 
@@ -115,9 +116,9 @@ class PostgresStore(Store):
                     f"store: {self.place} holds another program's tables ({error}). It was not changed. "
                     "Give chatspan a database or a schema of its own."
                 ) from None
-            if isinstance(error, (*_FAILURES, ValueError, OverflowError)):
+            if isinstance(error, (*FAILURES, ValueError, OverflowError)):
                 raise SettingsError(
-                    f"store: {self.place} cannot be opened ({_reason(error)}). It was not changed. Check that the "
+                    f"store: {self.place} cannot be opened ({reason(error)}). It was not changed. Check that the "
                     "server runs, that the database exists, and that the URL's user may create tables in it."
                 ) from None
             raise
@@ -127,24 +128,28 @@ class PostgresStore(Store):
             self.db.terminate()
 
     async def transact(self, statements: Sequence[Statement], *, writes: bool) -> list[Outcome]:
+        connected = False
         try:
-            async with asyncio.timeout(_STALLED_SECONDS if self.serving else None):
+            async with asyncio.timeout(self._patience if self.serving else None):
                 if self.db.is_closed():
                     await self._dial()
                     if self.serving:  # a frozen node's locks may be what the last try waited for
                         await self.db.execute(DISCONNECT_EXPIRED)
                     self.wake()
+                connected = True
                 outcomes = await (self._write(statements) if writes else self._run_all(statements))
         except Exception as error:
-            passes = isinstance(error, _FAILURES) and getattr(error, "sqlstate", "08").startswith(_MAY_PASS)
+            passes = isinstance(error, FAILURES) and getattr(error, "sqlstate", "08").startswith(_MAY_PASS)
             if self.db.is_closed() or (passes and not isinstance(error, asyncpg.InterfaceError)):
                 self.db.terminate()
                 self.failed_at = time.monotonic()
+                if isinstance(error, TimeoutError) and connected:  # it may only have been slow
+                    self._patience *= 2
                 doubt = "; the change may have been made" if self._in_doubt and not self.serving else ""
-                raise StoreUnavailable(f"{self.place}: {_reason(error)}{doubt}") from None
+                raise StoreUnavailable(f"{self.place}: {reason(error)}{doubt}") from None
             try:
                 await self.db.execute("ROLLBACK")
-            except _FAILURES:
+            except FAILURES:
                 self.db.terminate()
             self._in_doubt = None
             if isinstance(error, asyncpg.CharacterNotInRepertoireError) and (
@@ -152,7 +157,8 @@ class PostgresStore(Store):
             ):
                 return await self.transact(storable, writes=writes)
             raise
-        if outcomes is None:
+        self._patience = _STALLED_SECONDS
+        while outcomes is None:
             self.problem = "this node has lost its lease"
             self.fenced.set()
             if not self.supervised:
@@ -174,7 +180,7 @@ class PostgresStore(Store):
             statement_cache_size=1024,
             max_cached_statement_lifetime=0,
             max_cacheable_statement_size=0,
-            server_settings=settings | {"default_transaction_isolation": "read committed"},
+            server_settings=settings | _RELIED_ON,
         )
         await self.db.set_type_codec("numeric", schema="pg_catalog", encoder=str, decoder=_number)
         if self.serving:
@@ -185,6 +191,10 @@ class PostgresStore(Store):
             self.wake(topic)
 
     async def _migrate(self) -> None:
+        if (encoding := self.db.get_settings().server_encoding) not in ("UTF8", "SQL_ASCII"):
+            raise SettingsError(
+                f"store: {self.place} is in {encoding}. Create the database with ENCODING UTF8."
+            )
         await self.db.execute(f"BEGIN; SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
         tables = {name for (name,) in await self.db.fetch(_TABLES)}
         versions = await self.db.fetch(schema.VERSION) if "chatspan_schema" in tables else None
@@ -240,5 +250,5 @@ def _without_nul(statements: Sequence[Statement], instead: str = "\ufffd") -> li
     ]
 
 
-def _reason(error: BaseException) -> str:
+def reason(error: BaseException) -> str:
     return str(error).partition("\n")[0] or "it does not answer"

@@ -8,7 +8,8 @@ from chatspan.sdk import SettingsError
 
 # {ID} is the type that each database keys best by. A BLOB holds UTF-8, mostly JSON, but for `files.data`.
 # `state` is open, done or dead. `holder` is the process that has the row in memory, or ''.
-# A statement marked /* shared */ is for several nodes, and is left out of SQLite.
+# A statement marked /* shared */ is for several nodes, and is left out of SQLite; cluster.py says why
+# the predicates of those indexes are spelt as they are.
 MIGRATIONS: tuple[str, ...] = (
     """
     CREATE TABLE inbox (
@@ -84,10 +85,10 @@ MIGRATIONS: tuple[str, ...] = (
     /* shared */ CREATE TABLE message_counts (minute BIGINT, sender_key TEXT, holder TEXT, messages BIGINT NOT NULL,
         PRIMARY KEY (minute, sender_key, holder));
     /* shared */ CREATE INDEX leases_by_holder ON leases (holder);
-    /* shared */ CREATE INDEX inbox_unheld ON inbox (id) WHERE state = 'open' AND holder = '';
-    /* shared */ CREATE INDEX inbox_open_by_session ON inbox (session_key, holder, id) WHERE state = 'open';
-    /* shared */ CREATE INDEX outbox_unheld ON outbox (id) WHERE state = 'open' AND holder = '';
-    /* shared */ CREATE INDEX outbox_open_by_chat ON outbox (account_id, chat_id) WHERE state = 'open';
+    /* shared */ CREATE INDEX inbox_unheld ON inbox (id) WHERE holder || state = 'open';
+    /* shared */ CREATE INDEX inbox_open_by_session ON inbox (session_key, holder) WHERE state LIKE 'open';
+    /* shared */ CREATE INDEX outbox_unheld ON outbox (id) WHERE holder || state = 'open';
+    /* shared */ CREATE INDEX outbox_open_by_chat ON outbox (account_id, chat_id) WHERE state LIKE 'open';
     """,
 )
 
