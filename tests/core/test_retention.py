@@ -22,6 +22,7 @@ from chatspan.sdk import (
 from chatspan.testing.harness import OWNER, Harness, MemoryChannel
 from chatspan.testing.model import ToolUse
 from support.gateway import running
+from support.postgres import postgres
 
 DAY = 86400
 
@@ -53,8 +54,10 @@ async def test_finished_rows_go_by_themselves_in_batches_and_the_conversation_st
         assert bot.model.requests[-1]["messages"][1]["content"] == "message 0"
 
 
-async def test_a_repeated_event_is_never_answered_again_however_short_the_retention():
-    async with Harness(config={"limits": {"retention_days": 0.01}}) as bot:
+@pytest.mark.parametrize("shared", [False, True])
+async def test_a_repeated_event_is_never_answered_again_however_short_the_retention(shared):
+    store = await postgres().new_store() if shared else ":memory:"
+    async with Harness(config={"limits": {"retention_days": 0.01}}, store=store) as bot:
         repeat = {"message_id": "1", "sent_at": time.time()}
         assert await bot.say("hello", **repeat) == ["hello"]
         for tombstones in (1, 0):

@@ -9,6 +9,7 @@ from chatspan.sdk import Context, Dispatch, Handled, InboundEvent, ReplyPayload,
 from ..agent import overheard
 from ..agent.blocking import was_blocked
 from ..outbound.dispatch import dispatch
+from ..store.ids import time_of
 from . import commands
 from .work import Task, Work
 
@@ -32,11 +33,7 @@ async def take_in(session: "Session", work: Work) -> bool:
     if account is None:
         await session.refuse(work, "failed: its account is no longer configured", None, dead=True)
         return False
-    if (
-        event.sent_at
-        and not work.since
-        and time.time() - event.sent_at > runtime.setup.config.limits.max_age_hours * 3600
-    ):
+    if event.sent_at and time_of(work.id) - event.sent_at > runtime.setup.config.limits.max_age_hours * 3600:
         session.skip_as_old(work)
         return False
 
