@@ -46,7 +46,7 @@ async def test_a_blocking_handler_is_named_while_it_blocks_and_the_message_is_an
             await asyncio.sleep(0.01)
 
     assert 'plugin "sluggard" (look_up, ' in seen[0]
-    assert watcher.stalls >= 1
+    assert "; the latest by " in bot.gateway.runtime.health.now().stall
 
 
 async def test_a_blocking_tool_is_named(block):

@@ -32,6 +32,9 @@ class Watchdog:
         """Who caused the latest stall, and at which line."""
         self._quiet_until = 0.0
 
+    def summary(self) -> str | None:
+        return self.culprit and f"{self.stalls:,}, up to {self.worst_lag:.1f} s; the latest by {self.culprit}"
+
     @contextmanager
     def watching(self) -> Iterator[None]:
         ended = threading.Event()

@@ -64,6 +64,8 @@ class Node(msgspec.Struct, kw_only=True):
     handlers: list[HandlerUse]
     turns: dict[str, list[Step]]
     """The traces so far of the oldest running turns, by event."""
+    stall: str | None = None
+    """What the watchdog has seen of a blocked event loop."""
 
     @property
     def is_live(self) -> bool:
@@ -123,6 +125,7 @@ class Health:
                 for each in chain(registry.policies, *registry.handlers.values())
             ],
             turns={str(work.id): work.scope.trace.steps for work in islice(runs, _MAX_TURNS)},
+            stall=runtime.watchdog.summary(),
         )
 
     def not_ready(self) -> str | None:

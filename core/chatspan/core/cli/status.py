@@ -35,6 +35,8 @@ def _print_status(found: operations.Status) -> None:
                 for each in node.accounts
             ],
         )
+        if node.stall:
+            say(f"Stalls of the event loop: {node.stall}.")
         failing = [each for each in node.handlers if each.failures]
         for each in failing:
             say(

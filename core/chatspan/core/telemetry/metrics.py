@@ -55,6 +55,8 @@ class Metrics:
         self._dead = gauge("dead_letters", "Dead letters in the store.", "queue")
         self._account_up = gauge("account_up", "Whether an account that this node holds receives.", "account")
         self._store_up = gauge("store_up", "Whether the store can be written.")
+        lag = gauge("loop_worst_lag_seconds", "The longest that the event loop has been held.")
+        lag.set_function(lambda: runtime.watchdog.worst_lag)
         runtime.on_finished.append(self._finished)
         runtime.on_delivered.append(self._delivered)
         runtime.on_handled.append(self._handled)
