@@ -86,25 +86,29 @@ async def test_a_task_of_a_plugins_own_is_named_by_its_file(block):
     assert 'plugin "filed" (poll, ' in report
 
 
-async def test_a_plain_tool_that_blocks_holds_up_no_other_chat():
-    slow, entered, released = Plugin("slow"), threading.Event(), threading.Event()
+async def test_a_plain_tool_that_blocks_holds_up_no_other_chat_or_tool():
+    slow, released = Plugin("slow"), threading.Event()
 
     @slow.tool
     def wait() -> str:
         """Wait."""
-        entered.set()
         return f"released: {released.wait(20)}"
 
-    async with Harness(slow) as bot:
-        bot.model.script(ToolUse("wait"))
-        await bot.put("wait", "first")
-        await asyncio.to_thread(entered.wait, 20)
-        await bot.put("hello", "second")
-        await bot.gateway.runtime.until(lambda: bot.replies)
+    @slow.tool
+    def release() -> str:
+        """Let the others go on."""
         released.set()
-        await bot.settled()
+        return "done"
 
-    assert bot.replies == ["hello", "released: True"]
+    async def agent(turn):
+        return (await turn.call_tool(turn.prompt, {})).content
+
+    async with Harness(slow, agent=agent) as bot:
+        for sender in range(40):
+            await bot.put("wait", str(sender))
+        await bot.say("release")
+
+    assert sorted(bot.replies) == ["done"] + ["released: True"] * 40
 
 
 async def test_its_thread_ends_with_the_gateway():

@@ -3,7 +3,8 @@
 import asyncio
 import inspect
 from collections.abc import Callable
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial
 from typing import Annotated, Any, get_type_hints
 
 import msgspec
@@ -15,6 +16,8 @@ from chatspan.sdk import Context, SettingsError, ToolKind, ToolResult, ToolSpec
 from chatspan.sdk._declarations import ToolDeclaration
 
 from .tool import Plan, Tool, ToolError
+
+MAX_THREADS = 32
 
 
 class _Untitled(GenerateJsonSchema):
@@ -70,10 +73,16 @@ class FunctionTool(Tool):
         named = {str(field.alias): getattr(values, key) for key, field in self._model.model_fields.items()}
         return named | dict.fromkeys(self._context_names, ctx.replace(plugin_id=self.plugin_id))
 
+    @cached_property
+    def _threads(self) -> ThreadPoolExecutor:
+        """Its own: slow calls would fill the loop's few, which long replies, files and other tools need."""
+        return ThreadPoolExecutor(MAX_THREADS, "chatspan-tool")
+
     async def _run(self, arguments: dict[str, Any]) -> ToolResult:
         if inspect.iscoroutinefunction(self._function):
             return as_result(await self._function(**arguments))
-        value = await asyncio.to_thread(self._function, **arguments)
+        call = partial(self._function, **arguments)
+        value = await asyncio.get_running_loop().run_in_executor(self._threads, call)
         return as_result(await value if inspect.isawaitable(value) else value)
 
     def _validate(self, params: dict[str, Any]) -> pydantic.BaseModel:
