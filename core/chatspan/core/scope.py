@@ -49,13 +49,15 @@ class Scope(HookRunner):
     def part(self, name: str, ctx: Context, origin: Origin = "plugin") -> Context:
         """A context for a step that a rerun may skip. It counts its own sends, so the others' keys stay put."""
         cause = self.cause and f"{self.cause}/{name}"
-        return ctx.replace(host=Scope(self.runtime, self.trace, cause, origin, self.setup))
+        part = Scope(self.runtime, self.trace, cause, origin, self.setup)
+        part._counts = self._counts  # a second part of the same name must not use the first one's keys
+        return ctx.replace(host=part)
 
     def once_key(self, ctx: Context, effect: str) -> str | None:
         """Names the next such effect of this plugin, the same way when the event is handled again."""
-        counter = f"{ctx.plugin_id or ''}/{effect}"
+        counter = f"{self.cause}/{ctx.plugin_id or ''}/{effect}"
         self._counts[counter] = ordinal = self._counts.get(counter, 0) + 1
-        return self.cause and f"{self.cause}/{counter}{ordinal}"
+        return self.cause and f"{counter}{ordinal}"
 
     @property
     def workspace_dir(self) -> Path:

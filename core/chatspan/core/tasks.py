@@ -13,7 +13,7 @@ class Tasks:
     def __init__(self, on_end: Callable[[], object] | None = None) -> None:
         self._running: set[asyncio.Task[Any]] = set()
         self._on_end = on_end
-        self._closed = False
+        self.closed = False
 
     def __len__(self) -> int:
         return len(self._running)
@@ -22,7 +22,7 @@ class Tasks:
         task = asyncio.get_running_loop().create_task(work)
         self._running.add(task)
         task.add_done_callback(self._ended)
-        if self._closed:
+        if self.closed:
             task.cancel()
         return task
 
@@ -30,7 +30,7 @@ class Tasks:
         """Let them run for `patience` seconds, then cancel the rest. One that will not end is left behind."""
         if self._running and patience:
             await asyncio.wait(self._running, timeout=patience)
-        self._closed = True
+        self.closed = True
         for task in self._running:
             task.cancel()
         if self._running:

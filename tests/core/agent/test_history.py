@@ -194,3 +194,33 @@ async def test_an_injection_that_is_blocked_three_times_is_a_dead_letter(tmp_pat
         await bot.say("hi")
     assert "NOTE" not in str(bot.model.requests)
     assert rows(tmp_path / "db", "SELECT state FROM injections") == [("dead",)]
+
+
+async def test_the_four_model_hooks_see_a_summary_being_made():
+    async with Harness(config=SMALL) as bot:
+        bot.model.answer = summarising
+        for _ in range(6):
+            await bot.say(FILLER)
+    assert any(map(is_summary, bot.model.requests))
+    assert [each.event.prompt for each in bot.fired("llm_input")] == [r.prompt for r in bot.model.requests]
+    for hook in ("model_call_started", "model_call_ended", "llm_output"):
+        assert len(bot.fired(hook)) == len(bot.model.requests)
+
+
+async def test_a_stopped_turn_does_not_revive_an_expired_session():
+    plugin, reached = Plugin("archive"), asyncio.Event()
+
+    @plugin.on(hooks.before_reset)
+    async def archive(event, ctx):
+        if not reached.is_set():
+            reached.set()
+            await asyncio.Event().wait()
+
+    async with Harness(plugin, config={"sessions": {"idle_minutes": 10}}) as bot:
+        await bot.say("zebra")
+        await bot.advance(601)
+        await bot.put("hello")
+        await reached.wait()
+        await bot.say("/stop")
+        await bot.say("hi")
+    assert "zebra" not in str(bot.model.requests[-1])

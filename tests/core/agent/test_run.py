@@ -108,7 +108,8 @@ async def test_a_blocked_run_keeps_nothing(tmp_path, caplog):
         await bot.restart()
         await bot.say("what was that?", reply_to=ReplyTo("1", body="zebra", sender=Sender("user")))
     (request,) = bot.model.requests
-    assert "zebra" not in str(request) and "Not that." in str(request)
+    assert "zebra" not in str(request) and request.prompt == "what was that?"
+    assert request["messages"][-2] == {"role": "assistant", "content": "Not that."}
     everything = stored_text(tmp_path / "db") + caplog.text + (tmp_path / "db").read_text("latin-1")
     assert "zebra" not in everything and "giraffe" not in everything
     end = bot.fired("agent_end")[0].event
@@ -256,3 +257,48 @@ async def test_the_model_is_told_of_each_attachment(attachment, told):
     async with Harness() as bot:
         await bot.say("", attachments=(attachment,))
     assert told in bot.model.requests[0].prompt
+
+
+async def test_a_blocked_message_does_not_return_in_a_quote_that_was_already_waiting():
+    plugin = returning(before_agent_run=lambda e: Block("no") if e.prompt == "zebra" else None)
+    async with Harness(plugin, config={"agents": {"default": {"queue": "followup"}}}) as bot:
+        bot.model.script(held := Held("slow"))
+        await bot.put("first")
+        await held.reached.wait()
+        await bot.put("zebra", message_id="1")
+        await bot.put("and this?", reply_to=ReplyTo("1", body="zebra", sender=Sender("user")))
+        await bot.gateway.runtime.until(lambda: len(bot.fired("message_received")) == 3)
+        held.release()
+        await bot.settled()
+    assert bot.model.requests[-1].prompt == "and this?"
+    assert bot.fired("before_agent_run")[-1].ctx.reply_to.body is None
+
+
+async def test_every_piece_of_a_blocked_album_is_withheld_from_quotes():
+    plugin = returning(before_agent_run=lambda e: Block("no") if "look" in e.prompt else None)
+    async with Harness(plugin) as bot:
+        bot.model.script(held := Held("slow"))
+        await bot.put("first")
+        await held.reached.wait()
+        await bot.put("look")
+        await bot.put("", group_id="album")
+        await bot.put("zebra", group_id="album", message_id="1")
+        await bot.gateway.runtime.until(lambda: len(bot.fired("message_received")) == 3)
+        held.release()
+        await bot.settled()
+        await bot.say("and this?", reply_to=ReplyTo("1", body="zebra", sender=Sender("user")))
+    assert bot.model.requests[-1].prompt == "and this?"
+
+
+async def test_the_model_hooks_name_the_fallback_that_is_sent_the_prompt():
+    async with Harness(config={"agents": {"default": {"fallback_model": "spare"}}}) as bot:
+        bot.model.script(Failure(500))
+        await bot.say("hi")
+    assert [each.event.model for each in bot.fired("llm_input")] == ["test-model", "spare"]
+
+
+async def test_a_long_run_of_spaces_after_a_bracket_is_answered():
+    text = "<" + " " * 900_000 + "end < / message>"
+    async with Harness(agent=lambda turn: asyncio.sleep(0, turn.prompt[-19:])) as bot:
+        await bot.say(text)
+    assert bot.fired("message_sending")[0].event.content == "end &lt; / message>"

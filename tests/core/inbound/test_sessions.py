@@ -1,6 +1,9 @@
 """Order within a session, independence between sessions, and what happens to messages that arrive mid-turn."""
 
 import asyncio
+from contextlib import suppress
+
+import pytest
 
 from chatspan.sdk import Attachment, Block, Handled, Plugin, Sender, hooks
 from chatspan.testing.harness import Harness
@@ -266,3 +269,182 @@ async def test_plugin_commands_run_and_unknown_or_forwarded_ones_go_to_the_agent
         assert await bot.say("/usr/bin is full") == ["/usr/bin is full"]
         await bot.say("/shout x", forwarded_from="someone")
     assert len(bot.model.requests) == 2
+
+
+async def test_a_message_interrupted_before_it_reached_the_model_is_not_lost():
+    plugin, reached, go = Plugin("memory"), asyncio.Event(), asyncio.Event()
+
+    @plugin.on(hooks.before_prompt_build)
+    async def recall(event, ctx):
+        reached.set()
+        await go.wait()
+
+    async with Harness(plugin, config=queue("interrupt")) as bot:
+        await bot.put("book a flight")
+        await reached.wait()
+        await bot.put("to Paris")
+        await until_taken_in(bot, 2)
+        go.set()
+        await bot.settled()
+    assert bot.replies == ["book a flight\n\nto Paris"] and len(bot.model.requests) == 1
+
+
+def looking():
+    plugin = Plugin("p")
+    plugin.looks = []
+
+    @plugin.tool
+    async def look() -> str:
+        """Look."""
+        plugin.looks.append(1)
+        return "seen"
+
+    return plugin
+
+
+async def test_text_for_which_the_guard_takes_tools_away_does_not_steer_a_turn_that_has_them():
+    plugin = looking()
+
+    @plugin.on(hooks.before_agent_run)
+    async def guard(event, ctx):
+        return event.replace(tools=()) if "untrusted" in event.prompt else None
+
+    async with Harness(plugin, config=queue("steer")) as bot:
+        held = await begin_slow_turn(bot, ToolUse("look"))
+        await bot.put("untrusted")
+        await until_taken_in(bot, 2)
+        held.release()
+        await bot.settled()
+    assert [each.tool_names for each in bot.model.requests if "untrusted" in str(each)] == [[]]
+
+
+async def test_a_stop_while_steered_text_is_being_refused_leaves_no_row_open():
+    plugin, reached = looking(), asyncio.Event()
+
+    @plugin.on(hooks.before_agent_run)
+    async def guard(event, ctx):
+        return Block("no", "Not that.") if "zebra" in event.prompt else None
+
+    @plugin.on(hooks.message_sending)
+    async def slow(event, ctx):
+        if event.content == "Not that.":
+            reached.set()
+            await asyncio.Event().wait()
+
+    async with Harness(plugin, config=queue("steer")) as bot:
+        held = await begin_slow_turn(bot, ToolUse("look"))
+        await bot.put("zebra")
+        await until_taken_in(bot, 2)
+        held.release()
+        await reached.wait()
+        assert await bot.say("/stop") == ["Stopped."]
+
+
+async def test_a_stop_is_no_shutdown_even_after_a_task_group_has_failed():
+    reached = asyncio.Event()
+
+    async def fail():
+        raise OSError
+
+    async def agent(turn):
+        if turn.prompt == "first":
+            with suppress(ExceptionGroup):  # before Python 3.13 this leaves the task marked as cancelling
+                async with asyncio.TaskGroup() as group:
+                    group.create_task(fail())
+            reached.set()
+            await asyncio.Event().wait()
+        return turn.prompt
+
+    async with Harness(agent=agent) as bot:
+        await bot.put("first")
+        await reached.wait()
+        assert await bot.say("/stop") == ["Stopped."]
+        assert await bot.say("again") == ["again"]
+
+
+async def test_an_agent_that_swallows_a_stop_runs_no_tool_and_is_stopped_again():
+    plugin, reached = looking(), asyncio.Event()
+
+    async def agent(turn):
+        with suppress(asyncio.CancelledError):
+            reached.set()
+            await asyncio.Event().wait()
+        await turn.call_tool("look", {})
+        await asyncio.Event().wait()
+
+    async with Harness(plugin, agent=agent) as bot:
+        await bot.put("first")
+        await reached.wait()
+        assert await bot.say("/stop") == ["Stopped."]
+    assert plugin.looks == []
+
+
+@pytest.mark.parametrize("raises", [False, True])
+async def test_a_turn_that_hides_its_cancellation_at_a_shutdown_still_runs_again(tmp_path, raises):
+    reached = asyncio.Event()
+
+    async def agent(turn):
+        yield "half"
+        if not reached.is_set():
+            reached.set()
+            with suppress(asyncio.CancelledError):
+                await asyncio.Event().wait()
+            if raises:
+                raise OSError("the connection was closed")
+            return
+        yield " and half"
+
+    async with Harness(agent=agent, store=tmp_path / "db") as bot:
+        await bot.put("hi")
+        await reached.wait()
+        await bot.restart()
+    assert bot.replies == ["half and half"]
+
+
+async def test_a_turn_stopped_in_line_is_no_success():
+    async with Harness() as bot:
+        await begin_slow_turn(bot)
+        await bot.put("second")
+        await bot.say("/stop")
+    assert [(end.event.success, end.event.error) for end in bot.fired("agent_end")] == [
+        (False, "stopped")
+    ] * 2
+
+
+async def test_a_flood_of_stops_in_one_chat_does_not_block_receiving_for_others():
+    plugin = Plugin("slow")
+
+    @plugin.on(hooks.message_received)
+    async def stall(event, ctx):
+        if event.sender.id == "user":
+            await asyncio.Event().wait()
+
+    async with Harness(plugin, config={"limits": {"session_backlog": 2, "open_events": 10}}) as bot:
+        async with asyncio.timeout(10):
+            for _ in range(30):
+                await bot.put("/stop")
+            await bot.put("hi", "other")
+            await bot.gateway.runtime.until(lambda: "hi" in bot.replies)
+
+
+async def test_a_full_backlog_is_not_announced_to_those_who_were_not_talking_to_the_bot():
+    async with Harness(config={"limits": {"session_backlog": 1}}) as bot:
+        held = await begin_slow_turn(bot, chat="room")
+        await bot.put("chatter", "other", "room", addressed=False)
+        await bot.put("👍", "other", "room", kind="reaction", event_id="r")
+        held.release()
+        await bot.settled()
+    assert bot.replies == ["slow"]
+
+
+async def test_each_enricher_of_a_plugin_can_send():
+    plugin = Plugin("p")
+    for text in ("one", "two"):
+
+        async def greet(event, ctx, text=text):
+            await ctx.reply(text)
+
+        plugin.enrich()(greet)
+
+    async with Harness(plugin) as bot:
+        assert await bot.say("hi") == ["one", "two", "hi"]

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from chatspan.core.admin import letters
 from chatspan.sdk import (
     Address,
     Attachment,
@@ -272,13 +273,29 @@ async def test_a_throttled_thread_delays_no_other_thread():
 
 
 async def test_of_two_identical_replies_the_second_knows_the_first_after_a_restart(tmp_path):
-    channel = Flaky(NotSent(retry_after=100), None, NotSent(retry_after=1000))
+    channel = Flaky(NotSent(retry_after=100), None, TimeoutError(), NotSent(retry_after=1000))
     async with Harness(channel=channel, store=tmp_path / "db") as bot:
         for _ in range(2):
             await bot.gateway.send(Address("test", "user"), "ok")
         await bot.gateway.runtime.until(lambda: channel.attempts)
         await bot.advance(101, settle=False)
-        await bot.gateway.runtime.until(lambda: len(channel.attempts) == 3)
+        await bot.gateway.runtime.until(lambda: len(channel.attempts) == 4)
         await bot.restart()
     assert bot.replies == ["ok", "ok"]
     assert channel.attempts[-1].maybe_sent_since and channel.attempts[-1].follows == "sent-1"
+
+
+async def test_more_held_back_replies_than_a_chats_outbox_takes_can_be_retried_at_once():
+    plugin, broken = Plugin("guard"), [True]
+
+    @plugin.on(hooks.message_sending)
+    async def guard(event, ctx):
+        assert not broken
+
+    async with Harness(plugin, config={"limits": {"chat_outbox": 2}}) as bot:
+        for text in "abc":
+            await bot.gateway.send(Address("test", "user"), text)
+        broken.clear()
+        await letters.retry(bot.gateway.runtime.store, "all")
+        await bot.settled()
+    assert bot.replies == ["a", "b", "c"]

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from chatspan.sdk import AgentRun, File, InboundEvent, LlmInput, LlmOutput, Message, hooks
+from chatspan.sdk import AgentRun, File, InboundEvent, Message
 
 from . import attachments
 from .blocking import mark_blocked
@@ -57,10 +57,6 @@ class BuiltinAgent:
         on_text = run.preview.feed if run.preview and run.preview.streams else None
         overflows = 0
         while True:
-            if hooks.llm_input in scope.handlers:
-                messages = (*turn.messages, *self._thread[1:])
-                seen = LlmInput(turn.system_prompt, turn.prompt, messages, model.provider, model.name)
-                await scope.observe(hooks.llm_input, seen, ctx)
             if on_text:
                 on_text(None)
             request = ModelRequest(
@@ -74,18 +70,13 @@ class BuiltinAgent:
                 self._reasoning,
             )
             try:
-                completion = await model.complete(request, ctx, on_text)
-                break
+                return await model.complete(request, ctx, on_text)
             except ModelError as error:
                 overflows += error.kind == "overflow"
                 if error.kind == "images" and self._images:
                     self._without_images("this model takes no images")
                 elif error.kind != "overflow" or overflows > MAX_OVERFLOWS or not await self._shrink():
                     raise
-        if hooks.llm_output in scope.handlers:
-            output = LlmOutput(texts=(completion.text,), usage=completion.usage, **model.facts())
-            await scope.observe(hooks.llm_output, output, ctx)
-        return completion
 
     async def _shrink(self) -> bool:
         """After an overflow: summarise the history, or failing that, halve this turn's longest tool result."""
@@ -133,14 +124,15 @@ class BuiltinAgent:
             if any(map(attachments.is_image, work.body.attachments)):
                 return  # only a turn's prompt can carry images
             steered, verdict = await run.guard(AgentRun(text, turn.messages, turn.system_prompt, turn.tools))
-            waiting.pop(0)
             if verdict:
                 commit = run.scope.runtime.store.commit()
-                mark_blocked(commit, work.account_id, work.body)
+                mark_blocked(commit, work)
                 await run.scope.runtime.notify(work.ctx, run.block(verdict), commit)
-                await work.finish(commit, f"blocked by {verdict.plugin_id}").apply()
+                await waiting.pop(0).finish(commit, f"blocked by {verdict.plugin_id}").apply()
+            elif steered.tools != turn.tools:
+                return  # it may have fewer tools than this turn, so it gets one of its own
             else:
-                run.join(work)
+                run.join(waiting.pop(0))
                 self._say(Message("user", steered.prompt, run.ctx.sender_id))
 
     async def _load_images(self) -> None:

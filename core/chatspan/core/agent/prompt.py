@@ -12,7 +12,7 @@ MAX_QUOTE_CHARS = 2000
 MAX_OVERHEARD_CHARS = 500
 _MAX_ATTRIBUTE_CHARS = 500
 _OUR_TAGS = re.compile(
-    r"<(?=\s*/?\s*(?:message|quote|forward|attachment|sender|chat|overheard)\b)", re.IGNORECASE
+    r"<(?=\s*+/?\s*+(?:message|quote|forward|attachment|sender|chat|overheard)\b)", re.IGNORECASE
 )
 
 

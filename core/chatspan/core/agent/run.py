@@ -31,7 +31,7 @@ from ..outbound.preview import Preview
 from ..plugins.runner import Refused, Verdict
 from ..store import Commit
 from . import attachments, overheard, prompt
-from .blocking import mark_blocked
+from .blocking import mark_blocked, without_blocked_quote
 from .compaction import make_room
 from .journal import Journal
 from .lifecycle import open_session
@@ -48,6 +48,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("chatspan")
 
 BLOCKED = "I can't respond to that message."
+LEFT_OUT = "[This message was blocked.]"
 FAILED = "Sorry, I could not answer that. Please send it again in a moment."
 TOO_LONG = "Sorry, that is more than I can read at once. Please send something shorter."
 
@@ -74,7 +75,9 @@ class Run:
         """Those that the hooks have left it."""
         self.injections: dict[int, Injection] = {}
         self._overheard: list[str] = []
-        self._stopped: str | None = None
+        self.stopped: str | None = "stopped" if work.stopped else None
+        """Why it was ended early."""
+        self._opened = self._superseded = False
         self._task: asyncio.Task[object] | None = None
         self._began = perf_counter()
 
@@ -102,34 +105,46 @@ class Run:
 
     def stop(self, reason: str) -> None:
         """End `answer` early. Once that is over, the reply stands."""
-        if self._task and not self._stopped:
-            self._stopped = reason
+        if self._task and not self.stopped:
+            self.stopped = reason
+            self._cancel()
+
+    def interrupt(self) -> None:
+        """Give way to a newer message, but only once this one is on its way into the history."""
+        self._superseded = True
+        if self.added:
+            self.stop("interrupted")
+
+    def _cancel(self) -> None:
+        """Again and again, since an agent or a handler may swallow it."""
+        if self._task:
             self._task.cancel()
+            self._task.get_loop().call_later(1, self._cancel)
 
     async def answer(self) -> None:
         """Every failure becomes an outcome, with a notice for the chat."""
-        if self.work.stopped:
-            self.outcome = "stopped"
-            return
         self.session.run, task = self, asyncio.current_task()
         assert task
         if self.account and self.ctx.address:
             self.preview = Preview(self.scope, self.ctx, self.ctx.address, self.account, self.journal)
-        self._task = task
+        self._task, tasks = task, self.scope.runtime.sessions.tasks
         try:
-            await within(self.agent.settings.timeout_seconds, self._answer())
+            if not self.stopped:
+                await within(self.agent.settings.timeout_seconds, self._answer())
         except FAILURES as error:
-            if isinstance(error, asyncio.CancelledError) and task.cancelling() > bool(self._stopped):
-                if self.preview:
-                    self.preview.abandon()
-                raise
-            if not self._stopped:
+            if not (self.stopped or tasks.closed):
                 self._fail(error)
         finally:
             self._task = None
-        if self._stopped:
-            task.uncancel()
-            self.outcome, self.reply = self._stopped, None
+        # Neither the error nor `task.cancelling()` shows a shutdown: other people's code can change both.
+        if tasks.closed:
+            if self.preview:
+                self.preview.abandon()
+            raise asyncio.CancelledError
+        if self.stopped:
+            while task.uncancel():
+                pass
+            self.outcome, self.reply = self.stopped, None
         if self.preview:
             await self.preview.end()
 
@@ -139,6 +154,7 @@ class Run:
             latest = self.works[-1].ctx
             self.ctx = self.ctx.replace(message_id=latest.message_id, reply_to=latest.reply_to)
         self.ctx = await open_session(self.session, self.ctx)
+        self._opened = True
         text = await self._compose()
 
         if hooks.before_agent_reply in scope.handlers:
@@ -161,6 +177,9 @@ class Run:
             return
         kept = text if final.prompt == built.prompt else final.prompt.removeprefix(before).removesuffix(after)
         self.added.append(Message("user", kept, self.ctx.sender_id))
+        if self._superseded:
+            self.stopped = "interrupted"
+            return
         self.tools = final.tools
         self.reply = await AgentTurn(self, final).play()
         if self.reply is None:
@@ -172,12 +191,18 @@ class Run:
         return await self.scope.rewrite(hooks.before_agent_run, built, self.ctx)
 
     def block(self, verdict: Verdict) -> ReplyPayload:
-        """The notice for a blocked prompt. It stands in the history where the prompt would have."""
+        """The notice for a blocked prompt. The history shows it as the answer to a message left out."""
         message = (verdict.result.message if isinstance(verdict.result, Block) else None) or BLOCKED
-        self.added.append(Message("user", message, blocked_by=verdict.plugin_id, blocked_at=time.time()))
+        gap = Message("user", LEFT_OUT, blocked_by=verdict.plugin_id, blocked_at=time.time())
+        self.added += [gap, gap.replace(role="assistant", content=message)]
         return ReplyPayload(message)
 
     async def describe(self, event: InboundEvent) -> str:
+        if (quoted := event.reply_to) and hooks.before_agent_run in self.scope.handlers:
+            # The quoted message may have been blocked while this one waited.
+            event = await without_blocked_quote(self.scope.runtime.store, self.work.account_id, event)
+            if self.ctx.reply_to == quoted:
+                self.ctx = self.ctx.replace(reply_to=event.reply_to)
         if not event.attachments:
             return prompt.describe(event)
         share = self.model.budget * 2 // len(event.attachments)  # in characters: about half of the context
@@ -239,7 +264,7 @@ class Run:
         kept: Sequence[Message] = await fit_for_history(scope, ctx, self.added) if self.added else ()
         if kept:
             history.add(commit, kept)
-        if (record := history.record) and record.started_at:
+        if self._opened and (record := history.record):
             record.agent_id, record.address = ctx.agent_id, ctx.address or record.address
             self.model.note_in(record)
             history.save(commit)
@@ -249,7 +274,7 @@ class Run:
         await self.work.finish(commit, self.outcome).apply()
 
         if hooks.agent_end in scope.handlers:
-            success = not (self.error or self._stopped or self.outcome.startswith("blocked"))
+            success = not (self.error or self.stopped or self.outcome.startswith("blocked"))
             error = None if success else self.error or self.outcome
             end = AgentEnd(tuple(kept), success, (perf_counter() - self._began) * 1000, error)
             await scope.observe(hooks.agent_end, end, ctx)
@@ -258,16 +283,14 @@ class Run:
     def _settle(self, commit: Commit) -> None:
         runtime, blocked = self.scope.runtime, self.outcome.startswith("blocked")
         self.journal.clear(commit)
-        if self.injections and not (self.error or self._stopped):
+        if self.injections and not (self.error or self.stopped):
             runtime.injections.settle(commit, self.injections, blocked=blocked)
         if self._overheard and self.added:
             overheard.forget_before(commit, self.session.key, self.works[-1].id)
         if self.account and self.ctx.sender:
             runtime.sender_limits.spend(commit, self.account, self.ctx.sender.id, self.model.tokens_spent)
         if blocked:
-            for work in (self.work, *self.work.merged):
-                if isinstance(work.body, InboundEvent):
-                    mark_blocked(commit, work.account_id, work.body)
+            mark_blocked(commit, self.work)
 
     def _speaks(self) -> bool:
         voice = self.scope.setup.config.voice

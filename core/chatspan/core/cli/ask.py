@@ -8,6 +8,7 @@ import click
 
 from chatspan.sdk import Address, Channel, Chat, InboundEvent, Inbox, Limits, Part, Sender
 
+from ..checks import whole_characters
 from ..config_file import ConfigFile
 from ..logs import show_logs
 from ..redaction import Secrets
@@ -40,6 +41,8 @@ def ask(source: ConfigFile, agent: str | None, prompt: str) -> None:
 
     It starts no account and keeps no history. A tool that needs an approval is refused.
     """
+    if not prompt.strip() or whole_characters(prompt) != prompt:
+        raise click.BadParameter("write some text, in UTF-8.", param_hint="PROMPT")
     show_logs()
     logging.getLogger("chatspan").setLevel(logging.WARNING)
     secrets = Secrets()

@@ -72,7 +72,7 @@ def act_at_once(session: "Session", work: Work) -> bool:
     if isinstance(event, Task):
         if event.kind == "stop":
             session.stop(event.text or "stopped")
-        return True  # and no task is refused for the backlog
+        return False
     name, arguments = _words(event)
     account = runtime.accounts.get(work.account_id) if name else None
     if account and name == "stop" and event.kind == "message":

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from chatspan.sdk import Context, Dispatch, Handled, InboundEvent, ReplyPayload, hooks
 
 from ..agent import overheard
-from ..agent.blocking import was_blocked
+from ..agent.blocking import without_blocked_quote
 from ..outbound.dispatch import dispatch
 from ..store.ids import time_of
 from . import commands
@@ -39,8 +39,8 @@ async def take_in(session: "Session", work: Work) -> bool:
 
     if _quiet_needed(event, account):
         event = await _merge_pieces(session, work, event, account)
-    if event.reply_to and event.reply_to.body and await was_blocked(runtime.store, account.id, event):
-        event = event.replace(reply_to=event.reply_to.replace(body=None, sender=None))
+    if event.reply_to:
+        event = await without_blocked_quote(runtime.store, account.id, event)
     if not event.addressed and not account.access.needs_mention(event.chat, event.thread_id):
         event = event.replace(addressed=True)
     for attachment in event.attachments:

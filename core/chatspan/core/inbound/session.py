@@ -69,11 +69,19 @@ class Session:
         limits = self.runtime.setup.config.limits
         if work.account_id and work.since and time.time() - work.since > limits.max_age_hours * 3600:
             self.skip_as_old(work)
-        elif commands.act_at_once(self, work) or self.open <= limits.session_backlog or work.recovered:
+            return
+        # A stop or an approval always acts. Its answer has more room than a message, but not without end.
+        room = limits.session_backlog * (2 if commands.act_at_once(self, work) else 1)
+        if self.open <= room or work.recovered or isinstance(work.body, Task):
             self.arrivals.append(work)
             self._intake = self._intake or self.runtime.sessions.tasks.spawn(self._take_in_all())
         else:
-            tell = time.monotonic() - self._told_full > _NOTICE_SECONDS
+            event, account = work.body, self.runtime.accounts.get(work.account_id)
+            aside = (
+                not event.addressed and account and account.access.needs_mention(event.chat, event.thread_id)
+            )
+            awaits_answer = event.kind == "message" and not (aside or work.control)
+            tell = awaits_answer and time.monotonic() - self._told_full > _NOTICE_SECONDS
             self._told_full = time.monotonic() if tell else self._told_full
             notice = "Too many messages are waiting here, so I am skipping new ones. Please try again later."
             self.runtime.sessions.tasks.spawn(
@@ -88,7 +96,7 @@ class Session:
         """Put a row in line for its turn."""
         self.waiting.append(work)
         if self.run and self.run.mode == "interrupt" and self.run.may_join(work):
-            self.run.stop("interrupted")
+            self.run.interrupt()
         self._turns = self._turns or self.runtime.sessions.tasks.spawn(self._take_turns())
 
     def stop(self, reason: str, sender_id: str | None = None) -> bool:

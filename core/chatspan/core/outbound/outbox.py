@@ -80,8 +80,11 @@ class Outbox:
         return to in self._lanes
 
     def is_full(self, to: Address) -> bool:
+        lane = self._lanes.get(to, ())
+        if lane and lane[0].parcel.unguarded:
+            return False  # it is being dispatched anew, and would wait for itself
         return (
-            len(self._lanes.get(to, ())) >= self._runtime.setup.config.limits.chat_outbox
+            len(lane) >= self._runtime.setup.config.limits.chat_outbox
         ) or self._runtime.placement.is_full_elsewhere(to)
 
     async def room(self, to: Address) -> None:

@@ -6,7 +6,16 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Literal
 
-from chatspan.sdk import Context, ModelCallEnded, ModelCallStarted, UsageState, hooks, nearest
+from chatspan.sdk import (
+    Context,
+    LlmInput,
+    LlmOutput,
+    ModelCallEnded,
+    ModelCallStarted,
+    UsageState,
+    hooks,
+    nearest,
+)
 
 from ...config import AgentSettings
 from ..history import SessionRecord
@@ -87,6 +96,10 @@ class ModelCalls:
     ) -> Completion:
         scope = self._scope
         self._calls += 1
+        if hooks.llm_input in scope.handlers:
+            prompt, messages = request.turn[0].content, (*request.history, *request.turn[1:])
+            seen = LlmInput(request.system_prompt, prompt, messages, self.provider, self.name)
+            await scope.observe(hooks.llm_input, seen, ctx)
         if hooks.model_call_started in scope.handlers:
             await scope.observe(hooks.model_call_started, ModelCallStarted(**self.facts()), ctx)
         raw_stream = scope.runtime.raw_stream
@@ -112,6 +125,9 @@ class ModelCalls:
             self._input += usage.input_tokens
             self._output += usage.output_tokens
             self._context = usage.input_tokens + usage.output_tokens
+        if hooks.llm_output in scope.handlers:
+            output = LlmOutput(texts=(completion.text,), usage=completion.usage, **self.facts())
+            await scope.observe(hooks.llm_output, output, ctx)
         return completion
 
     def _window(self) -> int:

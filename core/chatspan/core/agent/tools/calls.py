@@ -122,6 +122,8 @@ class ToolCalls:
         self, tool: Tool, call: ToolCall, approvals: list[RequireApproval], ctx: Context, key: str
     ) -> ToolResult:
         run = self._run
+        if run.stopped:
+            raise ToolError("The run was stopped.")
         own_ctx = Scope.of(ctx).part("run", ctx.replace(plugin_id=tool.plugin_id), "tool")
         plan = await tool.plan(checked(call).params, own_ctx)
         run.journal_members()
