@@ -4,8 +4,10 @@ import re
 
 import pytest
 
+from chatspan.core.inbound.access import grant
 from chatspan.sdk import Chat, ReplyTo, Sender
 from chatspan.testing.harness import Harness
+from chatspan.testing.model import Held
 from support.gateway import rows, stored_text
 
 CLOSED = {"dm_policy": "allowlist", "group_policy": "allowlist"}
@@ -149,3 +151,23 @@ async def test_the_token_allowance_outlives_a_restart(tmp_path):
         assert "today's allowance" in (await bot.say("more"))[0]
         await bot.advance(86400)
         assert await bot.say("more") == ["more"]
+
+
+@pytest.mark.parametrize("restart", [False, True])
+async def test_what_was_waiting_is_not_answered_once_its_sender_has_lost_access(tmp_path, restart):
+    config = {"agents": {"default": {"queue": "followup"}}}
+    async with Harness(config=config, channel={"dm_policy": "pairing"}, store=tmp_path / "db") as bot:
+        runtime = bot.gateway.runtime
+        await grant(runtime.store, runtime.store.commit(), "test", "sender", "user").apply()
+        await runtime.load_grants()
+        bot.model.script(held := Held("slow"))
+        await bot.put("first")
+        await bot.put("second")
+        await held.reached.wait()
+        await runtime.store.write("DELETE FROM grants")
+        await runtime.load_grants()
+        if restart:
+            await bot.restart()
+        held.release()
+        await bot.settled()
+    assert bot.replies == ([] if restart else ["slow"]) and len(bot.model.requests) == 1

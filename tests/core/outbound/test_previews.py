@@ -7,7 +7,7 @@ import pytest
 
 from chatspan.sdk import Address, Cancel, Handled, Limits, Plugin, Rejected, hooks
 from chatspan.testing.harness import Harness, MemoryChannel
-from chatspan.testing.model import Cut, Held
+from chatspan.testing.model import Cut, Held, ToolUse
 
 
 @pytest.fixture(autouse=True)
@@ -197,3 +197,17 @@ async def test_a_turn_that_is_stopped_before_it_runs_again_takes_its_preview_awa
         await begin(bot, "half ", "never")
         await bot.restart()
     assert list(bot.channel.shown.values()) == ["Stopped."]
+
+
+async def test_an_answer_is_not_edited_into_a_preview_that_later_messages_have_buried():
+    plugin = Plugin("p")
+
+    @plugin.tool
+    async def look(ctx) -> str:
+        """Look."""
+        await ctx.reply("Looking.")
+        return "seen"
+
+    async with Harness(plugin, channel=Screen()) as bot:
+        shown = await finish(bot, await begin(bot, "One moment. ", ToolUse("look")))
+    assert list(shown.values()) == ["Looking.", "seen"]

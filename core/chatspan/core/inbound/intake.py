@@ -36,6 +36,9 @@ async def take_in(session: "Session", work: Work) -> bool:
     if event.sent_at and time_of(work.id) - event.sent_at > runtime.setup.config.limits.max_age_hours * 3600:
         session.skip_as_old(work)
         return False
+    if work.recovered and (outcome := work.lost_access()):
+        await session.refuse(work, outcome, None)
+        return False
 
     if _quiet_needed(event, account):
         event = await _merge_pieces(session, work, event, account)

@@ -178,14 +178,19 @@ class Session:
 
     async def _take_turns(self) -> None:
         turnstile = self.runtime.sessions.turnstile
+        waited = False
         while self.waiting and not self.runtime.closing:
             if self.waiting[0].recovered:  # the rest of its turn must be back in line first
                 await self.runtime.until(lambda: not self._is_recovering())
             await turnstile.enter()
             try:
-                await self._take_turn()
+                if waited and (outcome := self.waiting[0].lost_access()):
+                    await self.refuse(self.waiting.pop(0), outcome, None)
+                else:
+                    await self._take_turn()
             finally:
                 turnstile.leave()
+            waited = True
         self._turns = None
         self.runtime.progressed()
 

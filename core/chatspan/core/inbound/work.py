@@ -142,6 +142,14 @@ class Work:
             runtime.accounts[self.account_id], body, self.scope, agent_id=agent_id, trigger="user", **run
         )
 
+    def lost_access(self) -> str | None:
+        """Its outcome, if its sender or chat was shut out while it waited."""
+        account = self.scope.runtime.accounts.get(self.account_id)
+        reason = (
+            account.access.refusal(self.body) if account and isinstance(self.body, InboundEvent) else None
+        )
+        return reason and f"refused: no longer admitted ({reason})"
+
     async def count_attempt(self) -> None:
         """Store that this attempt has begun. A row that only waited through a crash is not blamed for it."""
         if not self._counted:

@@ -100,8 +100,14 @@ async def dispatch(
             sent.refused.append((sent.message.replace(payloads=(payload,)), str(error)))
             continue
         if parcel:
-            if preview and parcel.to == preview.to:
+            if preview and parcel.to == preview.to and not preview.buried:
                 parcel = preview.hand_over(parcel)
+            elif (
+                (busy := scope.runtime.sessions.busy.get(ctx.session_key or ""))
+                and busy.run
+                and busy.run.preview
+            ):
+                busy.run.preview.note_send(parcel.to)
             if outbox.is_full(parcel.to):
                 await outbox.room(parcel.to)
             delivery_id = str(outbox.add(commit, parcel, key and f"{key}#{index}"))

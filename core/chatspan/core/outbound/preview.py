@@ -59,6 +59,8 @@ class Preview:
             and bool(self._drafts or account.edits)
             and not scope.setup.registry.stream_holders
         )
+        self.buried = False
+        """Something else was sent below it, so the reply comes anew instead of changing it unnoticed."""
         self._timer = None
         if self.streams or (account.settings.typing and account.typing):
             self._timer = asyncio.get_running_loop().call_later(_QUIET_SECONDS, self._begin)
@@ -70,6 +72,9 @@ class Preview:
         else:
             self._chunks.append(chunk)
             self._fresh = True
+
+    def note_send(self, to: Address) -> None:
+        self.buried |= to == self.to and bool(self._shown.message_ids)
 
     def abandon(self) -> None:
         """Start nothing more."""
