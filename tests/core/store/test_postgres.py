@@ -71,7 +71,7 @@ async def test_a_node_whose_row_is_gone_or_behind_writes_nothing(server, change)
     assert await server.sql("SELECT tokens FROM token_use") == [(1,)]
 
 
-async def test_a_deadlock_is_tried_again(server):
+async def test_a_deadlock_is_tried_again_and_is_no_outage(server, caplog):
     other = await asyncpg.connect(server.location)
     async with server.store() as store:
         await store.commit().add(COUNT, "a").add(COUNT, "b").apply()
@@ -82,6 +82,7 @@ async def test_a_deadlock_is_tried_again(server):
             pass
         await other.execute(COUNT.replace("?", "'a'") + "; COMMIT")
         assert await both == [(3,)]
+        assert not caplog.records
     await other.close()
 
 

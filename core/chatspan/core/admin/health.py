@@ -183,7 +183,9 @@ class Health:
     def _report(self) -> asyncio.Future[Any]:
         store, node = self._runtime.store, self.now()
         commit = store.commit().add(_REPORT, node.id, node.at, msgspec.json.encode(node))
-        return commit.add(_FORGET, node.id, node.at - _FORGET_SECONDS if store.shared else 1e18).apply()
+        if store.shared:  # apart, or two nodes that take each other for stale would deadlock
+            return commit.then(store.write, _FORGET, node.id, node.at - _FORGET_SECONDS).apply()
+        return commit.add(_FORGET, node.id, 1e18).apply()
 
     def _note(self, problem: str | None) -> None:
         """The store cannot hold its own trouble. This file is rewritten in place, which a full disk allows."""

@@ -24,8 +24,8 @@ from .ids import TAGS
 _STALLED_SECONDS = 30
 _MIGRATION_LOCK = int.from_bytes(b"chatspan")
 FAILURES = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError, OSError)
-# SQLSTATE classes: the connection, the login, a right, a timeout, a deadlock, a lock, a shutdown, the disk, damage.
-_MAY_PASS = ("08", "25", "28", "3D", "40", "42501", "53", "55", "57", "58", "XX")
+# SQLSTATE classes: the connection, the login, a right, a timeout, a lock, a shutdown, the disk, damage.
+_MAY_PASS = ("08", "25", "28", "3D", "42501", "53", "55", "57", "58", "XX")
 _RELIED_ON = {"default_transaction_isolation": "read committed", "synchronous_commit": "on"}
 # Plan as SQLite does, by index alone: a plan that suits the empty tables would be kept after they have grown.
 _PLANNER = {
@@ -152,6 +152,10 @@ class PostgresStore(Store):
             except FAILURES:
                 self.db.terminate()
             self._in_doubt = None
+            if isinstance(
+                error, asyncpg.DeadlockDetectedError
+            ):  # the other transaction goes on, and then this
+                return await self.transact(statements, writes=writes)
             if isinstance(error, asyncpg.CharacterNotInRepertoireError) and (
                 (storable := _without_nul(statements)) != _without_nul(statements, "\0")
             ):
@@ -165,9 +169,7 @@ class PostgresStore(Store):
                 raise SettingsError(
                     "store: this node stood still for longer than its lease while it started."
                 )
-            return (
-                await self.loop.create_future()
-            )  # nothing may go on as if it had been stored, or had failed
+            await asyncio.Event().wait()  # nothing may go on as if it had been stored, or had failed
         return outcomes
 
     async def _dial(self) -> None:
