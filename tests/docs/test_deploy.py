@@ -1,26 +1,28 @@
-import json
 import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import yaml
+
 from chatspan.core import Gateway
-from support.gateway import clean_environment
 from support.programs import require
 
 DEPLOY = Path(__file__).parents[2] / "examples" / "deploy"
 
 
+def filled_in(variable):
+    """Its default, or for a required one a value that passes for a token."""
+    return variable[2] if variable[1] == "-" else f"1:{'a' * 20}"
+
+
 def test_compose_gives_both_nodes_all_that_their_settings_need(tmp_path):
-    needed = re.findall(r"\$\{(\w+):\?", (DEPLOY / "compose.yaml").read_text())
-    env = clean_environment(**dict.fromkeys(needed, f"1:{'a' * 20}"))
-    command = [require("docker-compose"), "-f", DEPLOY / "compose.yaml", "config", "--format", "json"]
-    services = json.loads(subprocess.run(command, env=env, capture_output=True, check=True).stdout)[
-        "services"
-    ]
+    text = (DEPLOY / "compose.yaml").read_text()
+    services = yaml.safe_load(re.sub(r"\$\{\w+:([?-])(.*?)}", filled_in, text))["services"]
     assert services["node-a"]["environment"] == services["node-b"]["environment"]
-    assert {port["host_ip"] for each in services.values() for port in each.get("ports", ())} == {"127.0.0.1"}
+    ports = [port for each in services.values() for port in each.get("ports", ())]
+    assert len(ports) == 2 and all(port.startswith("127.0.0.1:") for port in ports)
 
     (tmp_path / ".env").write_text(
         "".join(f"{k}={v}\n" for k, v in services["node-a"]["environment"].items())
