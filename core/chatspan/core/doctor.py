@@ -4,7 +4,7 @@ import asyncio
 import ipaddress
 import os
 import stat
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,7 @@ from chatspan.sdk import Channel, Checks, Connects, Finding, Message, SettingsEr
 
 from . import telemetry
 from .adapters import build_channel
-from .admin.status import status
+from .admin.status import TRY_TO_WRITE, status
 from .agent.models.provider import Provider
 from .agent.models.request import ModelError, ModelRequest
 from .config import AgentSettings, Config, ProviderSettings
@@ -24,7 +24,7 @@ from .inbound.access import ALL_GRANTS, Access
 from .plugins.registry import Registry
 from .redaction import Secrets
 from .setup import InCode, Setup
-from .store import store_at
+from .store import Store, store_at
 
 T = TypeVar("T")
 CHECK_SECONDS = 90
@@ -104,6 +104,14 @@ async def check_model(name: str, settings: ProviderSettings, request: ModelReque
     return [Finding("ok", f"{request.model} answers.")]
 
 
+async def without_owner(store: Store, channels: Iterable[Channel]) -> list[str]:
+    grants = await store.query(ALL_GRANTS)
+    accesses = {each.account_id: Access(each.account_id, each.settings) for each in channels}
+    for access in accesses.values():
+        access.load(grants)
+    return [id for id, access in accesses.items() if not access.owners]
+
+
 def _faults(error: SettingsError) -> list[Finding]:
     """Each of its lines holds its own fix."""
     return [Finding("fault", line) for line in str(error).splitlines()]
@@ -139,7 +147,7 @@ def _load(
         faults.append(Finding("ok", f"Read from {source.path or 'the environment'}."))
     if not config.channels:
         faults.append(
-            Finding("warning", "There is no account, so it chats in the terminal.", "Run `chatspan init`.")
+            Finding("warning", "With no account, it chats in the terminal.", "Run `chatspan init`.")
         )
     return channels, setup
 
@@ -148,30 +156,22 @@ async def _check_store(config: Config, base_dir: Path, channels: Mapping[str, Ch
     if config.store == ":memory:":
         return [Finding("warning", "It is in memory, so a stop loses everything.", "Name a file as `store`.")]
     store = store_at(config.store, base_dir, serving=False)
-    path: Path | None = getattr(store, "path", None)
-    if path and not path.exists():
+    if (path := store.path) and not path.exists():
         folder = next(parent for parent in path.parents if parent.exists())
         if folder.is_dir() and os.access(folder, os.W_OK):
             return [Finding("ok", f"`chatspan run` will create {path}.")]
         return [Finding("fault", f"{path} cannot be created.", "Set `store` to a file in a writable folder.")]
     async with store:
-        await store.write("UPDATE health SET at = at")
-        state, grants = await status(store), await store.query(ALL_GRANTS)
+        await store.write(TRY_TO_WRITE)
+        state, unowned = await status(store), await without_owner(store, channels.values())
     findings = [Finding("ok", f"It can be written, and {'a' if state.running else 'no'} gateway is running.")]
-    for problem in (
-        state.problems if state.running else ()
-    ):  # such as a second poller, which no check may provoke
-        findings.append(
-            Finding("fault", f"The gateway reports: {problem}", "See `chatspan status` and its log.")
-        )
+    if state.running:  # it may have met a second poller, which no check may provoke
+        fix = "See `chatspan status` and its log."
+        findings += [Finding("fault", f"The gateway reports: {each}", fix) for each in state.problems]
     if dead := sum(queue.dead for queue in state.queues.values()):
         findings.append(Finding("warning", f"Dead letters: {dead}.", "See `chatspan outbox list`."))
-    for id, channel in channels.items():
-        access = Access(id, channel.settings)
-        access.load(grants)
-        if not access.owners:
-            fix = "Send the bot the code that `chatspan run` shows, or set `owners`."
-            findings.append(Finding("warning", f"{id} has no owner yet.", fix))
+    fix = "Send the bot the code that `chatspan run` shows, or set `owners`."
+    findings += [Finding("warning", f"{id} has no owner yet.", fix) for id in unowned]
     return [*findings, *(_readable_by_others(path) if path else ())]
 
 
@@ -212,14 +212,10 @@ def _risky_access(config: Config, channels: Mapping[str, Channel]) -> Iterator[F
             if reached and unguarded:
                 yield Finding("fault", f"{anyone}, and run commands unasked through `exec`.", fix)
             elif reached:
-                problem = (
-                    f"{anyone}, where agent {name} has `exec`: a stranger's text can steer its commands."
-                )
+                problem = f"{anyone}, and a stranger's text can steer the `exec` of agent {name}."
                 yield Finding("warning", problem, f"Close `dm_policy` and `group_policy`, or else: {fix}")
             elif unguarded:
-                yield Finding(
-                    "warning", "Every admitted sender can run commands unasked through `exec`.", fix
-                )
+                yield Finding("warning", "Any admitted sender can run commands unasked with `exec`.", fix)
         shared = [tool for tool in agent.tools if tool.endswith("_file") or tool == "send_message"]
         shared += [
             f"mcp.{id}"
@@ -248,9 +244,7 @@ def _exposed_secrets(source: ConfigFile, config: Config) -> Iterator[Finding]:
 
 def _readable_by_others(path: Path) -> Iterator[Finding]:
     if os.name == "posix" and path.is_file() and path.stat().st_mode & (stat.S_IROTH | stat.S_IWOTH):
-        yield Finding(
-            "warning", f"Every user of this machine can open {path.name}.", f"Run: chmod 600 {path}"
-        )
+        yield Finding("warning", f"Any user of this machine can open {path.name}.", f"Run: chmod 600 {path}")
 
 
 def _is_loopback(host: str) -> bool:

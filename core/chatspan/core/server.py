@@ -16,6 +16,19 @@ log = logging.getLogger("chatspan")
 _BODY_SECONDS = 30
 
 
+async def listen(app: web.Application, host: str, port: int, table: str) -> web.AppRunner:
+    """`table` is where the settings name the address."""
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, host, port, backlog=1024).start()
+    except OSError as error:
+        await runner.cleanup()
+        advice = f"see {table}.host and {table}.port"
+        raise OSError(f"cannot listen on {host}:{port} ({error.strerror}); {advice}") from None
+    return runner
+
+
 class Server:
     def __init__(self, settings: HttpSettings | None) -> None:
         self._settings = settings or HttpSettings()
@@ -45,20 +58,11 @@ class Server:
                 await runner.cleanup()
 
     async def _listen(self) -> None:
-        host, port = self._settings.host, self.port or self._settings.port
         app = web.Application()
         app.router.add_post("/{path:.*}", self._handle)
-        runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
-        await runner.setup()
-        try:
-            await web.TCPSite(runner, host, port, backlog=1024).start()
-        except OSError as error:
-            await runner.cleanup()
-            raise OSError(
-                f"cannot listen on {host}:{port} ({error.strerror}); see http.host and http.port"
-            ) from None
-        self._runner, self.port = runner, runner.addresses[0][1]
-        log.info("Listening for webhooks on %s:%s", host, self.port)
+        self._runner = await listen(app, self._settings.host, self.port or self._settings.port, "http")
+        self.port = self._runner.addresses[0][1]
+        log.info("Listening for webhooks on %s:%s", self._settings.host, self.port)
 
     async def _handle(self, request: web.Request) -> web.Response:
         if request.path not in self._routes:

@@ -2,12 +2,14 @@ import signal
 import sqlite3
 import time
 from contextlib import closing
+from unittest.mock import ANY
 
 import pytest
 
 from chatspan.core.admin import health
+from chatspan.core.admin.status import problems
 from chatspan.sdk import ChannelFatal, Plugin, hooks
-from chatspan.testing.harness import MemoryChannel
+from chatspan.testing.harness import Harness, MemoryChannel
 from chatspan.testing.telegram import FakeTelegram
 from support.gateway import Child, chatspan
 from support.postgres import eventually
@@ -40,6 +42,33 @@ async def test_it_follows_an_accounts_health(operator):
     await operator.stop()
     status = await operator.json("status")
     assert not status["running"] and status["problems"][0].startswith("No gateway is running: it stopped")
+
+
+@pytest.mark.parametrize("store", ["postgres"], indirect=True)
+async def test_with_several_nodes_it_says_who_holds_an_account_or_that_nobody_does(operator):
+    async def states():
+        nodes = (await operator.json("status"))["nodes"]
+        return sorted((node["state"], node["accounts"][0]["state"]) for node in nodes)
+
+    async def become(*wanted):
+        async def look():
+            return await states() == list(wanted)
+
+        await eventually(look)
+
+    await operator.start()
+    await become(("running", "receiving"))
+    async with Harness(store=operator.store):
+        await become(("running", "idle"), ("running", "receiving"))
+        assert (await operator.run("status", "--check")).count(": running, started") == 2
+
+        known = await health.nodes(operator.bot.gateway.runtime.store)
+        next(node for node in known if node.accounts[0].state == "receiving").state = "stale"
+        assert problems(known) == ["test: no running node holds it"]
+
+        await operator.stop()
+        await become(("running", "receiving"), ("stopped", ANY))
+        assert "The gateway is healthy." in await operator.run("status", "--check")
 
 
 async def test_it_still_says_why_a_gateway_stopped(operator):

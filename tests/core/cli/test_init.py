@@ -165,6 +165,16 @@ async def test_it_overwrites_neither_settings_nor_another_secret(init, tg, tmp_p
     assert (tmp_path / "chatspan.toml.bak").read_text() == "# mine"
     assert stat.S_IMODE((tmp_path / ".env").stat().st_mode) == 0o600
 
+    assert (await init("--channel", "terminal", "--force")).exit_code == 0
+    assert (tmp_path / "chatspan.toml.bak").read_text() == "# mine"
+    assert "[channels.telegram]" in (tmp_path / "chatspan.toml.bak.bak").read_text()
+
+
+async def test_a_wrong_flag_that_no_answer_can_mend_ends_the_dialogue(tmp_path):
+    async with in_a_terminal(tmp_path, "init", "--channel", "terminal", "--set", "ownres=[1]") as screen:
+        await screen.shows("Nothing was written")
+        assert await screen.process.wait() == 1
+
 
 async def test_the_environments_key_goes_only_to_the_environments_server(init, monkeypatch):
     async with FakeModel(api_key=KEY) as model:

@@ -9,6 +9,8 @@ from typing import Annotated
 import msgspec
 from pydantic import Field
 
+from ..trace import Step
+
 MAX_LIMIT = 1000
 Limit = Annotated[int, Field(ge=1, le=MAX_LIMIT)]
 
@@ -25,6 +27,10 @@ def row_id(text: str) -> int:
     """Ids pass 2^53, so they travel as text. What is no id becomes one that no row has."""
     text = text.strip()
     return int(text) if text.isdecimal() and len(text) <= 19 and int(text) < 1 << 63 else -1
+
+
+def steps_of(trace: bytes | None) -> list[Step]:
+    return msgspec.json.decode(trace or b"[]", type=list[Step])
 
 
 def unfinished(state: str) -> str:

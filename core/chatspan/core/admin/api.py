@@ -44,8 +44,8 @@ class Api:
             "pairing.revoke": partial(pairing.revoke, store),
             "approvals.decide": partial(approvals.decide, store, "admin"),
             "approvals.revoke": partial(approvals.revoke, store),
-            "sessions.reset": partial(sessions.end, store, "reset"),
-            "sessions.delete": partial(sessions.end, store, "delete"),
+            "sessions.reset": partial(sessions.end, store, None, "reset"),
+            "sessions.delete": partial(sessions.end, store, None, "delete"),
             "sessions.plugin_patch": self._plugin_patch,
             "outbox.retry": partial(letters.retry, store),
             "outbox.drop": partial(letters.drop, store),
@@ -77,9 +77,7 @@ class Api:
         except SettingsError as error:
             raise ValueError(str(error)) from None
         except TimeoutError:
-            raise StoreUnavailable(
-                "The store has not answered in time. A change may still be made."
-            ) from None
+            raise StoreUnavailable("The store has not answered. A change may still be made.") from None
 
     async def _status(self) -> status.Status:
         here = self._runtime.health.now()

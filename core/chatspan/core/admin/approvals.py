@@ -1,14 +1,16 @@
 """Approvals: those that wait, those that are remembered, and the audit record."""
 
 import time
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
+from msgspec.structs import astuple
 
+from ..agent.tools import approvals
 from ..store import Store
 from . import MAX_LIMIT, Done, Limit, NotFound
 
-_SELECT = """SELECT id, created_at, expires_at, decision, decided_by, decided_at, revoked_at, request
+_SELECT = """SELECT request, id, created_at, expires_at, decision, decided_by, decided_at, revoked_at
     FROM approvals WHERE {condition} ORDER BY created_at DESC LIMIT ?"""
 _REMEMBERED = "decision = 'allow-always' AND revoked_at IS NULL"
 # The same call may have been allowed twice, and either would keep it allowed.
@@ -16,7 +18,7 @@ _REVOKE = f"""UPDATE approvals SET revoked_at = ? WHERE {_REMEMBERED}
     AND fingerprint = (SELECT fingerprint FROM approvals WHERE id = ?) RETURNING id"""
 
 
-class Approval(msgspec.Struct):
+class Approval(approvals.Question):
     id: str
     created_at: float
     expires_at: float
@@ -24,16 +26,6 @@ class Approval(msgspec.Struct):
     decided_by: str | None
     decided_at: float | None
     revoked_at: float | None
-    title: str
-    description: str
-    severity: str
-    allowed_decisions: list[str]
-    plugin_id: str | None
-    tool_name: str
-    params: dict[str, Any]
-    note: str
-    requester: str | None
-    session_key: str | None
 
     @property
     def state(self) -> str:
@@ -56,9 +48,7 @@ async def listing(store: Store, decided: bool = False, limit: Limit = 100) -> li
 async def decide(
     store: Store, by: str, id: str, decision: Literal["allow-once", "allow-always", "deny"]
 ) -> Done:
-    from ..agent.tools.approvals import decide
-
-    await decide(store, id.strip().lower(), decision, by)
+    await approvals.decide(store, id.strip().lower(), decision, by)
     return Done("Denied." if decision == "deny" else "Allowed.")
 
 
@@ -70,9 +60,5 @@ async def revoke(store: Store, id: str) -> Done:
 
 async def _select(store: Store, condition: str, *params: object) -> list[Approval]:
     rows = await store.query(_SELECT.format(condition=condition), *params)
-    return [
-        msgspec.convert(
-            dict(zip(Approval.__struct_fields__, row, strict=False)) | msgspec.json.decode(request), Approval
-        )
-        for *row, request in rows
-    ]
+    asked = (msgspec.json.decode(row[0], type=approvals.Question) for row in rows)
+    return [Approval(*astuple(question), *row[1:]) for question, row in zip(asked, rows, strict=True)]

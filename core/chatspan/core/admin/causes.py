@@ -22,20 +22,12 @@ _CAUSES: tuple[tuple[str, Tone, str], ...] = (
     ("refused_by", "bad", "A guard crashed or timed out, so the reply was held back. The log has the error."),
     ("refused: inbound_claim", "bad", "A handler that must not be skipped crashed. The log has the error."),
     ("refused: the backlog", "bad", "More messages were waiting in this chat than limits.session_backlog."),
-    (
-        "over the",
-        "quiet",
-        "That setting of the account is the limit. Owners have none on messages or tokens.",
-    ),
+    ("over the", "quiet", "That is a setting of the account. Owners have no limit on messages or tokens."),
     ("skipped: too old", "quiet", "It was older than limits.max_age_hours when its turn came."),
     ("silent", "quiet", "The agent chose to say nothing."),
     ("stopped", "quiet", "The turn was stopped, as by /stop."),
     ("interrupted", "quiet", 'A newer message took its place, because queue = "interrupt".'),
-    (
-        "failed: the model",
-        "bad",
-        "The log has the provider's answer, and `chatspan doctor` checks the model.",
-    ),
+    ("failed: the model", "bad", "The log has the provider's answer. `chatspan doctor` checks the model."),
     ("failed", "bad", "The log has the error."),
     ("refused", "bad", ""),
     ("dropped", "quiet", "An operator dropped this dead letter."),
@@ -43,9 +35,7 @@ _CAUSES: tuple[tuple[str, Tone, str], ...] = (
 
 
 def meaning(outcome: str, otherwise: Tone) -> tuple[Tone, str]:
-    return next(
-        ((tone, advice) for start, tone, advice in _CAUSES if outcome.startswith(start)), (otherwise, "")
-    )
+    return next((cause[1:] for cause in _CAUSES if outcome.startswith(cause[0])), (otherwise, ""))
 
 
 def tone_of_step(kind: str, name: str, verdict: str) -> Tone:

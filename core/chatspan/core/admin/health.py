@@ -1,7 +1,6 @@
 """A gateway's health: known in its memory, and written to the store for commands and for other nodes."""
 
 import asyncio
-import logging
 import os
 import socket
 import time
@@ -18,8 +17,6 @@ from ..trace import Step
 
 if TYPE_CHECKING:
     from ..runtime import Runtime
-
-log = logging.getLogger("chatspan")
 
 REPORT_SECONDS = 5
 STALE_SECONDS = 3 * REPORT_SECONDS
@@ -83,6 +80,15 @@ class Node(msgspec.Struct, kw_only=True):
                 found.append(f"{account.id}: {account.problem or 'it has not connected yet'}")
         return found + [f"MCP server {name}: {problem}" for name, problem in self.mcp.items() if problem]
 
+    def not_ready(self) -> str | None:
+        """Why it should get no traffic, in words that anyone may read."""
+        if self.store_problem:
+            return "the store cannot be written"
+        if self.state != "running":
+            return f"the gateway is {self.state}"
+        held = {self.state_of(account) for account in self.accounts} - {"idle"}
+        return "no account is receiving" if held and "receiving" not in held else None
+
 
 async def nodes(store: Store) -> list[Node]:
     """What each gateway last said of itself."""
@@ -103,47 +109,36 @@ class Health:
         self._state, self._started_at = "starting", time.time()
 
     def now(self) -> Node:
-        runtime, registry = self._runtime, self._runtime.setup.registry
-        state, store_problem, _, mcp = self._vitals()
+        runtime, setup, scrub = self._runtime, self._runtime.setup, self._runtime.secrets.scrub
         runs = (session.run.work for session in runtime.sessions.busy.values() if session.run)
+        mcp = setup.mcp.health() if setup.mcp else {}
         return Node(
             id=runtime.placement.holder,
             name=f"{socket.gethostname()} (pid {os.getpid()})",
-            state=state,
+            state="stopping" if runtime.closing and self._state == "running" else self._state,
             at=time.time(),
             started_at=self._started_at,
-            store_problem=store_problem,
+            store_problem=runtime.store.problem and scrub(runtime.store.problem),
             accounts=[
                 AccountHealth(each.id, each.channel.name, each.state, each.health(), each.alive_at)
                 for each in runtime.accounts.values()
             ],
-            mcp=mcp,
+            mcp={name: problem and scrub(problem) for name, problem in mcp.items()},
             open_events=runtime.sessions.open,
             open_replies=runtime.outbox.open,
             handlers=[
                 HandlerUse(each.plugin_id, each.name, each.calls, each.failures)
-                for each in chain(registry.policies, *registry.handlers.values())
+                for each in chain(setup.registry.policies, *setup.registry.handlers.values())
             ],
             turns={str(work.id): work.scope.trace.steps for work in islice(runs, _MAX_TURNS)},
             stall=runtime.watchdog.summary(),
         )
-
-    def not_ready(self) -> str | None:
-        """Why this node should get no traffic, in words that anyone may read."""
-        state, store_problem, accounts, _ = self._vitals()
-        if store_problem:
-            return "the store cannot be written"
-        if state != "running":
-            return f"the gateway is {state}"
-        held = [(state, bool(problem)) for state, problem in accounts if state != "idle"]
-        return "no account is receiving" if held and ("receiving", False) not in held else None
 
     def started(self) -> None:
         self._state = "running"
 
     @asynccontextmanager
     async def reporting(self) -> AsyncIterator[None]:
-        store = self._runtime.store
         self._note(None)
         task = self._runtime.chores.spawn(self._keep_reporting())
         try:
@@ -151,37 +146,25 @@ class Health:
         finally:
             task.cancel()
             self._state = "stopped"
-            self._report()  # the store commits it as it closes
-            if path := _note_path(store):
+            self._report(self.now())  # the store commits it as it closes
+            if path := _note_path(self._runtime.store):
                 with suppress(OSError):
                     path.unlink()
-
-    def _vitals(self) -> tuple[str, str | None, list[tuple[str, str | None]], dict[str, str | None]]:
-        """A change in these is reported at once."""
-        runtime, problem = self._runtime, self._runtime.store.problem
-        return (
-            "stopping" if runtime.closing and self._state == "running" else self._state,
-            problem and runtime.secrets.scrub(problem),
-            [(account.state, account.health()) for account in runtime.accounts.values()],
-            {
-                name: problem and runtime.secrets.scrub(problem)
-                for name, problem in (runtime.setup.mcp.health() if runtime.setup.mcp else {}).items()
-            },
-        )
 
     async def _keep_reporting(self) -> None:
         reported, due, noted, writing = None, 0.0, None, None
         while True:
-            vitals = self._vitals()
-            if vitals[1] or noted:
-                self._note(noted := vitals[1])
+            node = self.now()
+            if node.store_problem or noted:
+                self._note(noted := node.store_problem)
+            vitals = node.state, node.problems(), [account.state for account in node.accounts]
             # While the store is out of use, one report waits for it and no more pile up.
             if (vitals != reported or time.monotonic() >= due) and (writing is None or writing.done()):
-                reported, due, writing = vitals, time.monotonic() + REPORT_SECONDS, self._report()
+                reported, due, writing = vitals, time.monotonic() + REPORT_SECONDS, self._report(node)
             await asyncio.sleep(_LOOK_SECONDS)
 
-    def _report(self) -> asyncio.Future[Any]:
-        store, node = self._runtime.store, self.now()
+    def _report(self, node: Node) -> asyncio.Future[Any]:
+        store = self._runtime.store
         commit = store.commit().add(_REPORT, node.id, node.at, msgspec.json.encode(node))
         if store.shared:  # apart, or two nodes that take each other for stale would deadlock
             return commit.then(store.write, _FORGET, node.id, node.at - _FORGET_SECONDS).apply()
@@ -190,16 +173,12 @@ class Health:
     def _note(self, problem: str | None) -> None:
         """The store cannot hold its own trouble. This file is rewritten in place, which a full disk allows."""
         if path := _note_path(self._runtime.store):
-            try:
-                with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
-                    file.write((problem or "").encode()[:_NOTE_BYTES].ljust(_NOTE_BYTES))
-            except OSError as error:
-                log.debug("%s cannot be written: %s", path, error)
+            with suppress(OSError), open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+                file.write((problem or "").encode()[:_NOTE_BYTES].ljust(_NOTE_BYTES))
 
 
 def _note_path(store: Store) -> Path | None:
-    path = getattr(store, "path", None)
-    return path and Path(f"{path}.health")
+    return store.path and Path(f"{store.path}.health")
 
 
 def _noted_problem(store: Store) -> str | None:

@@ -1,7 +1,7 @@
 """Dead letters: events that were not handled, replies that were not sent, injections that kept being blocked."""
 
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -14,6 +14,7 @@ Kind = Literal["inbound", "outbound", "injection"]
 
 _PAGE = 200
 _DEAD = unfinished("dead")
+_STILL_DEAD = "id = ? AND state = 'dead'"
 
 
 class _Table(NamedTuple):
@@ -28,14 +29,14 @@ class _Table(NamedTuple):
 
 # A retried event counts as recovered, so it resumes from its journal and repeats no tool call.
 # A retried reply counts as never claimed, so it is sent even where one in doubt would not be.
-_TABLES: dict[Kind, _Table] = {
+TABLES: dict[Kind, _Table] = {
     "inbound": _Table(
         "inbox",
         "session_key, outcome",
         "body",
         "holder = '', attempt = 0, outcome = NULL, trace = NULL, retried_at = ?",
         "body = NULL, outcome = 'dropped: ' || outcome",
-        "DELETE FROM journal WHERE run_id = ?",
+        "DELETE FROM journal WHERE run_id",
     ),
     "outbound": _Table(
         "outbox",
@@ -43,7 +44,7 @@ _TABLES: dict[Kind, _Table] = {
         "body",
         "holder = '', claims = 0, error = NULL, retried_at = ?",
         "body = NULL, error = 'dropped: ' || error",
-        "DELETE FROM files WHERE outbox_id = ?",
+        "DELETE FROM files WHERE outbox_id",
     ),
     "injection": _Table(
         "injections",
@@ -73,52 +74,32 @@ async def listing(
 ) -> list[Letter]:
     """Dead letters, newest first; with `waiting`, what is still on its way instead."""
     state, letters = "open" if waiting else "dead", []
-    for each, table in _TABLES.items():
+    for each, table in TABLES.items():
         if kind in (None, each):
             sql = f"SELECT id, {table.columns} FROM {table.name} WHERE {unfinished(state)} ORDER BY id DESC LIMIT ?"
-            letters += [
-                Letter(str(id), each, state, time_of(id), *rest)
-                for id, *rest in await store.query(sql, limit)
-            ]
+            rows = await store.query(sql, limit)
+            letters += [Letter(str(id), each, state, time_of(id), *rest) for id, *rest in rows]
     return sorted(letters, key=lambda letter: -letter.at)[:limit]
 
 
 async def show(store: Store, id: str) -> Letter:
     number = row_id(id)
-    for kind, table in _TABLES.items():
+    for kind, table in TABLES.items():
         sql = f"SELECT state, {table.columns}, {table.content} FROM {table.name} WHERE id = ? AND state <> 'done'"
         for state, place, reason, stored in await store.query(sql, number):
-            content = msgspec.json.decode(stored)
-            return Letter(
-                str(number), kind, state, time_of(number), place, reason, _text_of(content), content
-            )
+            body = msgspec.json.decode(stored)
+            return Letter(str(number), kind, state, time_of(number), place, reason, _text_of(body), body)
     raise NotFound(f"There is no dead letter {id}. `chatspan outbox list` shows them.")
 
 
 async def retry(store: Store, id: str) -> Done:
     """`id` may name several, with spaces between them, or be "all"."""
-    count = 0
-    async for kind, ids in _chosen(store, id):
-        table, commit = _TABLES[kind], store.commit()
-        for each in ids:
-            sql = f"UPDATE {table.name} SET state = 'open', {table.retry} WHERE id = ? AND state = 'dead'"
-            commit.add(sql, time.time(), each)
-        store.announce(commit, table.name)
-        await commit.apply()
-        count += len(ids)
-    return Done(f"Queued {_counted(count)} again.")
+    return Done(f"Queued {await _change(store, id, _retry)} again.")
 
 
 async def drop(store: Store, id: str) -> Done:
     """Remove the content. A tombstone stays, so that a repeat of the event is still known."""
-    count = 0
-    async for kind, ids in _chosen(store, id):
-        commit = store.commit()
-        for each in ids:
-            _drop(commit, kind, each)
-        await commit.apply()
-        count += len(ids)
-    return Done(f"Dropped {_counted(count)}.")
+    return Done(f"Dropped {await _change(store, id, _drop)}.")
 
 
 async def drop_of_session(store: Store, commit: Commit, session_key: str) -> None:
@@ -135,21 +116,34 @@ async def drop_of_session(store: Store, commit: Commit, session_key: str) -> Non
                 _drop(commit, "outbound", id)
 
 
+def _retry(commit: Commit, kind: Kind, id: int) -> None:
+    table = TABLES[kind]
+    commit.add(f"UPDATE {table.name} SET state = 'open', {table.retry} WHERE {_STILL_DEAD}", time.time(), id)
+
+
 def _drop(commit: Commit, kind: Kind, id: int) -> None:
-    table = _TABLES[kind]
-    if table.leftovers:  # unless it has been retried meanwhile
-        commit.add(
-            f"{table.leftovers} AND EXISTS (SELECT 1 FROM {table.name} WHERE id = ? AND state = 'dead')",
-            id,
-            id,
-        )
-    commit.add(f"UPDATE {table.name} SET state = 'done', {table.drop} WHERE id = ? AND state = 'dead'", id)
+    table = TABLES[kind]
+    if table.leftovers:
+        commit.add(f"{table.leftovers} IN (SELECT id FROM {table.name} WHERE {_STILL_DEAD})", id)
+    commit.add(f"UPDATE {table.name} SET state = 'done', {table.drop} WHERE {_STILL_DEAD}", id)
+
+
+async def _change(store: Store, named: str, change: Callable[[Commit, Kind, int], None]) -> str:
+    count = 0
+    async for kind, ids in _chosen(store, named):
+        commit = store.commit()
+        for id in ids:
+            change(commit, kind, id)
+        store.announce(commit, TABLES[kind].name)
+        await commit.apply()
+        count += len(ids)
+    return f"{count:,} dead letter{'' if count == 1 else 's'}"
 
 
 async def _chosen(store: Store, ids: str) -> AsyncIterator[tuple[Kind, list[int]]]:
     """Nothing is given unless every id is a dead letter's."""
     if ids == "all":
-        for kind, table in _TABLES.items():
+        for kind, table in TABLES.items():
             async for rows in _pages(store, table.name, "id"):
                 yield kind, [id for (id,) in rows]
         return
@@ -179,7 +173,3 @@ def _text_of(content: Any) -> str:
     if unguarded := content.get("unguarded"):
         return "\n\n".join(payload.get("text") or "" for payload in unguarded["payloads"])
     return str(content.get("content") or content.get("text") or "")
-
-
-def _counted(count: int) -> str:
-    return f"{count:,} dead letter{'' if count == 1 else 's'}"

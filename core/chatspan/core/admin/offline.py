@@ -1,4 +1,6 @@
-"""Resetting or deleting a session while no gateway runs: the plugins are loaded and told, and nothing else starts."""
+"""Plugins for a command, while no gateway runs: they are loaded and told, and nothing else starts."""
+
+from collections.abc import Awaitable, Callable
 
 from ..config_file import ConfigFile
 from ..inbound.work import CLAIMED_COLUMNS
@@ -14,19 +16,18 @@ class _Nowhere(Placement):
         return False  # what a plugin says waits in the outbox
 
 
-def load(source: ConfigFile, store: Store, secrets: Secrets) -> Runtime:
-    return runtime_of(Setup(source.read(secrets), source.base_dir, InCode(), secrets), store, secrets)
-
-
 def runtime_of(setup: Setup, store: Store, secrets: Secrets) -> Runtime:
     runtime = Runtime(setup, store, secrets)
     runtime.one_shot, runtime.placement = True, _Nowhere(runtime)
     return runtime
 
 
-async def do_task(runtime: Runtime, id: int) -> None:
-    """That one row, and the background handlers that it starts. Cut short, it is left for the next gateway."""
-    runtime.sessions.resume(
-        await runtime.store.query(f"SELECT {CLAIMED_COLUMNS} FROM inbox WHERE id = ?", id)
-    )
-    await runtime.settled()
+def task_doer(source: ConfigFile, store: Store, secrets: Secrets) -> Callable[[int], Awaitable[None]]:
+    """It does one row, and the background handlers that it starts. Cut short, that is left for the next gateway."""
+    runtime = runtime_of(Setup(source.read(secrets), source.base_dir, InCode(), secrets), store, secrets)
+
+    async def do_task(id: int) -> None:
+        runtime.sessions.resume(await store.query(f"SELECT {CLAIMED_COLUMNS} FROM inbox WHERE id = ?", id))
+        await runtime.settled()
+
+    return do_task

@@ -4,7 +4,7 @@ import hmac
 import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,19 +22,17 @@ from .causes import NOTHING_FOUND
 if TYPE_CHECKING:
     from jinja2 import Environment
 
-PAGES = (
-    "",
-    "events",
-    "trace",
-    "sessions",
-    "session",
-    "approvals",
-    "pairing",
-    "letters",
-    "letter",
-    "cron",
-    "plugins",
-)
+NAVIGATION = {
+    "Overview": [""],
+    "Events": ["events", "trace"],
+    "Sessions": ["sessions", "session"],
+    "Approvals": ["approvals"],
+    "Pairing": ["pairing"],
+    "Dead letters": ["letters", "letter"],
+    "Cron": ["cron"],
+    "Plugins": ["plugins"],
+}
+PAGES = [page for pages in NAVIGATION.values() for page in pages]
 _VISIT_SECONDS = 12 * 3600
 _MAX_VISITS = 100
 _POLICY = (
@@ -50,6 +48,10 @@ class Visit:
     """Every form sends it back. A cookie alone would also come with a request from another port of this host."""
     notice: tuple[str, str] | None = None
     """The tone and the words of what the last form did, until they are shown."""
+
+
+def as_json(value: object, **more: Any) -> web.Response:
+    return web.Response(body=msgspec.json.encode(value), content_type="application/json", **more)
 
 
 def status_of(error: Exception) -> int:
@@ -71,25 +73,16 @@ class Pages:
         if request.method == "POST":
             return await self._act(request, visit, page)
         notice, visit.notice = visit.notice, None
-        shared = {
-            "page": page,
-            "visit": visit,
-            "notice": notice,
-            "query": request.query,
-            "back": request.raw_path,
-        }
+        render = partial(self._render, page=page, visit=visit, query=request.query, back=request.raw_path)
         try:
             if page == "export":
-                exported = await self._api.call("sessions.export", request.query)
                 saved = {"Content-Disposition": 'attachment; filename="session.json"'}
-                return web.Response(
-                    body=msgspec.json.encode(exported), content_type="application/json", headers=saved
-                )
+                return as_json(await self._api.call("sessions.export", request.query), headers=saved)
             if page not in PAGES:
                 raise NotFound("There is no such page.")
-            return await self._render(page or "overview", 200, **shared)
+            return await render(page or "overview", 200, notice=notice)
         except (ValueError, StoreUnavailable) as error:
-            return await self._render("base", status_of(error), **shared | {"notice": ("bad", str(error))})
+            return await render("base", status_of(error), notice=("bad", str(error)))
 
     async def _sign_in(self, request: web.Request) -> web.Response:
         form = await _form_of(request)
@@ -140,7 +133,7 @@ class Pages:
                 readable.as_text(value) if type(value) is str else "" if value is None else value
             ),
         )
-        templates.globals.update(read=self._read, NOTHING_FOUND=NOTHING_FOUND)
+        templates.globals.update(read=self._read, NAVIGATION=NAVIGATION, NOTHING_FOUND=NOTHING_FOUND)
         templates.filters.update(
             ago=readable.ago,
             clock=readable.clock,

@@ -11,9 +11,8 @@ from . import MAX_LIMIT, Done, Limit, NotFound
 _ADMITTING = "kind IN ('owner', 'sender', 'chat')"
 _REQUESTS = """SELECT code, account_id, sender_id, sender_name, expires_at FROM pairing
     WHERE expires_at > ? ORDER BY expires_at DESC"""
-_GRANTS = (
-    f"SELECT account_id, kind, subject FROM grants WHERE {_ADMITTING} ORDER BY account_id, kind, subject"
-)
+_GRANTS = f"SELECT account_id, kind, subject FROM grants WHERE {_ADMITTING} ORDER BY 1, 2, 3 LIMIT ?"
+_HOLDERS = f"SELECT DISTINCT account_id, subject FROM grants WHERE {_ADMITTING} AND subject IN (?, ?)"
 _REVOKE = "DELETE FROM grants WHERE account_id = ? AND kind IN ('owner', 'sender', 'chat', 'direct') AND subject = ?"
 _END_REQUEST = "DELETE FROM pairing WHERE code = ?"
 
@@ -39,10 +38,8 @@ class Pairings(msgspec.Struct):
 
 
 async def listing(store: Store, limit: Limit = MAX_LIMIT) -> Pairings:
-    grants = await store.query(f"{_GRANTS} LIMIT ?", limit)
-    return Pairings(
-        [Request(*row) for row in await store.query(_REQUESTS, time.time())], [Grant(*row) for row in grants]
-    )
+    requests, grants = await store.query(_REQUESTS, time.time()), await store.query(_GRANTS, limit)
+    return Pairings([Request(*row) for row in requests], [Grant(*row) for row in grants])
 
 
 async def approve(store: Store, code: str) -> Done:
@@ -62,11 +59,7 @@ async def revoke(store: Store, id: str, account: str | None = None) -> Done:
     if request := await _request(store, id):
         await store.write(_END_REQUEST, request.code)
         return Done(f"Turned down {request.account_id}:{request.sender_id}.")
-    rows = await store.query(
-        f"SELECT DISTINCT account_id, subject FROM grants WHERE {_ADMITTING} AND subject IN (?, ?)",
-        id,
-        id.partition(":")[2],
-    )
+    rows = await store.query(_HOLDERS, id, id.partition(":")[2])
     found = sorted(row for row in rows if account in (None, row[0]) and id in (row[1], ":".join(row)))
     if not found:
         raise NotFound(f"{id} is not paired. Whoever the settings admit is removed there.")

@@ -13,9 +13,10 @@ from aiohttp.typedefs import Handler
 from chatspan.sdk import SettingsError
 
 from ..config import AdminSettings
+from ..server import listen
 from ..store import StoreUnavailable
 from .api import Api
-from .pages import Pages, status_of
+from .pages import Pages, as_json, status_of
 
 if TYPE_CHECKING:
     from ..runtime import Runtime
@@ -49,16 +50,12 @@ class AdminServer:
         for path, handler in self.routes.items():
             app.router.add_route("*", path, self._guarded(handler))
         app.router.add_route("*", "/{page:.*}", self._pages.handle)
-        runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
-        await runner.setup()
-        host, port = self._settings.host, self._settings.port
+        host = self._settings.host
         try:
-            try:
-                await web.TCPSite(runner, host, port).start()
-            except OSError as error:
-                raise SettingsError(
-                    f"admin: cannot listen on {host}:{port} ({error.strerror}). Change admin.host or admin.port."
-                ) from None
+            runner = await listen(app, host, self._settings.port, "admin")
+        except OSError as error:
+            raise SettingsError(f"admin: {error}.") from None
+        try:
             self.url = f"http://{f'[{host}]' if ':' in host else host}:{runner.addresses[0][1]}"
             log.info("The control page is at %s", self.url)
             yield
@@ -74,18 +71,17 @@ class AdminServer:
             scheme, _, given = request.headers.get("Authorization", "").partition(" ")
             if scheme.lower() == "bearer" and self._is_token(given):
                 return await handler(request)
-            refusal = _json({"error": "Send admin.token as the header `Authorization: Bearer TOKEN`."}, 401)
-            refusal.headers["WWW-Authenticate"] = "Bearer"
-            return refusal
+            error = "Send admin.token as the header `Authorization: Bearer TOKEN`."
+            return as_json({"error": error}, status=401, headers={"WWW-Authenticate": "Bearer"})
 
         return guarded
 
     async def _alive(self, request: web.Request) -> web.Response:
-        return _json({"alive": True})
+        return as_json({"alive": True})
 
     async def _ready(self, request: web.Request) -> web.Response:
-        reason = self._runtime.health.not_ready()
-        return _json({"ready": not reason, "reason": reason}, 503 if reason else 200)
+        reason = self._runtime.health.now().not_ready()
+        return as_json({"ready": not reason, "reason": reason}, status=503 if reason else 200)
 
     async def _call(self, request: web.Request) -> web.Response:
         name = request.match_info["method"]
@@ -95,15 +91,11 @@ class AdminServer:
         try:
             body = msgspec.json.decode(await request.read() or b"{}", type=dict[str, Any])
         except (ValueError, RecursionError) as error:
-            return _json({"error": f"The body is no JSON object: {error}"}, 400)
+            return as_json({"error": f"The body is no JSON object: {error}"}, status=400)
         try:
-            return _json(await self._api.call(name, {**request.query, **body}))
+            return as_json(await self._api.call(name, {**request.query, **body}))
         except (ValueError, StoreUnavailable) as error:
-            return _json({"error": str(error)}, status_of(error))
-
-
-def _json(value: object, status: int = 200) -> web.Response:
-    return web.Response(body=msgspec.json.encode(value), status=status, content_type="application/json")
+            return as_json({"error": str(error)}, status=status_of(error))
 
 
 async def _add_headers(request: web.Request, response: web.StreamResponse) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
@@ -32,6 +33,7 @@ _RECORDS = Batch("SELECT session_key, record FROM sessions WHERE session_key IN 
 _EXTENSIONS = Batch(
     "SELECT session_key, plugin_id, name, value FROM extensions WHERE session_key IN ({rows})"
 )
+_UNFINISHED = "SELECT 1 FROM inbox WHERE state <> 'done' AND session_key = ?"
 _TURNS = "SELECT id, session_id, messages FROM history WHERE session_key = ? AND id >= ? ORDER BY id"
 
 
@@ -85,32 +87,24 @@ async def export(store: Store, key: str) -> Session:
     return session
 
 
-async def end(store: Store, ending: Ending, key: str) -> Done:
-    """Have a running gateway reset or delete it, in the session's turn."""
-    return await ended(store, ending, key, await queue_end(store, ending, key))
-
-
-async def queue_end(store: Store, ending: Ending, key: str) -> int:
+async def end(store: Store, do: Callable[[int], Awaitable[None]] | None, ending: Ending, key: str) -> Done:
+    """Queue a reset or a deletion in the session's turn, for `do` or else for a running gateway."""
     from ..inbound.work import Task, add_task
 
     found = await _load(store, key)
     # A session whose only event became a dead letter has no record, and still has something to delete.
-    if not found and not await store.query(
-        "SELECT 1 FROM inbox WHERE state <> 'done' AND session_key = ?", key
-    ):
+    if not found and not await store.query(_UNFINISHED, key):
         raise _unknown(key)
     record, commit = found[1] if found else SessionRecord(""), store.commit()
     to = record.address
     facts = Context(agent_id=record.agent_id, account_id=to.account_id if to else None, address=to)
     id = add_task(store, commit, key, Task(ending, facts, data={"dead_letters": ending == "delete"}))
     await commit.apply()
-    return id
-
-
-async def ended(store: Store, ending: Ending, key: str, task_id: int) -> Done:
+    if do:
+        await do(id)
     began = time.monotonic()
     while (waited := time.monotonic() - began) < WAIT_SECONDS:
-        ((state, outcome),) = await store.query("SELECT state, outcome FROM inbox WHERE id = ?", task_id)
+        ((state, outcome),) = await store.query("SELECT state, outcome FROM inbox WHERE id = ?", id)
         if state != "open":
             if outcome != ending:
                 raise ValueError(f"The {ending} of {key} has ended as: {outcome}. The log has the detail.")
@@ -153,9 +147,7 @@ async def _existing(store: Store, key: str) -> tuple[Session, SessionRecord]:
 
 
 def _unknown(key: str) -> NotFound:
-    return NotFound(
-        f'There is no session "{key}". A key is "account:chat"; `chatspan sessions list` shows them.'
-    )
+    return NotFound(f'There is no session "{key}". `chatspan sessions list` shows their keys.')
 
 
 def _turn(id: int, session_id: str, messages: bytes) -> Turn:

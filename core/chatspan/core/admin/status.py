@@ -10,14 +10,15 @@ from chatspan.sdk import SettingsError
 from ..readable import ago
 from ..store import Store
 from ..store.ids import first_id_at, time_of
-from ..trace import Step
+from . import steps_of
 from .health import Node, nodes
+from .letters import TABLES, Kind
 
-_TABLES = {"inbound": "inbox", "outbound": "outbox", "injection": "injections"}
 _SPANS = {"hour": (30, 120), "day": (48, 1800)}
 """How many buckets, of how many seconds."""
 _SAMPLE = 100
 
+TRY_TO_WRITE = "UPDATE health SET at = at"
 _QUEUE = "SELECT state, count(*), min(id) FROM {table} WHERE state <> 'done' GROUP BY state"
 _APPROVALS = "SELECT count(*) FROM approvals WHERE decision IS NULL AND expires_at > ?"
 _COUNT = "SELECT count(*) FROM inbox WHERE id >= ? AND id < ?"
@@ -34,7 +35,7 @@ class Status(msgspec.Struct):
     running: bool
     problems: list[str]
     nodes: list[Node]
-    queues: dict[str, Queue]
+    queues: dict[Kind, Queue]
     pending_approvals: int
     pairing_requests: int
 
@@ -49,11 +50,11 @@ class Bucket(msgspec.Struct):
 
 async def status(store: Store, here: Node | None = None) -> Status:
     """A gateway passes its own health, which is newer than its last report."""
-    known, queues = await nodes(store), {kind: Queue() for kind in _TABLES}
+    known, queues = await nodes(store), {kind: Queue() for kind in TABLES}
     if here:
         known = [here, *(node for node in known if node.id != here.id)]
     for kind, queue in queues.items():
-        for state, count, oldest in await store.query(_QUEUE.format(table=_TABLES[kind])):
+        for state, count, oldest in await store.query(_QUEUE.format(table=TABLES[kind].name)):
             if state == "dead":
                 queue.dead = count
             else:
@@ -63,7 +64,7 @@ async def status(store: Store, here: Node | None = None) -> Status:
     running, found = any(node.is_live for node in known), problems(known)
     if not running and any(node.state == "stale" for node in known):
         try:  # a gateway also falls silent when it cannot write
-            await store.write("UPDATE health SET at = at")
+            await store.write(TRY_TO_WRITE)
         except SettingsError as error:
             found.insert(0, f"The store cannot be written: {str(error).removeprefix('store: ')}")
     return Status(running, found, known, queues, approvals, requests)
@@ -73,8 +74,11 @@ def problems(known: list[Node]) -> list[str]:
     """All that may keep the bot from answering."""
     if live := [node for node in known if node.is_live]:
         found = list(dict.fromkeys(problem for node in live for problem in node.problems()))
-        is_up = any(node.state == "running" for node in live)
-        return found if is_up else [f"The gateway is {live[0].state}.", *found]
+        if not any(node.state == "running" for node in live):
+            return [f"The gateway is {live[0].state}.", *found]
+        accounts = [account for node in live for account in node.accounts]
+        unheld = {each.id for each in accounts} - {each.id for each in accounts if each.state != "idle"}
+        return [*found, *(f"{id}: no running node holds it" for id in sorted(unheld))]
     last = max(known, key=lambda node: node.at, default=None)
     if last is None:
         return ["No gateway is running."]
@@ -90,12 +94,11 @@ async def traffic(store: Store, span: Literal["hour", "day"] = "day") -> list[Bu
         ids = first_id_at(start), first_id_at(start + seconds)
         ((events,),) = await store.query(_COUNT, *ids)
         traces = await store.query(_TRACES, *ids) if events else []
-        waits = sorted(filter(None, (_ms_to_reply(trace) for (trace,) in traces if trace)))
+        waits = sorted(filter(None, (_ms_to_reply(trace) for (trace,) in traces)))
         median, p95 = (waits[int(len(waits) * share)] if waits else None for share in (0.5, 0.95))
         buckets.append(Bucket(start, events, median, p95))
     return buckets
 
 
-def _ms_to_reply(trace: bytes) -> float | None:
-    steps = msgspec.json.decode(trace, type=list[Step])
-    return next((step[0] / 1000 for step in reversed(steps) if step[2] == "outbox"), None)
+def _ms_to_reply(trace: bytes | None) -> float | None:
+    return next((step[0] / 1000 for step in reversed(steps_of(trace)) if step[2] == "outbox"), None)

@@ -6,15 +6,14 @@ from ..readable import ago
 from ..store import Row, Store
 from ..store.ids import time_of
 from ..trace import Step, Trace
-from . import Limit, approvals, events, row_id, unfinished
+from . import Limit, approvals, events, row_id, steps_of, unfinished
 from .causes import RETRY, Tone, meaning, tone_of_step
 from .health import nodes
 
 _MAX_REPLIES = 50
 
-_REFUSALS = (
-    "SELECT slot, at, account_id, chat_id, sender_id, message_id, reason FROM refusals"  # of fixed size
-)
+# The table is of fixed size.
+_REFUSALS = "SELECT slot, at, account_id, chat_id, sender_id, message_id, reason FROM refusals"
 _EVENT = "SELECT account_id, chat_id, message_id, session_key, state, outcome, trace FROM inbox WHERE id = ?"
 _REPLY = "SELECT account_id, chat_id, state, error, trace FROM outbox WHERE id = ?"
 _EVENTS_AHEAD = (
@@ -35,7 +34,7 @@ class Span(msgspec.Struct):
     span_id: str | None = None
 
 
-class Story(msgspec.Struct, kw_only=True):
+class Story(msgspec.Struct):
     id: str
     at: float
     account_id: str
@@ -111,9 +110,7 @@ async def _by_id(store: Store, id: str) -> Story | None:
 
 def _refused(row: Row) -> Story:
     slot, at, account, chat, sender, message, reason = row
-    story = Story(
-        id=f"refusal-{slot}", at=at, account_id=account, chat_id=chat, sender_id=sender, message_id=message
-    )
+    story = Story(f"refusal-{slot}", at, account, chat, message, sender)
     story.conclude(reason, *meaning(reason, "quiet"))
     story.steps.append(Span(0, 0, "access", "", "refused", story.tone))
     return story
@@ -123,8 +120,7 @@ async def _event(store: Store, id: int) -> Story | None:
     if not (rows := await store.query(_EVENT, id)):
         return None
     account, chat, message, session_key, state, outcome, trace = rows[0]
-    story = Story(id=str(id), at=time_of(id), account_id=account, chat_id=chat, message_id=message)
-    story.session_key, story.trace_id = session_key, Trace(id).trace_id
+    story = Story(str(id), time_of(id), account, chat, message, None, session_key, Trace(id).trace_id)
     if account:
         story.steps.append(Span(0, 0, "access", "", "admitted", "good"))
     if state == "open":
@@ -134,13 +130,13 @@ async def _event(store: Store, id: int) -> Story | None:
     story.conclude(outcome, *meaning(outcome, "good"))
     if state == "dead":
         story.tone, story.advice = "bad", f"{story.advice} {RETRY.format(id=id)}".strip()
-    steps = _decoded(trace)
+    steps = steps_of(trace)
     replies = _add_steps(story, steps, 0)
     for _, _, kind, name, verdict, _ in steps:
         # The turn that answered it is in the trace of the event that it was merged with.
         if (kind, name) == ("inbox", "merged") and (rows := await store.query(_EVENT, row_id(verdict))):
             offset = (time_of(row_id(verdict)) - story.at) * 1000
-            replies += _add_steps(story, _decoded(rows[0][-1]), offset)
+            replies += _add_steps(story, steps_of(rows[0][-1]), offset)
     await _follow_replies(store, story, replies)
     return story
 
@@ -162,9 +158,7 @@ async def _explain_wait(store: Store, story: Story, id: int) -> list[Step]:
         advice = f"It is behind {ahead} in its session, or answered with them. See `chatspan why {first}`."
         story.conclude("waiting for a turn", "waiting", advice)
     else:
-        story.conclude(
-            "in progress", "waiting", "A hook, the model or a tool is at work, or all turns are taken."
-        )
+        story.conclude("in progress", "waiting", "A hook, model or tool is at work, or all turns are taken.")
     return next((node.turns[story.id] for node in live if story.id in node.turns), [])
 
 
@@ -175,7 +169,7 @@ async def _follow_replies(store: Store, story: Story, replies: list[tuple[float,
         if index >= _MAX_REPLIES or not (rows := await store.query(_REPLY, id)):
             continue
         account, chat, state, error, trace = rows[0]
-        replies += _add_steps(story, steps := _decoded(trace), offset)
+        replies += _add_steps(story, steps := steps_of(trace), offset)
         if undelivered:
             continue
         if state == "open":
@@ -187,33 +181,20 @@ async def _follow_replies(store: Store, story: Story, replies: list[tuple[float,
                 "It is stored, and is sent as soon as the platform and the pace allow, while a gateway runs.",
             )
         elif error:
-            advice = RETRY.format(id=id) if state == "dead" else ""
-            story.conclude(
-                f"{story.outcome}, but not delivered: {error}", "bad", f"{story.advice} {advice}".strip()
-            )
+            advice = f"{story.advice} {RETRY.format(id=id) if state == 'dead' else ''}"
+            story.conclude(f"{story.outcome}, but not delivered: {error}", "bad", advice.strip())
         elif story.outcome.startswith("refused_by") and any(step[2] == "outbox" for step in steps):
             story.conclude("answered, once its held reply was retried", "good")
         undelivered = state == "open" or bool(error)
     story.steps.sort(key=lambda step: step.start_ms)
 
 
-def _decoded(trace: bytes | None) -> list[Step]:
-    return msgspec.json.decode(trace or b"[]", type=list[Step])
-
-
 def _add_steps(story: Story, steps: list[Step], offset_ms: float) -> list[tuple[float, int]]:
     """Returns when each reply among them was stored, and its id."""
-    spans = [
-        Span(
-            max(0, offset_ms + start / 1000),
-            took / 1000,
-            kind,
-            name,
-            verdict,
-            tone_of_step(kind, name, verdict),
-            span,
-        )
-        for start, took, kind, name, verdict, span in steps
-    ]
-    story.steps += spans
-    return [(span.start_ms, row_id(span.verdict)) for span in spans if span.kind == "outbox"]
+    replies = []
+    for start, took, kind, name, verdict, span_id in steps:
+        start_ms, tone = max(0, offset_ms + start / 1000), tone_of_step(kind, name, verdict)
+        story.steps.append(Span(start_ms, took / 1000, kind, name, verdict, tone, span_id))
+        if kind == "outbox":
+            replies.append((start_ms, row_id(verdict)))
+    return replies

@@ -41,10 +41,12 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         from chatspan.sdk import SettingsError
 
+        from ..readable import as_text
+
         try:
             return super().invoke(ctx)
         except SettingsError as error:
-            raise click.ClickException(str(error)) from None
+            raise click.ClickException(as_text(str(error))) from None
 
 
 @click.group(cls=_Commands)

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import re
 
 import click
 
@@ -16,8 +15,7 @@ from ..runtime import Runtime
 from ..setup import InCode, Setup
 from ..store import store_at
 from .options import config_option
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from .output import say
 
 
 class _Asker(Channel):
@@ -28,7 +26,7 @@ class _Asker(Channel):
         inbox.finish()
 
     async def send(self, to: Address, part: Part) -> str:
-        click.echo(_CONTROL.sub(lambda found: ascii(found[0])[1:-1], part.text))
+        say(part.text)
         return part.nonce
 
 
@@ -46,15 +44,11 @@ def ask(source: ConfigFile, agent: str | None, prompt: str) -> None:
     show_logs()
     logging.getLogger("chatspan").setLevel(logging.WARNING)
     secrets = Secrets()
-    setup = Setup(
-        source.read(secrets).for_one_turn(agent),
-        source.base_dir,
-        InCode(channels=[_Asker(owners=["local"])]),
-        secrets,
-    )
+    config = source.read(secrets).for_one_turn(agent)
+    setup = Setup(config, source.base_dir, InCode(channels=[_Asker(owners=["local"])]), secrets)
     with secrets.kept_from_logs():
         outcome = asyncio.run(_one_turn(setup, secrets, prompt))
-    if outcome.startswith(("failed", "blocked")):
+    if outcome.startswith(("failed", "blocked", "refused", "cancelled")):
         raise click.ClickException(f"The turn ended as: {outcome}")
 
 

@@ -1,6 +1,7 @@
 """`chatspan init`: from a token to a bot that is ready to run. Nothing is written until all is checked."""
 
 import re
+import shlex
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -18,8 +19,7 @@ from ..agent.models.provider import Provider
 from ..agent.models.request import ModelError, ModelRequest
 from ..config import ProviderSettings
 from ..config_file import DEFAULT_FILE, ConfigFile
-from ..doctor import Check, attempt, check_account, check_model
-from ..inbound.access import ALL_GRANTS, Access
+from ..doctor import Check, attempt, check_account, check_model, without_owner
 from ..inbound.pairing import issue_owner_code
 from ..plugins.importing import import_entry_point
 from ..redaction import Secrets
@@ -30,6 +30,7 @@ from .output import say
 T = TypeVar("T")
 NO_MODEL = "none"
 MAX_LISTED = 40
+_FILE = click.Path(dir_okay=False)
 
 _HEAD = """\
 # chatspan's settings. Check them with `chatspan doctor`; `chatspan schema` describes every key.
@@ -56,20 +57,23 @@ class _Dialogue:
         self.variables, self.secrets = source.variables(), Secrets()
         self.new_variables: dict[str, str] = {}
         self._last_url: str | None = None
+        self._has_asked = False
 
     def ask(self, question: str, flag: str, **how: Any) -> str:
         if not self.asks:
             raise SettingsError(f"{question}: pass {flag}, or run this in a terminal to be asked.")
+        self._has_asked = True
         return str(click.prompt(question, **how)).strip()
 
     def until_right(self, step: Callable[[bool], T]) -> T:
         """`step` is told whether this is its first try, the only one to use flags and the environment."""
         first = True
         while True:
+            self._has_asked = False
             try:
                 return step(first)
             except SettingsError as error:
-                if not self.asks:
+                if not (self.asks and (first or self._has_asked)):  # no answer can mend it
                     raise SettingsError(f"{self.secrets.scrub(str(error))}\nNothing was written.") from None
                 say(f"{self.secrets.scrub(str(error))}\nTry again, or leave with Ctrl-C.")
                 first = False
@@ -200,7 +204,10 @@ def _save(source: ConfigFile, path: Path, settings: str, variables: Mapping[str,
             with dotenv.open("a", encoding="utf-8") as file:
                 file.write("\n" * bool(file.tell()) + "".join(f"{k}='{v}'\n" for k, v in quoted.items()))
         if path.exists():
-            say(f"The old settings are now {path.replace(f'{path}.bak')}.")
+            spare = Path(f"{path}.bak")
+            while spare.exists():
+                spare = Path(f"{spare}.bak")
+            say(f"The old settings are now {path.rename(spare)}.")
         path.write_text(settings, encoding="utf-8")
     except OSError as error:
         raise SettingsError(f"{error.filename} cannot be written: {error.strerror}.") from None
@@ -208,45 +215,25 @@ def _save(source: ConfigFile, path: Path, settings: str, variables: Mapping[str,
 
 
 async def _owner_code(source: ConfigFile, channel: Channel) -> str | None:
-    access = Access(channel.account_id, channel.settings)
     async with store_at(source.read().store, source.base_dir, serving=False) as store:
-        access.load(await store.query(ALL_GRANTS))
-        return None if access.owners else await issue_owner_code(store, channel.account_id)
+        needs_one = await without_owner(store, [channel])
+        return await issue_owner_code(store, channel.account_id) if needs_one else None
 
 
 @click.command()
 @click.option("--channel", "kind", metavar="NAME", help="The platform: the name of an installed adapter.")
 @click.option("--token", help="The bot's token. By default NAME_BOT_TOKEN, which no process list shows.")
 @click.option("--api-url", help="The platform's API, if it is not the usual one.")
-@click.option(
-    "--set", "given", multiple=True, callback=_parse_settings, help="More of the account, as KEY=VALUE."
-)
+@click.option("--set", "given", multiple=True, callback=_parse_settings, help="An account's KEY=VALUE.")
 @click.option("--base-url", help="An OpenAI-compatible server. By default OPENAI_BASE_URL, or OpenAI.")
 @click.option("--api-key", help="Its key. For the default server, by default OPENAI_API_KEY.")
 @click.option("--model", envvar="CHATSPAN_MODEL", help=f'The model, or "{NO_MODEL}" for a bot that echoes.')
-@click.option(
-    "--config",
-    "-c",
-    "path",
-    type=click.Path(dir_okay=False),
-    envvar="CHATSPAN_CONFIG",
-    help="The file to write.",
-)
+@click.option("--config", "-c", "path", type=_FILE, envvar="CHATSPAN_CONFIG", help="The file to write.")
 @click.option("--force", is_flag=True, help="Replace that file, keeping the old one as .bak.")
 @click.option("--no-input", is_flag=True, help="Ask nothing, even in a terminal.")
 @click.option("--no-check", is_flag=True, help="Connect to nothing.")
 def init(
-    kind: str | None,
-    token: str | None,
-    api_url: str | None,
-    given: dict[str, Any],
-    base_url: str | None,
-    api_key: str | None,
-    model: str | None,
-    path: str | None,
-    force: bool,
-    no_input: bool,
-    no_check: bool,
+    kind: str | None, path: str | None, force: bool, no_input: bool, no_check: bool, **flags: Any
 ) -> None:
     """Set up a bot: check its token and its model, and write chatspan.toml and a private .env."""
     source = ConfigFile.find(path or DEFAULT_FILE)
@@ -257,10 +244,11 @@ def init(
     choices = click.Choice(sorted(entry_points(group="chatspan.channels").names), case_sensitive=False)
     kind = (kind or dialogue.ask("Platform", "--channel", type=choices)).strip().lower()
     _adapter(kind)
-    given |= {key: value for key, value in (("token", token), ("api_url", api_url)) if value}
+    given = flags["given"] | {key: flags[key] for key in ("token", "api_url") if flags[key]}
     with dialogue.secrets.kept_from_logs():
         channel, account, findings = dialogue.until_right(partial(dialogue.account, kind, given))
-        chosen = dialogue.until_right(partial(dialogue.model, base_url, api_key, model))
+        model_flags = flags["base_url"], flags["api_key"], flags["model"]
+        chosen = dialogue.until_right(partial(dialogue.model, *model_flags))
 
     for key in [key for key in account if _is_secret(kind, key)]:
         account[key] = dialogue.keep_secret(_variable(kind, key), account[key])
@@ -273,7 +261,7 @@ def init(
         settings += _table("agents.default", {"model": name}, _AGENT_NOTES)
     _save(source, source.path, settings, dialogue.new_variables)
 
-    say(f"\nStart the bot:\n  chatspan run{f' --config {path}' if path else ''}")
+    say(f"\nStart the bot:\n  chatspan run{f' --config {shlex.quote(path)}' if path else ''}")
     code = wait_for(_owner_code(source, channel), "Creating the store")
     owner_link = code and next((each.owner_link for each in findings if each.owner_link), None)
     if code and owner_link:

@@ -1,18 +1,20 @@
-"""Options that several subcommands share."""
+"""Options that several subcommands share, and making a subcommand of an operation."""
 
 import asyncio
 import functools
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
-from ..admin import MAX_LIMIT
+from ..admin import MAX_LIMIT, Done
 from ..config_file import ConfigFile
 from ..readable import as_text
 from ..store import Store, store_at
+from .output import json_option, print_json, say
+
+T = TypeVar("T")
 
 config_option = click.option(
     "--config",
@@ -25,40 +27,30 @@ config_option = click.option(
 )
 
 
-def limit_option(default: int) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def limit_option(default: int, name: str = "limit") -> Callable[[Callable[..., None]], Callable[..., None]]:
+    allowed = click.IntRange(1, MAX_LIMIT)
     return click.option(
-        "--limit",
-        "-n",
-        type=click.IntRange(1, MAX_LIMIT),
-        default=default,
-        show_default=True,
-        help="How many.",
+        "--limit", "-n", name, type=allowed, default=default, show_default=True, help="How many."
     )
 
 
-@asynccontextmanager
-async def open_store(source: ConfigFile) -> AsyncIterator[Store]:
-    """The store that the settings name, whether or not a gateway is running on it. It is never created."""
-    location = source.read().store
-    if location == ":memory:":
-        raise click.ClickException('store = ":memory:" cannot be reached by a command. Name a file.')
-    store = store_at(location, source.base_dir, serving=False)
-    if (path := getattr(store, "path", None)) and not path.exists():
-        raise click.ClickException(
-            f"There is no store at {path} yet. `chatspan run` creates it; for another bot, pass --config."
-        )
-    async with store:
-        yield store
+def source_in_use() -> ConfigFile:
+    source: ConfigFile = click.get_current_context().params["source"]
+    return source
 
 
 def with_store(command: Callable[..., Awaitable[None]]) -> Callable[..., None]:
-    """Make `async def command(store, ...)` a click callback that takes --config.
-
-    The command finds its `ConfigFile` as `click.get_current_context().params["source"]`.
-    """
+    """Make `async def command(store, ...)` a click callback that takes --config. It never creates a store."""
 
     async def run(source: ConfigFile, options: dict[str, Any]) -> None:
-        async with open_store(source) as store:
+        location = source.read().store
+        if location == ":memory:":
+            raise ValueError('store = ":memory:" cannot be reached by a command. Name a file.')
+        store = store_at(location, source.base_dir, serving=False)
+        if store.path and not store.path.exists():
+            advice = "`chatspan run` creates it; for another bot, pass --config."
+            raise ValueError(f"There is no store at {store.path} yet. {advice}")
+        async with store:
             await command(store, **options)
 
     @config_option
@@ -70,3 +62,36 @@ def with_store(command: Callable[..., Awaitable[None]]) -> Callable[..., None]:
             raise click.ClickException(as_text(str(error))) from None
 
     return callback
+
+
+def shows(operation: Callable[..., Awaitable[T]]) -> Callable[[Callable[[T], None]], Callable[..., None]]:
+    """Decorate the function that prints an operation's answer, unless --json is given."""
+
+    def decorate(print_text: Callable[[T], None]) -> Callable[..., None]:
+        @functools.wraps(print_text)
+        async def command(store: Store, as_json: bool, **params: Any) -> None:
+            (print_json if as_json else print_text)(await operation(store, **params))
+
+        return json_option(with_store(command))
+
+    return decorate
+
+
+def action(
+    group: click.Group,
+    usage: str,
+    operation: Callable[..., Awaitable[Any]],
+    help: str,
+    *more: click.Parameter,
+) -> click.Command:
+    """Add the command "name ARGUMENT...", which calls the operation and prints its message, or else JSON."""
+
+    async def command(store: Store, **params: Any) -> None:
+        result = await operation(store, **params)
+        if isinstance(result, Done):
+            return say(result.message)
+        print_json(result)
+
+    name, *arguments = usage.split()
+    params = [*(click.Argument([each]) for each in arguments), *more]
+    return group.command(name, help=help, params=params)(with_store(command))

@@ -1,5 +1,6 @@
 """What commands print. Names and messages come from strangers, so nothing here reads markup or escapes."""
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +10,6 @@ import msgspec
 from ..readable import as_text
 
 if TYPE_CHECKING:
-    from rich.console import RenderableType
     from rich.text import Text
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -21,8 +21,6 @@ def say(text: str) -> None:
 
 def print_json(value: object) -> None:
     """Anything that msgspec encodes. The output is ASCII, so a terminal finds no escape in it."""
-    import json
-
     click.echo(json.dumps(msgspec.to_builtins(value), indent=2))
 
 
@@ -35,35 +33,27 @@ def styled(value: object, style: str = "") -> "Text":
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], empty: str = "") -> None:
     """`empty` is said if there are no rows. A column that needs no space to be read, as ids, is never cut."""
+    from rich.console import Console
     from rich.table import Table
 
     cells = [[styled(value) for value in row] for row in rows]
     if not cells:
-        if empty:
-            say(empty)
-        return
+        return say(empty) if empty else None
     table = Table(box=None, pad_edge=False, header_style="dim", show_header=any(headers))
     for index, header in enumerate(headers):
         whole = all(len(row[index]) <= 24 and " " not in row[index].plain for row in cells)
         table.add_column(styled(header.upper()), overflow="fold", no_wrap=whole)
     for row in cells:
         table.add_row(*row)
-    _print(table)
-
-
-def print_fields(fields: Mapping[str, Any]) -> None:
-    """One thing, a line for each field that is set."""
-    print_table(
-        ("", ""), [(styled(name, "dim"), value) for name, value in fields.items() if value is not None]
-    )
-
-
-def _print(content: "RenderableType") -> None:
-    from rich.console import Console
-
     console = Console()
     if not console.is_terminal:
         console.width = 10_000  # a pipe gets one line for each row
     with console.capture() as captured:
-        console.print(content)
+        console.print(table)
     click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()), color=True)
+
+
+def print_fields(fields: Mapping[str, Any]) -> None:
+    """One thing, a line for each field that is set."""
+    rows = [(styled(name, "dim"), value) for name, value in fields.items() if value is not None]
+    print_table(("", ""), rows)

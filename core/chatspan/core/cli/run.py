@@ -11,6 +11,9 @@ from ..gateway import Gateway
 from ..logs import show_logs
 from .options import config_option
 
+_WAITING = """The input has ended while a turn waits for an approval. It stays in the store, with the lines after it.
+Find it with `chatspan approvals list`, approve or deny it, and run this again with no input."""
+
 
 @click.command()
 @config_option
@@ -32,8 +35,14 @@ def run(
     """Run the gateway. With no account configured, it chats in this terminal."""
     show_logs(verbose=verbose, as_json=log_format == "json")
     raw_stream_path = raw_stream_path or (source.base_dir / "raw-stream.jsonl" if raw_stream else None)
-    Gateway(config=source, raw_stream=raw_stream_path).run()
+    gateway = Gateway(config=source, raw_stream=raw_stream_path)
+    gateway.run()
+    # Once the input has ended, only an approval leaves a turn open.
+    has_ended = all(account.state == "finished" for account in gateway.runtime.accounts.values())
+    if waits := has_ended and gateway.runtime.sessions.open > 0:
+        click.echo(_WAITING, err=True)
     # Python waits at exit for every worker thread, and a plain tool that hangs has one.
-    last_resort = threading.Timer(0.5, os._exit, [0])
+    last_resort = threading.Timer(0.5, os._exit, [int(waits)])
     last_resort.daemon = True
     last_resort.start()
+    raise SystemExit(int(waits))

@@ -2,62 +2,50 @@
 
 import sys
 from contextlib import AsyncExitStack
-from typing import Any
+from functools import partial
 
 import click
 import msgspec
 
-from ..admin import MAX_LIMIT, health
+from ..admin import MAX_LIMIT, Done, health
 from ..admin import sessions as operations
-from ..config_file import ConfigFile
+from ..admin.sessions import Ending, Patch, Session
 from ..readable import ago, clock
 from ..redaction import Secrets
-from ..store import Store, store_at
-from .options import limit_option, with_store
-from .output import json_option, print_fields, print_json, print_table, say
+from ..store import Store
+from ..store.sqlite import SqliteStore, StoreInUse
+from .options import action, limit_option, shows, source_in_use
+from .output import print_fields, print_table, say
 
-_key = click.argument("key")
+sessions = click.Group(
+    help='Look at conversations, and reset, delete or export one. A KEY is "account:chat".'
+)
 
 
-@click.group()
-def sessions() -> None:
-    """Look at conversations, and reset, delete or export one. A KEY is "account:chat"."""
+async def _listing(store: Store, every: bool, limit: int) -> list[Session]:
+    found = [] if every else await operations.listing(store, limit)
+    while every and (page := await operations.listing(store, MAX_LIMIT, found[-1].key if found else "")):
+        found += page
+    return found
 
 
 @sessions.command("list")
 @click.option("--all", "every", is_flag=True, help="Every session, in the order of their keys.")
 @limit_option(50)
-@json_option
-@with_store
-async def list_(store: Store, every: bool, limit: int, as_json: bool) -> None:
+@shows(_listing)
+def list_(found: list[Session]) -> None:
     """Show the recently active sessions."""
-    found = [] if every else await operations.listing(store, limit)
-    while every and (page := await operations.listing(store, MAX_LIMIT, found[-1].key if found else "")):
-        found += page
-    if as_json:
-        print_json(found)
-        return
-    print_table(
-        ("session", "active", "agent", "model", "messages", "plugin extensions"),
-        [
-            (each.key, ago(each.updated_at), each.agent_id, each.model, each.message_count, _extensions(each))
-            for each in found
-        ],
-        "There are no sessions.",
-    )
+    headers = ("session", "active", "agent", "model", "messages", "plugin extensions")
+    rows = [(s.key, ago(s.updated_at), s.agent_id, s.model, s.message_count, _extensions(s)) for s in found]
+    print_table(headers, rows, "There are no sessions.")
 
 
 @sessions.command()
-@_key
-@limit_option(20)
-@json_option
-@with_store
-async def show(store: Store, key: str, limit: int, as_json: bool) -> None:
+@click.argument("key")
+@limit_option(20, "turns")
+@shows(operations.show)
+def show(session: Session) -> None:
     """Show a session, with the last turns of its conversation."""
-    session = await operations.show(store, key, limit)
-    if as_json:
-        print_json(session)
-        return
     print_fields(
         {
             "Session": f"{session.key} ({session.session_id})",
@@ -78,85 +66,59 @@ async def show(store: Store, key: str, limit: int, as_json: bool) -> None:
             say(f"  {message.role}: {text}")
 
 
-@sessions.command()
-@_key
-@with_store
-async def export(store: Store, key: str) -> None:
-    """Print all that is stored of a session as JSON, its earlier conversations too."""
-    print_json(await operations.export(store, key))
-
-
-@sessions.command()
-@_key
-@with_store
-async def reset(store: Store, key: str) -> None:
-    """Start the conversation afresh, and clear what plugins keep about it."""
-    await _end(store, "reset", key)
-
-
-@sessions.command()
-@_key
-@click.option("--yes", "-y", is_flag=True, help="Do not ask.")
-@with_store
-async def delete(store: Store, key: str, yes: bool) -> None:
-    """Remove its history, its plugins' state and its dead letters for good."""
-    if not yes and sys.stdin.isatty():
-        click.confirm(f"Delete all that is stored of {key}?", abort=True)
-    await _end(store, "delete", key)
-
-
-@sessions.command()
-@_key
-@click.argument("plugin")
-@click.argument("name")
-@click.argument("fields")
-@with_store
-async def patch(store: Store, key: str, plugin: str, name: str, fields: str) -> None:
-    """Set FIELDS, a JSON object, in the session extension NAME of PLUGIN. `null` removes the extension."""
-    from ..plugins.registry import Registry
-
-    try:
-        changes = msgspec.json.decode(fields, type=dict[str, Any] | None)
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise click.BadParameter(
-            f'{error}. Write such as \'{{"tier": "pro"}}\'.', param_hint="FIELDS"
-        ) from None
-    registry = Registry(_source().read(), _source().base_dir)
-    print_json((await operations.plugin_patch(store, registry, key, plugin, name, changes)).plugin_extensions)
-
-
-def _source() -> ConfigFile:
-    source: ConfigFile = click.get_current_context().params["source"]
-    return source
-
-
-def _extensions(session: operations.Session) -> str | None:
+def _extensions(session: Session) -> str | None:
     return msgspec.json.encode(session.plugin_extensions).decode() if session.plugin_extensions else None
 
 
-async def _end(store: Store, ending: operations.Ending, key: str) -> None:
+async def _patch(store: Store, key: str, plugin: str, name: str, fields: str) -> object:
+    from ..plugins.registry import Registry
+
+    try:
+        changes = msgspec.json.decode(fields, type=Patch)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise click.UsageError(f'FIELDS: {error}. Write such as \'{{"tier": "pro"}}\'.') from None
+    registry = Registry(source_in_use().read(), source_in_use().base_dir)
+    return (await operations.plugin_patch(store, registry, key, plugin, name, changes)).plugin_extensions
+
+
+async def _end(ending: Ending, store: Store, key: str, yes: bool = True) -> Done:
+    if not yes and sys.stdin.isatty():
+        click.confirm(f"Delete all that is stored of {key}?", abort=True)
     async with AsyncExitStack() as stack:
         if await _is_served(store, stack):
-            say((await operations.end(store, ending, key)).message)
-            return
+            return await operations.end(store, None, ending, key)
         from ..admin import offline
 
         secrets = Secrets()
         stack.enter_context(secrets.kept_from_logs())
-        runtime = offline.load(_source(), store, secrets)  # first: if it fails, nothing is left queued
-        task_id = await operations.queue_end(store, ending, key)
-        await offline.do_task(runtime, task_id)
-        say((await operations.ended(store, ending, key, task_id)).message)
+        return await operations.end(store, offline.task_doer(source_in_use(), store, secrets), ending, key)
 
 
 async def _is_served(store: Store, stack: AsyncExitStack) -> bool:
     """If a file is not, its lock is held on the stack, so that no gateway starts meanwhile."""
-    from ..store.sqlite import StoreInUse
-
-    if store.shared:
+    if not store.path:
         return any(node.is_live for node in await health.nodes(store))
     try:
-        await stack.enter_async_context(store_at(_source().read().store, _source().base_dir, serving=True))
+        await stack.enter_async_context(SqliteStore(store.path, serving=True))
     except StoreInUse:
         return True
     return False
+
+
+action(
+    sessions, "export KEY", operations.export, "Print every stored turn as JSON, earlier conversations too."
+)
+action(sessions, "reset KEY", partial(_end, "reset"), "Start afresh, and clear what plugins keep about it.")
+action(
+    sessions,
+    "delete KEY",
+    partial(_end, "delete"),
+    "Remove its history, its plugins' state and its dead letters for good.",
+    click.Option(["--yes", "-y"], is_flag=True, help="Do not ask."),
+)
+action(
+    sessions,
+    "patch KEY PLUGIN NAME FIELDS",
+    _patch,
+    "Set FIELDS, a JSON object, in the session extension NAME of PLUGIN. `null` removes the extension.",
+)

@@ -1,6 +1,7 @@
 """`chatspan status`."""
 
 import click
+from msgspec.structs import astuple
 
 from ..admin import status as operations
 from ..readable import ago
@@ -22,37 +23,28 @@ async def status(store: Store, check: bool, as_json: bool) -> None:
 
 
 def _print_status(found: operations.Status) -> None:
-    headline = [styled(each, "bold red") for each in found.problems] or [
-        styled("The gateway is healthy.", "bold green")
-    ]
-    print_table(("",), [(line,) for line in headline])
+    problems = [(styled(each, "bold red"),) for each in found.problems]
+    print_table(("",), problems or [(styled("The gateway is healthy.", "bold green"),)])
     for node in found.nodes:
         say(f"\n{node.name}: {node.state}, started {ago(node.started_at)}, reported {ago(node.at)}")
-        print_table(
-            ("account", "type", "state", "last heard", "problem"),
-            [
-                (each.id, each.type, node.state_of(each), ago(each.alive_at), styled(each.problem, "red"))
-                for each in node.accounts
-            ],
-        )
+        rows = [
+            (a.id, a.type, node.state_of(a), ago(a.alive_at), styled(a.problem, "red")) for a in node.accounts
+        ]
+        print_table(("account", "type", "state", "last heard", "problem"), rows)
         if node.stall:
             say(f"Stalls of the event loop: {node.stall}.")
-        failing = [each for each in node.handlers if each.failures]
-        for each in failing:
-            say(
-                f'Plugin "{each.plugin_id}" failed in {each.failures:,} of {each.calls:,} calls of {each.hook}.'
-            )
+        for plugin_id, hook, calls, failures in map(astuple, node.handlers):
+            if failures:
+                say(f'Plugin "{plugin_id}" failed in {failures:,} of {calls:,} calls of {hook}.')
     say("")
-    print_table(
-        ("queue", "waiting", "oldest", "dead letters"),
-        [
-            (
-                name,
-                queue.waiting,
-                queue.oldest_at and ago(queue.oldest_at),
-                styled(queue.dead, "red" * bool(queue.dead)),
-            )
-            for name, queue in found.queues.items()
-        ],
-    )
+    queues = [
+        (
+            name,
+            each.waiting,
+            each.oldest_at and ago(each.oldest_at),
+            styled(each.dead, "red" * bool(each.dead)),
+        )
+        for name, each in found.queues.items()
+    ]
+    print_table(("queue", "waiting", "oldest", "dead letters"), queues)
     say(f"\nPending approvals: {found.pending_approvals}. Pairing requests: {found.pairing_requests}.")

@@ -1,6 +1,6 @@
 """`chatspan why`."""
 
-from typing import TYPE_CHECKING
+from typing import Any
 
 import click
 
@@ -10,9 +10,6 @@ from ..readable import ago, clock, duration
 from ..store import Store
 from .options import limit_option, with_store
 from .output import json_option, print_fields, print_json, print_table, say, styled
-
-if TYPE_CHECKING:
-    from rich.text import Text
 
 _STYLES = {"good": "green", "waiting": "yellow", "quiet": "cyan", "bad": "red"}
 _BAR_WIDTH = 16
@@ -27,34 +24,22 @@ _BAR_WIDTH = 16
 @limit_option(1)
 @json_option
 @with_store
-async def why(
-    store: Store,
-    target: str | None,
-    account: str | None,
-    chat: str | None,
-    message: str | None,
-    limit: int,
-    as_json: bool,
-) -> None:
+async def why(store: Store, target: str | None, as_json: bool, **filters: Any) -> None:
     """Show the way of the latest event, and why it was answered or not.
 
     TARGET is a chat's id, "account:chat", a message's id, or the id of an event or a reply.
     """
     if target and target.startswith("--"):
         raise click.NoSuchOption(target)
-    found = await stories.why(store, target, account, chat, message, limit)
+    found = await stories.why(store, target, **filters)
     if as_json:
-        print_json(found)
-        return
-    for index, story in enumerate(reversed(found)):
-        if index:
-            say("")
+        return print_json(found)
+    for story in reversed(found):
         _print_story(story)
     if not found:
         say(causes.NOTHING_FOUND)
-    if problems := status.problems(await health.nodes(store)):
-        say("")
-        print_table(("", ""), [(styled("Now", "dim"), styled(each, "red")) for each in problems])
+    problems = status.problems(await health.nodes(store))
+    print_table(("", ""), [(styled("Now", "dim"), styled(each, "red")) for each in problems])
 
 
 def _print_story(story: stories.Story) -> None:
@@ -69,26 +54,15 @@ def _print_story(story: stories.Story) -> None:
         }
     )
     say("")
-    print_table(
-        ("at", "took", "", "step", "verdict"),
-        [
-            (
-                _unbroken(step.start_ms),
-                _unbroken(step.duration_ms) if step.duration_ms else None,
-                _bar(step, story.total_ms or 1),
-                f"{step.kind} {step.name}".strip(),
-                styled(step.verdict, "" if step.tone == "good" else _STYLES[step.tone]),
-            )
-            for step in story.steps
-        ],
-    )
+    rows = [_row(step, story.total_ms or 1) for step in story.steps]
+    print_table(("at", "took", "", "step", "verdict"), rows)
+    say("")
 
 
-def _unbroken(ms: float) -> str:
-    return duration(ms / 1000).replace(" ", "")
-
-
-def _bar(step: stories.Span, total_ms: float) -> "Text":
+def _row(step: stories.Span, total_ms: float) -> tuple[object, ...]:
+    at, took = (duration(ms / 1000).replace(" ", "") for ms in (step.start_ms, step.duration_ms))
     start = min(int(step.start_ms / total_ms * _BAR_WIDTH), _BAR_WIDTH - 1)
     length = max(1, round(step.duration_ms / total_ms * _BAR_WIDTH))
-    return styled("." * start, "dim") + styled(("#" * length)[: _BAR_WIDTH - start], _STYLES[step.tone])
+    bar = styled("." * start, "dim") + styled(("#" * length)[: _BAR_WIDTH - start], _STYLES[step.tone])
+    verdict = styled(step.verdict, "" if step.tone == "good" else _STYLES[step.tone])
+    return at, took if step.duration_ms else None, bar, f"{step.kind} {step.name}".strip(), verdict

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain
+from pathlib import Path
 from typing import Any, Self
 
 from chatspan.sdk import SettingsError
@@ -95,6 +96,8 @@ class Store(ABC):
 
     shared = False
     """Several gateways may use it at once."""
+    path: Path | None = None
+    """Its file, if it is one."""
 
     def __init__(self, *, serving: bool) -> None:
         self.serving = serving

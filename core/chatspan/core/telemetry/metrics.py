@@ -2,6 +2,7 @@
 
 import re
 import time
+from functools import partial
 from typing import TYPE_CHECKING
 
 from aiohttp import web
@@ -31,29 +32,20 @@ class Metrics:
         self._seen: dict[str, set[str]] = {"outcome": set(), "name": set()}
         ProcessCollector(registry=self._registry)
 
-        def counter(name: str, about: str, *labels: str) -> Counter:
-            return Counter(f"chatspan_{name}", about, labels, registry=self._registry)
-
-        def gauge(name: str, about: str, *labels: str) -> Gauge:
-            return Gauge(f"chatspan_{name}", about, labels, registry=self._registry)
-
-        def seconds(name: str, about: str, *labels: str) -> Histogram:
-            return Histogram(f"chatspan_{name}", about, labels, registry=self._registry, buckets=_BUCKETS)
-
-        self._events = counter("events", "Admitted events and tasks that have ended.", "account", "outcome")
-        self._event_time = seconds("event_seconds", "From an event's arrival to its end.", "account")
-        self._deliveries = counter("deliveries", "Replies that have ended.", "account", "outcome")
-        self._delivery_time = seconds("delivery_seconds", "From storing a reply to its end.", "account")
-        self._step_time = seconds(
-            "step_seconds", "Handlers, model and tool calls, and sends.", "kind", "name"
-        )
-        self._failures = counter(
-            "step_failures", "Handlers, model and tool calls that failed.", "kind", "name"
-        )
-        self._waiting = gauge("queue_waiting", "Unfinished rows in the store.", "queue")
-        self._oldest = gauge("queue_oldest_seconds", "The age of the oldest of them.", "queue")
-        self._dead = gauge("dead_letters", "Dead letters in the store.", "queue")
-        self._account_up = gauge("account_up", "Whether an account that this node holds receives.", "account")
+        counter = partial(Counter, namespace="chatspan", registry=self._registry)
+        gauge = partial(Gauge, namespace="chatspan", registry=self._registry)
+        seconds = partial(Histogram, namespace="chatspan", registry=self._registry, buckets=_BUCKETS)
+        account, ending, step, queue = ["account"], ["account", "outcome"], ["kind", "name"], ["queue"]
+        self._events = counter("events", "Admitted events and tasks that have ended.", ending)
+        self._event_time = seconds("event_seconds", "From an event's arrival to its end.", account)
+        self._deliveries = counter("deliveries", "Replies that have ended.", ending)
+        self._delivery_time = seconds("delivery_seconds", "From storing a reply to its end.", account)
+        self._step_time = seconds("step_seconds", "Handlers, model and tool calls, and sends.", step)
+        self._failures = counter("step_failures", "Handlers, model and tool calls that failed.", step)
+        self._waiting = gauge("queue_waiting", "Unfinished rows in the store.", queue)
+        self._oldest = gauge("queue_oldest_seconds", "The age of the oldest of them.", queue)
+        self._dead = gauge("dead_letters", "Dead letters in the store.", queue)
+        self._account_up = gauge("account_up", "Whether an account that this node holds receives.", account)
         self._store_up = gauge("store_up", "Whether the store can be written.")
         lag = gauge("loop_worst_lag_seconds", "The longest that the event loop has been held.")
         lag.set_function(lambda: runtime.watchdog.worst_lag)
