@@ -12,6 +12,8 @@ from chatspan.core import Gateway
 from chatspan.core.cluster import Cluster
 from chatspan.sdk import Address, Attachment, NotSent, Plugin, RequireApproval, SenderFields, hooks
 from chatspan.testing.harness import Harness, MemoryChannel
+from chatspan.testing.telegram import FakeTelegram
+from support.gateway import write_config
 from support.nodes import USERS, nodes
 from support.postgres import PASSWORD, eventually, postgres, sql
 
@@ -36,17 +38,19 @@ async def test_nothing_is_lost_when_one_node_is_killed_and_another_frozen_past_i
 
 
 async def test_nothing_is_lost_when_postgresql_restarts_or_crashes(tmp_path, url):
-    async with nodes(tmp_path, url, 2) as cluster:
+    async with nodes(tmp_path, url, 2, lease_seconds=3) as cluster:
         async with cluster.under_load():
-            for mode in ("fast", "immediate"):
+            for mode, seconds in (("fast", 0), ("immediate", 3)):  # the second outlasts every lease
                 await cluster.caught_up()
                 await asyncio.to_thread(postgres().stop, mode)
+                await asyncio.sleep(seconds)
                 await asyncio.to_thread(postgres().start)
             await cluster.caught_up()
         assert cluster.doubles().total() == 0
         for child in cluster.children:
             assert "The store works again" in child.log
             assert PASSWORD not in child.log
+            assert "taken over" not in child.log
             assert await child.stop() == 0
     assert await sql(url, "SELECT 1 FROM nodes UNION SELECT 1 FROM leases") == []
 
@@ -353,3 +357,16 @@ async def test_the_settings_in_the_manual_run(url, tmp_path, monkeypatch):
     monkeypatch.setenv("DATABASE_URL", url)
     async with Gateway(channels=[MemoryChannel(**OPEN)], config=tmp_path / "chatspan.toml"):
         assert await sql(url, "SELECT name FROM leases") == [("test",)]
+
+
+async def test_an_account_that_one_node_drops_at_a_reload_goes_to_another(url, tmp_path):
+    async with FakeTelegram() as telegram:
+        channels = {"telegram": telegram.channel_settings() | {"owners": ["42"]}}
+        config = write_config(tmp_path, store=url, channels=channels)
+        first, second = (Gateway(channels=[MemoryChannel(**OPEN)], config=config) for _ in range(2))
+        async with first, second:
+            write_config(tmp_path, store=url)
+            await first.reload()
+            await telegram.say("hi")
+            assert await telegram.replies(42) == ["hi"]
+            await eventually(lambda: second.runtime.accounts["telegram"].state == "receiving")

@@ -261,7 +261,7 @@ class Cluster(Placement):
             self._forgets = forgets
             runtime.setup.enrichers.forget_all()
         # After an outage every lease has run out. The others get the time to come back too.
-        if time.monotonic() - store.failed_at > store.lease_seconds:
+        if time.monotonic() - store.reconnected_at > store.lease_seconds:
             for id in (id for id, expired, _ in others if expired):
                 await store.query(DISCONNECT_EXPIRED)
                 removal = store.commit().add(_REMOVE_EXPIRED, id)

@@ -10,7 +10,7 @@ from chatspan.core.cli import main
 from chatspan.core.store import schema
 from chatspan.testing.harness import Harness
 from support.gateway import rows, write_config
-from support.postgres import PASSWORD
+from support.postgres import PASSWORD, eventually
 
 
 async def command(place, *arguments):
@@ -84,6 +84,7 @@ async def test_a_backup_under_load_is_one_instant_and_can_be_run(place):
 
     async with place.store() as store:
         writing = asyncio.create_task(keep_writing(store))
+        await eventually(lambda: place.sql("SELECT 1 FROM blocked"))
         assert (await command(place, "backup", path))[0] == 0
         assert writing.cancel()
     assert stat.S_IMODE(path.stat().st_mode) == 0o600

@@ -87,8 +87,8 @@ class PostgresStore(Store):
         super().__init__(serving=serving)
         self._url, self.place, self.lease_seconds = url, _place(url), lease_seconds
         self.node = secrets.token_hex(8)
-        self.failed_at = float("-inf")
-        """When a transaction last failed for a reason that may have held up the other nodes too."""
+        self.reconnected_at = float("-inf")
+        """When the last outage ended. It may have held up the other nodes too."""
         self._expiry = _EXPIRY.format(seconds=lease_seconds)
         self._commits, self._patience = 0, _STALLED_SECONDS
         self._in_doubt: list[Outcome] | None = None
@@ -135,6 +135,7 @@ class PostgresStore(Store):
                     await self._dial()
                     if self.serving:  # a frozen node's locks may be what the last try waited for
                         await self.db.execute(DISCONNECT_EXPIRED)
+                    self.reconnected_at = time.monotonic()
                     self.wake()
                 connected = True
                 outcomes = await (self._write(statements) if writes else self._run_all(statements))
@@ -142,7 +143,6 @@ class PostgresStore(Store):
             passes = isinstance(error, FAILURES) and getattr(error, "sqlstate", "08").startswith(_MAY_PASS)
             if self.db.is_closed() or (passes and not isinstance(error, asyncpg.InterfaceError)):
                 self.db.terminate()
-                self.failed_at = time.monotonic()
                 if isinstance(error, TimeoutError) and connected:  # it may only have been slow
                     self._patience *= 2
                 doubt = "; the change may have been made" if self._in_doubt and not self.serving else ""
@@ -253,4 +253,8 @@ def _without_nul(statements: Sequence[Statement], instead: str = "\ufffd") -> li
 
 
 def reason(error: BaseException) -> str:
+    if isinstance(
+        error, asyncpg.InternalClientError
+    ):  # its word for a farewell that came between two statements
+        return "the server closed the connection"
     return str(error).partition("\n")[0] or "it does not answer"
