@@ -38,7 +38,7 @@ def run(
     gateway = Gateway(config=source, raw_stream=raw_stream_path)
     gateway.run()
     # Once the input has ended, only an approval leaves a turn open.
-    has_ended = all(account.state == "finished" for account in gateway.runtime.accounts.values())
+    has_ended = all(each.state in ("finished", "failed") for each in gateway.runtime.accounts.values())
     if waits := has_ended and gateway.runtime.sessions.open > 0:
         click.echo(_WAITING, err=True)
     # Python waits at exit for every worker thread, and a plain tool that hangs has one.
