@@ -144,7 +144,7 @@ async def test_the_charts_count_events_and_time_replies(operator):
 async def test_jobs_are_managed_by_form(operator):
     bot = await operator.start()
     job = {"id": "tea", "every_seconds": "3600", "to": "test:user", "message": "Tea\r\ntime", "prompt": ""}
-    assert "account:chat" in await submit(operator, "cron.add", **job | {"to": "user"})
+    assert "the account and the chat" in await submit(operator, "cron.add", **job | {"to": "user"})
     assert await submit(operator, "cron.add", **job) == "Saved."
     await submit(operator, "cron.edit", id="tea", enabled="False")
     assert "paused" in await operator.page("/cron?edit=tea")
