@@ -8,6 +8,8 @@ from contextlib import asynccontextmanager
 import pytest
 
 from chatspan.core import Gateway
+from chatspan.core.config_file import ConfigFile
+from chatspan.core.plugins.installing.plugins import remove
 from chatspan.sdk import Chat, InboundEvent, Plugin, Sender, SettingsError, hooks
 from chatspan.testing.discord import FakeDiscord
 from chatspan.testing.harness import Harness, MemoryChannel
@@ -481,3 +483,37 @@ async def test_a_real_client_keeps_or_renews_its_connection_and_answers_once(tmp
             await server.say("again")
             await server.replies(42, 3)
         assert server.texts(42) == ["Reloaded the settings and plugins."] * 2 + ["again"]
+
+
+@pytest.mark.parametrize(("platform", "fake"), [("telegram", FakeTelegram), ("discord", FakeDiscord)])
+async def test_a_bad_token_leaves_the_old_connection_in_force(tmp_path, platform, fake):
+    async with fake() as server:
+        table = server.channel_settings() | {"owners": [42], "rate_limit": False}
+        async with Gateway(config=write_config(tmp_path, channels={platform: table})) as gateway:
+            account = gateway.runtime.accounts[platform]
+            await gateway.runtime.until(lambda: account.state == "receiving")
+            write_config(tmp_path, channels={platform: table | {"token": table["token"][:-4] + "oops"}})
+            await server.say("/restart")
+            [answer] = await server.replies(42)
+            assert answer.startswith("Not reloaded") and "token" in answer and "oops" not in answer
+            await server.say("again")
+            assert (await server.replies(42, 2))[1] == "again"
+
+
+async def test_a_start_without_a_plugin_keeps_its_state(bot):
+    async with bot.running():
+        await bot.say("hi")
+    bot.settings(plugins={})
+    async with bot.running() as gateway:
+        await gateway.reload()
+        assert await bot.say("hi") == ["hi"]
+    assert bot.states() == 1 and not any("disable" in line for line in bot.seen)
+
+
+async def test_a_plugin_removed_beside_a_running_gateway_loses_its_state_at_the_next_start(bot):
+    async with bot.running():
+        await bot.say("hi")
+        await remove(ConfigFile.find(bot.file), "stamp")
+        assert bot.states() == 1
+    async with bot.running():
+        assert bot.states() == 0

@@ -1,6 +1,7 @@
 import asyncio
 import gc
 import time
+from datetime import datetime
 
 import pytest
 
@@ -12,10 +13,12 @@ from chatspan.sdk import (
     Chat,
     File,
     InboundEvent,
+    Job,
     Plugin,
     Rejected,
     ReplyPayload,
     RequireApproval,
+    Schedule,
     Sender,
     hooks,
 )
@@ -221,3 +224,18 @@ async def test_the_history_cache_counts_the_cost_of_many_small_turns():
             await bot.say("hi", str(number % 10))
 
         assert sum(len(session.history.turns) for session in bot.gateway.runtime.sessions) <= 20
+
+
+async def test_the_sessions_of_finished_subagents_and_one_time_jobs_go():
+    async with Harness() as bot:
+        ctx, now = bot.gateway.runtime.scope().context(), datetime.now().astimezone().isoformat()
+        await ctx.spawn_subagent("Look")
+        await ctx.cron.add(Job(schedule=Schedule(at=now), prompt="Once"))
+        await ctx.cron.add(Job(id="paused", schedule=Schedule(every_seconds=60), prompt="Hi", enabled=False))
+        await ctx.cron.run("paused")
+        await bot.say("Hello")
+        for days, left in ((6, [4, 4, 1]), (2, [2, 2, 0])):
+            await sweep(bot, days)
+            await bot.settled()
+            assert await counts(bot, "sessions", "history", "subagents") == left
+        assert [fired.event.reason for fired in bot.fired(hooks.session_end)] == ["deleted"] * 2

@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
-from chatspan.sdk import Channel, ChannelSettings, Connects, GatewayEvent, SettingsError, hooks
+from chatspan.sdk import Channel, ChannelSettings, Checks, Connects, GatewayEvent, SettingsError, hooks
 
 from .account import Account
 from .agent import lifecycle
@@ -109,6 +109,8 @@ class Reloader:
                 opened.append(each)
                 self.unclosed.append(each)
                 await within(_OPEN_SECONDS, each.open())
+            for channel in channels:
+                await _refuse_faults(channel)
         except Exception:
             await self._close(opened)
             raise
@@ -181,6 +183,13 @@ class Reloader:
                     "Could not close %s: %s", type(each).__name__, self._runtime.secrets.describe(error)
                 )
             self.unclosed = [other for other in self.unclosed if other is not each]
+
+
+async def _refuse_faults(channel: Channel) -> None:
+    """A bad token would otherwise show only after the swap, when the working connection is gone."""
+    for finding in await within(_OPEN_SECONDS, channel.check()) if isinstance(channel, Checks) else ():
+        if finding.level == "fault":
+            raise SettingsError(f"channels.{channel.account_id}: {finding.message} {finding.fix or ''}")
 
 
 def _connecting(channels: Iterable[Channel]) -> list[Connects]:

@@ -11,6 +11,7 @@ import msgspec
 
 from .agent.history import SessionRecord
 from .config import Config
+from .inbound.work import Task, add_task
 from .store import Batch, Row, Store
 from .store.ids import first_id_at
 
@@ -29,6 +30,9 @@ _AGED = "state = ? AND coalesce(retried_at, 0) < ?"
 _NOT_REMEMBERED = "(decision IS NULL OR decision <> 'allow-always' OR revoked_at < ?)"
 _TURNS = """SELECT history.id, session_id, record FROM history LEFT JOIN sessions USING (session_key)
     WHERE history.id BETWEEN ? AND ?"""
+_DESERTED = """SELECT session_key, updated_at FROM sessions WHERE session_key BETWEEN ? AND ? AND updated_at < ?
+    AND (session_key LIKE '@subagent:%'
+        OR session_key LIKE '@cron:%' AND NOT EXISTS (SELECT 1 FROM jobs WHERE id = substr(session_key, 7)))"""
 _DROP_TURN = Batch("DELETE FROM history WHERE id IN ({rows})")
 
 
@@ -63,6 +67,7 @@ async def sweep(store: Store, config: Config) -> None:
     needed = min(id or old for id in oldest)
     await remove("outbox", "id", old, f"{_AGED} AND (send_key IS NULL OR id < ?)", "done", finished, needed)
     await remove("injections", "id", min(old, needed), "(state = 'done' OR expires_at < ?)", now)
+    await remove("subagents", "run_id", min(old, needed), _OWNER_ENDED.format("inbox", "subagents.run_id"))
     await remove("injections", "id", very_old, "state = 'dead'")
 
     await remove("files", "outbox_id", present, _OWNER_ENDED.format("outbox", "files.outbox_id"))
@@ -73,8 +78,18 @@ async def sweep(store: Store, config: Config) -> None:
     await remove("token_use", "sender_key", None, "day < ?", int(now // _DAY))
     await remove("pairing", "code", None, "expires_at < ?", now)
     await remove("refusals", "slot", None, "at < ?", finished)
+    await _delete_deserted_sessions(store, finished)
     if limits.ended_history_days is not None:
         await _remove_ended_turns(store, first_id_at(now - limits.ended_history_days * _DAY))
+
+
+async def _delete_deserted_sessions(store: Store, before: float) -> None:
+    """Those of finished subagents and one-time jobs. It goes by a task, so that plugins are told."""
+    async for span in _spans(store, "sessions", "session_key", None):
+        commit = store.commit()
+        for key, updated_at in await store.query(_DESERTED, *span, before):
+            add_task(store, commit, key, Task("delete"), f"deserted{updated_at}")
+        await commit.apply()
 
 
 async def _remove_ended_turns(store: Store, below: int) -> None:

@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
-from chatspan.sdk import Connects, Context, Dispatch, GatewayEvent, Reply, hooks
+from chatspan.sdk import Connects, Context, Dispatch, GatewayEvent, InboundEvent, Reply, hooks
 
 from . import telemetry
 from .account import Account
@@ -94,6 +94,8 @@ class Runtime:
         self.task_kinds: dict[str, TaskKind] = dict.fromkeys(
             ("reset", "delete", "note", "stop"), lifecycle.do_task
         )
+        self.on_seen: list[Callable[[str, InboundEvent, Commit], object]] = []
+        """Told of each event of an account, admitted or not, before the commit that stores it."""
         self.on_finished: list[Callable[[Work, str], object]] = []
         """Told of each inbox row and its outcome, once that is committed."""
         self.on_delivered: list[Callable[[int, Parcel, Trace, str | None], object]] = []

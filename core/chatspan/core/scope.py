@@ -72,12 +72,16 @@ class Scope(HookRunner):
         return loaded.config if loaded else None
 
     def cron(self, ctx: Context) -> Cron:
-        return self.runtime.schedule.cron_for(ctx)
+        from .schedule.own_jobs import OwnJobs
+
+        return OwnJobs(self.runtime, ctx)
 
     async def spawn_subagent(
         self, ctx: Context, task: str, agent_id: str | None, model: str | None, thread: bool
     ) -> str:
-        return await self.runtime.schedule.spawn_subagent(ctx, task, agent_id, model, thread)
+        from .schedule.subagents import spawn
+
+        return await spawn(ctx, task, agent_id, model, thread)
 
     async def send(self, ctx: Context, to: Address | None, reply: Reply) -> SendResult:
         to = to or ctx.address

@@ -6,9 +6,9 @@ from datetime import datetime, timedelta
 
 import pytest
 
-from chatspan.sdk import Address, Job, Plugin, Schedule, Sender, hooks
+from chatspan.sdk import Address, Chat, Job, Plugin, Schedule, Sender, hooks
 from chatspan.testing.harness import Harness, MemoryChannel
-from chatspan.testing.model import Held, ToolUse
+from chatspan.testing.model import Failure, Held, ToolUse
 
 WITH_CRON = {"agents": {"default": {"tools": ["cron"]}, "other": {}}}
 HOURLY = {"action": "add", "every_seconds": 3600}
@@ -214,3 +214,61 @@ async def test_a_bad_schedule_reaches_the_model_with_an_example():
     async with Harness(config=WITH_CRON) as bot:
         assert "mon-fri" in await use(bot, action="add", cron="daily", message="x")
         assert "Europe/Berlin" in await use(bot, action="add", in_seconds=60, timezone="CEST", message="x")
+
+
+@pytest.mark.parametrize(
+    ("chat", "keeps_it"),
+    [
+        (Chat("lobby", "group", parent_ids=("server",)), False),
+        (Chat("lobby", "group", parent_ids=("another-server",)), True),
+        (Chat("ann", "direct"), True),
+    ],
+)
+async def test_a_job_loses_a_role_once_its_maker_is_seen_there_without_it(tmp_path, chat, keeps_it):
+    async with Harness(guarded_tools(), config=WITH_CRON, store=tmp_path / "db") as bot:
+        office = Chat("office", "group", parent_ids=("category", "server"))
+        await add(bot, Sender("ann", roles=("staff",)), office, prompt="Work")
+        await bot.say("Hi", Sender("ann", roles=("guest",)), chat)
+        await bot.restart()
+        await bot.advance(3601)
+        assert ("staffs" in bot.model.requests[-1].tool_names) is keeps_it
+        assert "guest" not in bot.fired(hooks.before_agent_run)[-1].ctx.on_behalf_of.roles
+
+
+async def test_a_job_stops_once_its_maker_is_refused_for_lacking_a_role():
+    async with Harness(config=WITH_CRON, channel={"rules": {"club": {"allow_roles": ["staff"]}}}) as bot:
+        await add(bot, Sender("ann", roles=("staff",)), "club", message="Hello")
+        assert await bot.say("Hi", "ann", "club") == []
+        await bot.advance(3601)
+        job = bot.fired(hooks.cron_changed)[-1].event.job
+        assert (bot.replies, job.enabled, job.state.last_error) == ([], False, "its maker has lost access")
+
+
+async def test_a_one_time_job_that_failed_gives_way_at_the_cap():
+    async with Harness(config=WITH_CRON | {"cron": {"jobs_per_sender": 1}}) as bot:
+        await use(bot, action="add", in_seconds=5, prompt="Look")
+        bot.model.script(Failure(400, "broken"))
+        await bot.advance(10)
+        assert "mon-fri" in await use(bot, action="add", cron="daily", message="x")
+        assert [job["last_run"] for job in json.loads(await use(bot, action="list"))["jobs"]] == ["error"]
+        id = await add(bot, message="Stretch")
+        assert [job["id"] for job in json.loads(await use(bot, action="list"))["jobs"]] == [id]
+
+
+async def test_jobs_cannot_set_off_one_another_without_a_pause():
+    runs = []
+
+    async def agent(turn):
+        now = datetime.fromtimestamp(time.time()).astimezone().isoformat()
+        job = await turn.ctx.cron.add(Job(schedule=Schedule(at=now), prompt="Again"))
+        if turn.ctx.trigger == "cron":
+            with pytest.raises(ValueError, match="at most every 60"):
+                await turn.ctx.cron.run(job.id)
+            runs.append(job.id)
+
+    async with Harness(agent=agent) as bot:
+        await bot.say("Go")
+        await bot.advance(50)
+        assert len(runs) == 1
+        await bot.advance(11)
+        assert len(runs) == 2

@@ -5,6 +5,7 @@ from datetime import datetime
 import pytest
 
 from chatspan.core import Gateway
+from chatspan.core.admin import letters
 from chatspan.sdk import Address, Cancel, Chat, Job, NotSent, Plugin, Rejected, Schedule, SettingsError, hooks
 from chatspan.testing.harness import Harness, MemoryChannel
 from chatspan.testing.model import Failure, Held, ToolUse
@@ -326,3 +327,42 @@ async def test_a_reload_brings_jobs_and_heartbeats_in_line():
         await bot.gateway.reload()
         await bot.advance(3600)
         assert len(bot.replies) == 2
+
+
+async def test_the_status_goes_by_what_happened_and_not_by_the_errors_words():
+    channel = Flaky()
+    channel.error = OSError("cut")
+    async with Harness(channel=channel, config=in_settings(every_seconds=3600, message="Hello")) as bot:
+        await cron_of(bot).run("digest")
+        await channel.tried.wait()
+        channel.error = Rejected("kicked")
+        await bot.advance(1)
+        channel.error = Rejected("no: it may have arrived elsewhere")
+        await cron_of(bot).run("digest")
+        await bot.settled()
+        assert [end.delivery_status for end in finished(bot)] == ["unknown", "not-delivered"]
+
+
+async def test_a_run_that_becomes_a_dead_letter_finishes_and_does_so_again_when_retried(monkeypatch):
+    async with Harness() as bot:
+        with monkeypatch.context() as patch:
+            patch.delattr("chatspan.core.agent.run.Run.conclude")
+            now = datetime.now().astimezone().isoformat()
+            await cron_of(bot).add(Job(schedule=Schedule(at=now), prompt="Hello", to=ANN))
+            await bot.advance(1)
+        (job,) = await cron_of(bot).list()
+        assert (job.state.last_run_status, job.state.last_error) == ("error", "failed: AttributeError")
+        await bot.advance(1)
+        await letters.retry(bot.gateway.runtime.store, "all")
+        await bot.settled()
+        assert [end.delivery_status for end in finished(bot)] == ["not-delivered", "delivered"]
+        assert await cron_of(bot).list() == []
+
+
+async def test_a_job_does_not_read_the_runs_of_an_earlier_one_with_its_id():
+    async with Harness() as bot:
+        for prompt in ("A secret", "Another"):
+            now = datetime.fromtimestamp(time.time()).astimezone().isoformat()
+            await cron_of(bot).add(Job(id="once", schedule=Schedule(at=now), prompt=prompt, to=ANN))
+            await bot.advance(1)
+        assert bot.model.requests[-1].prompt == "Another" and "secret" not in str(bot.model.requests[-1])

@@ -255,3 +255,33 @@ async def test_a_child_that_a_plugin_starts_by_itself_has_its_own_agents_tools()
     async with Harness(plugin, config={"agents": {"scout": {"tools": ["send_message"]}}}) as bot:
         assert [request.tool_names for request in bot.model.requests] == [["send_message"]]
         assert [fired.event.outcome for fired in bot.fired(hooks.subagent_ended)] == ["ok"]
+
+
+async def test_a_child_that_kills_the_gateway_ends_as_an_error_and_frees_its_place(sent, ended, tmp_path):
+    async with Harness(sent.plugin, ended.plugin, config=config(max_running=1), store=tmp_path / "db") as bot:
+        await started(bot, sent)
+        crashed = "UPDATE inbox SET attempt = 5, holder = 'a dead process' WHERE account_id = ''"
+        await bot.gateway.runtime.store.write(crashed)
+        await bot.restart()
+        assert [(end.outcome, end.send_farewell) for end in ended] == [("error", True)]
+        assert "died 5 times" in ended[0].error and bot.replies[-1] == "A subagent has failed."
+        delegate(bot, "The result")
+        assert "The result" in await bot.say("Delegate", "ann")
+
+
+async def test_its_end_is_told_even_if_the_gateway_stops_just_then(tmp_path):
+    plugin, outcomes, reached = Plugin("p"), [], asyncio.Event()
+
+    @plugin.on(hooks.subagent_ended)
+    async def note(event, ctx):
+        if not reached.is_set():
+            reached.set()
+            await asyncio.Event().wait()
+        outcomes.append((event.outcome, ctx.sender_id))
+
+    async with Harness(plugin, config=config(), store=tmp_path / "db") as bot:
+        delegate(bot, "The result")
+        await bot.put("Delegate", "ann")
+        await reached.wait()
+        await bot.restart()
+        assert outcomes == [("ok", "ann")]

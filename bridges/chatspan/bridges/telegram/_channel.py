@@ -155,7 +155,11 @@ class Telegram(Channel):
             findings.append(Finding("warning", _PRIVACY, _PRIVACY_FIX))
         if hook["url"] and not self.settings.webhook_url and not self.settings.delete_webhook:
             findings.append(Finding("fault", *leftover_webhook(self._where)))
-        elif self.settings.webhook_url and hook["pending_update_count"] and "last_error_message" in hook:
+        elif (
+            hook["url"] == self.settings.webhook_url
+            and hook["pending_update_count"]
+            and "last_error_message" in hook
+        ):
             problem = f"Telegram cannot reach the webhook: {hook['last_error_message']}"
             findings.append(Finding("fault", problem, f"Forward {self._where}.webhook_url to the gateway."))
         return findings

@@ -1,10 +1,10 @@
 """Scheduled jobs, with the flat parameters of a form."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from chatspan.sdk import Address, Job, Schedule
+from chatspan.sdk import Job, Schedule
 
-from ..schedule.jobs import Jobs, edits
+from ..schedule.jobs import from_form, jobs_of
 from . import Done
 
 if TYPE_CHECKING:
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 async def listing(runtime: "Runtime") -> list[Job]:
-    return list(await _jobs(runtime).list())
+    return list(await jobs_of(runtime).list())
 
 
 async def save(
@@ -32,28 +32,19 @@ async def save(
     enabled: bool | None = None,
 ) -> Job:
     """Add a job, or change what is given and keep the rest. `to` is "account:chat"."""
-    account, _, chat = (to or "").strip().partition(":")
-    if (to or thread) and not (account and chat):
-        raise ValueError('to: write the account and the chat\'s id, as "account:chat".')
-    address = Address(account, chat, thread) if to else None
-    jobs, zone = _jobs(runtime), timezone or runtime.setup.config.cron.timezone
-    schedule = Schedule(cron=cron, every_seconds=every_seconds, at=at, timezone=zone)
-    fields: dict[str, Any] = {"name": name, "prompt": prompt, "message": message, "to": address}
-    fields |= {"agent_id": agent_id, "enabled": enabled}
-    if is_new:
-        return await jobs.add(Job(id=id, **edits(schedule, schedule, timezone, **fields)))
-    return await jobs.update(id, **edits((await jobs.get(id)).schedule, schedule, timezone, **fields))
+    jobs, form = jobs_of(runtime), {"name": name, "prompt": prompt, "message": message, "agent_id": agent_id}
+    form |= {"cron": cron, "at": at, "timezone": timezone, "to": to or None, "thread": thread}
+    blank = Schedule(timezone=runtime.setup.config.cron.timezone)
+    old = blank if is_new else (await jobs.entry(id)).job.schedule
+    fields = from_form(old, every_seconds=every_seconds, enabled=enabled, **form)
+    return await (jobs.add(Job(id=id, **fields)) if is_new else jobs.update(id, **fields))
 
 
 async def run(runtime: "Runtime", id: str) -> Done:
-    await _jobs(runtime).run(id)
+    await jobs_of(runtime).run(id)
     return Done(f"Queued a run of job {id}.")
 
 
 async def remove(runtime: "Runtime", id: str) -> Done:
-    await _jobs(runtime).remove(id)
+    await jobs_of(runtime).remove(id)
     return Done(f"Removed job {id}.")
-
-
-def _jobs(runtime: "Runtime") -> Jobs:
-    return Jobs(runtime.store, runtime.accounts, runtime.setup.agents)

@@ -34,8 +34,8 @@ def install(source: ConfigFile, origin: str) -> None:
     """Install or update from a folder, an archive or a git URL, if the policy and `before_install` allow it."""
     from ..plugins.installing.skills import install
 
-    skill, mode = asyncio.run(install(source, origin, say))
-    say(f"{'Updated' if mode == 'update' else 'Installed'} {skill.name}. {RELOAD}")
+    name, mode = asyncio.run(install(source, origin, say))
+    say(f"{'Updated' if mode == 'update' else 'Installed'} {name}. {RELOAD}")
 
 
 @skills.command()

@@ -67,6 +67,8 @@ class AccountInbox:
         holder, claims = (runtime.placement.holder, 1) if local else ("", 0)
         works = []
         for event, body in checked:
+            for listener in runtime.on_seen:
+                listener(account.id, event, commit)
             admitted = self._admit(event, commit)
             if admitted is None:
                 continue

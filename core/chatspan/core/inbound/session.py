@@ -117,6 +117,8 @@ class Session:
         commit = self.runtime.store.commit()
         if notice and isinstance(work.body, InboundEvent) and work.account_id in self.runtime.accounts:
             await self.runtime.notify(work.context(), notice, commit)
+        if dead and isinstance(work.body, Task):
+            await self.runtime.schedule.bury(work, work.body, commit, outcome)
         await work.finish(commit, outcome, dead=dead).apply()
 
     async def _take_in_all(self) -> None:

@@ -41,7 +41,7 @@ _DONE = Batch(
     FROM new WHERE outbox.id = new.id""",
     "(CAST(? AS BIGINT), CAST(? AS BLOB), CAST(? AS BLOB))",
 )
-_DEAD = "UPDATE outbox SET state = 'dead', error = ?, trace = ? WHERE id = ?"
+_DEAD = "UPDATE outbox SET state = 'dead', error = ?, doubt_since = ?, trace = ? WHERE id = ?"
 _FAILED = "UPDATE outbox SET error = ?, trace = ? WHERE id = ?"
 _UNTOUCHED = "UPDATE outbox SET claims = 0 WHERE id = ?"
 _REWRITE = "UPDATE outbox SET body = ? WHERE id = ?"
@@ -250,7 +250,7 @@ class Courier:
         commit, to = self._runtime.store.commit(), self.parcel.to
         if error:
             log.error("A reply to %s:%s is a dead letter (%s): %s", to.account_id, to.chat_id, self.id, error)
-            commit.add(_DEAD, error, _encode(self._trace.steps), self.id)
+            commit.add(_DEAD, error, self._doubt_since, _encode(self._trace.steps), self.id)
         else:
             commit.add(_DONE, self.id, _encode(self._receipts), _encode(self._trace.steps))
             if any(part.files for part in self.parcel.parts):

@@ -34,15 +34,15 @@ def list_plugins(source: ConfigFile, running: Registry | None = None) -> list[Pl
         state: Any = "enabled" if table.get("enabled", True) else "disabled"
         if name not in tables and name not in loaded:
             state = "available"
-        entries.append(
-            PluginEntry(name, state if exists or state == "disabled" else "missing", origin, version)
-        )
+        elif state == "enabled" and not exists:
+            state = "missing"
+        entries.append(PluginEntry(name, state, origin, version))
     return entries
 
 
 def load_alone(source: ConfigFile, name: str) -> Registry:
     """Import a plugin, enabled or not, with its settings."""
-    _require_known(source, name)
+    _entry_of(source, name)
     config = source.read()
     tables = {name: PluginSettings()} | config.plugins
     return Registry.of_one(name, config.model_copy(update={"plugins": tables}), source.base_dir)
@@ -50,9 +50,8 @@ def load_alone(source: ConfigFile, name: str) -> Registry:
 
 def set_enabled(source: ConfigFile, name: str, enabled: bool, running: Registry | None = None) -> None:
     """Edit the settings file; it takes effect at the next reload. What would stop the start is not enabled."""
-    _require_known(source, name, running)
-    has_own_code = next(each for each in list_plugins(source, running) if each.name == name).origin
-    if enabled and has_own_code != "code" and (has_own_code or running is None):
+    origin = _entry_of(source, name, running).origin
+    if enabled and origin != "code" and (origin or running is None):
         load_alone(source, name)
     set_keys(source, name, {"enabled": enabled})
 
@@ -94,6 +93,7 @@ def describe(registry: Registry, name: str, *, live: bool = False) -> dict[str, 
     }
 
 
-def _require_known(source: ConfigFile, name: str, running: Registry | None = None) -> None:
-    if name not in (known := [each.name for each in list_plugins(source, running)]):
+def _entry_of(source: ConfigFile, name: str, running: Registry | None = None) -> PluginEntry:
+    if name not in (known := {each.name: each for each in list_plugins(source, running)}):
         raise SettingsError(f'There is no plugin "{name}". {nearest(name, known)}')
+    return known[name]

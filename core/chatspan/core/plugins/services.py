@@ -15,16 +15,16 @@ from .state import clean_up
 
 if TYPE_CHECKING:
     from ..runtime import Runtime
-    from ..setup import Setup
 
 log = logging.getLogger("chatspan")
 
 STOP_SECONDS = 1
 _STEADY_SECONDS = 60
-_RECORD = """INSERT INTO plugins VALUES (?, ?)
-    ON CONFLICT (plugin_id) DO UPDATE SET cleanups = excluded.cleanups"""
+_RECORD = """INSERT INTO plugins VALUES (?, ?, 0)
+    ON CONFLICT (plugin_id) DO UPDATE SET cleanups = excluded.cleanups, removed = 0"""
 _STRIKE = "UPDATE plugins SET cleanups = 0 WHERE plugin_id = ? AND cleanups > 0 RETURNING plugin_id"
 _FORGET = "DELETE FROM plugins WHERE plugin_id = ?"
+MARK_REMOVED = "UPDATE plugins SET removed = 1 WHERE plugin_id = ? RETURNING plugin_id"
 
 
 class Services:
@@ -69,37 +69,30 @@ class Services:
 
 
 async def take_attendance(runtime: "Runtime") -> None:
-    """Record the loaded plugins, and clean up after those that left while no gateway was running."""
-    loaded, store = runtime.setup.registry.plugins, runtime.store
-    recorded: dict[str, int] = dict(await store.query("SELECT plugin_id, cleanups FROM plugins"))
-    for plugin_id, each in loaded.items():
-        if recorded.get(plugin_id) != (cleanups := len(each.plugin.declared.cleanups)):
-            await store.write(_RECORD, plugin_id, cleanups)
-    for plugin_id in recorded.keys() - loaded.keys():
-        await dismiss(runtime, plugin_id)
+    """Record the loaded plugins, and clean up after those that were disabled or removed meanwhile.
+
+    One that is merely absent keeps its state: these may be the wrong settings, or only this node's.
+    """
+    setup, store = runtime.setup, runtime.store
+    for plugin_id, loaded in setup.registry.plugins.items():
+        await store.write(_RECORD, plugin_id, len(loaded.plugin.declared.cleanups))
+    for plugin_id, removed in await store.query("SELECT plugin_id, removed FROM plugins"):
+        if plugin_id not in setup.registry.plugins and (removed or plugin_id in setup.config.plugins):
+            await dismiss(runtime, plugin_id)
 
 
 async def dismiss(runtime: "Runtime", plugin_id: str) -> None:
-    """Remove all that is stored for a plugin, and tell it so, once."""
-    scope, commit = runtime.scope(), runtime.store.commit()
+    """Remove all that is stored for a plugin, and tell it so, once. One without a table is never loaded."""
+    scope, setup, commit = runtime.scope(), runtime.setup, runtime.store.commit()
     # Struck out first, so that a plugin which kills the process cannot do so at every start.
-    if await runtime.store.write(_STRIKE, plugin_id) and plugin_id not in scope.setup.registry.plugins:
-        scope.use(_with_disabled(runtime, plugin_id))
+    untold = await runtime.store.write(_STRIKE, plugin_id)
+    if untold and plugin_id in setup.config.plugins.keys() - setup.registry.plugins.keys():
+        try:
+            alone = Registry.of_one(plugin_id, setup.config, setup.base_dir, setup.in_code.plugins)
+        except SettingsError as error:
+            log.warning("A disabled plugin's cleanup did not run, though its state is removed. %s", error)
+        else:
+            runtime.secrets.learn(alone.plugins[plugin_id].config)
+            scope.use(setup.with_plugin(alone.plugins[plugin_id]))
     await clean_up(scope, scope.context(), commit, "disable", plugin_id)
     await commit.add(_FORGET, plugin_id).apply()
-
-
-def _with_disabled(runtime: "Runtime", plugin_id: str) -> "Setup":
-    """Load a plugin that is switched off, only for its cleanups. One without a table is never loaded."""
-    setup = runtime.setup
-    if plugin_id not in setup.config.plugins:
-        return setup
-    try:
-        loaded = Registry.of_one(plugin_id, setup.config, setup.base_dir, setup.in_code.plugins).plugins[
-            plugin_id
-        ]
-    except SettingsError as error:
-        log.warning("A disabled plugin's cleanup did not run, though its state is removed. %s", error)
-        return setup
-    runtime.secrets.learn(loaded.config)
-    return setup.with_plugin(loaded)

@@ -4,34 +4,43 @@ Each is a task in the inbox, so it is as durable as a message. What is not in us
 """
 
 import asyncio
+import logging
 import pkgutil
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
-from chatspan.sdk import Context, Cron, SubagentOutcome
+from chatspan.sdk import SubagentOutcome
 
+from ..inbound.work import Task, Work
+from ..store import Commit
 from ..tasks import on_each
 
 if TYPE_CHECKING:
-    from ..inbound.work import Task, Work
     from ..runtime import Runtime
     from .background import Commands
     from .clock import Clock
-    from .subagents import Subagents
+
+log = logging.getLogger("chatspan")
 
 _KINDS = (
     ("cron", "cron:run_job"),
-    ("cron_changed", "cron:tell_plugins"),
     ("heartbeat", "cron:run_heartbeat"),
     ("exec-event", "background:wake"),
     ("subagent", "subagents:run_child"),
+    ("cron_changed", "runs:tell_plugins"),
+    ("subagent_ended", "runs:tell_plugins"),
 )
+_BURIALS = (("cron", "cron:bury"), ("subagent", "subagents:bury"))
 _IN_USE = "SELECT 1 WHERE EXISTS (SELECT 1 FROM jobs) OR EXISTS (SELECT 1 FROM job_reports)"
 
 
-async def _do_task(session: object, work: "Work", task: "Task", journal: object) -> None:
-    await pkgutil.resolve_name(f"{__name__}.{dict(_KINDS)[task.kind]}")(session, work, task, journal)
+def _imported(name: str) -> Any:
+    return pkgutil.resolve_name(f"{__name__}.{name}")
+
+
+async def _do_task(session: object, work: Work, task: Task, journal: object) -> None:
+    await _imported(dict(_KINDS)[task.kind])(session, work, task, journal)
 
 
 class Schedule:
@@ -56,12 +65,6 @@ class Schedule:
 
         return Commands(self._runtime)
 
-    @cached_property
-    def subagents(self) -> "Subagents":
-        from .subagents import Subagents
-
-        return Subagents(self._runtime)
-
     async def open(self) -> None:
         """Before `gateway_start`."""
         if await self._in_use():
@@ -77,33 +80,27 @@ class Schedule:
         if await self._in_use():
             await self.clock.follow_settings()
 
-    def cron_for(self, ctx: Context) -> Cron:
-        from .own_jobs import OwnJobs
-
-        return OwnJobs(self._runtime, ctx)
-
-    async def spawn_subagent(
-        self, ctx: Context, task: str, agent_id: str | None, model: str | None, thread: bool
-    ) -> str:
-        return await self.subagents.spawn(ctx, task, agent_id, model, thread)
-
     async def end_children(
         self, session_key: str, outcome: SubagentOutcome, sender_id: str | None = None
     ) -> int:
         """End the session's subagents and background commands, or one sender's, and say how many there were."""
-        ended = await self.subagents.end(session_key, outcome, sender_id)
+        from . import subagents
+
+        ended = await subagents.end(self._runtime.store, session_key, outcome, sender_id)
         return ended + await self.commands.end(session_key, sender_id)
+
+    async def bury(self, work: Work, task: Task, commit: Commit, why: str) -> None:
+        """The task becomes a dead letter with this commit, so whoever awaits its end must be told."""
+        if burial := dict(_BURIALS).get(task.kind):
+            try:
+                await _imported(burial)(work, task, commit, why)
+            except Exception:
+                log.exception("The end of task %s could not be reported", work.id)
 
     async def _in_use(self) -> bool:
         runtime, config = self._runtime, self._runtime.setup.config
-        if runtime.one_shot:
-            return False
-        return bool(
-            "clock" in vars(self)
-            or config.cron.jobs
-            or config.heartbeat
-            or await runtime.store.query(_IN_USE)
-        )
+        known = "clock" in vars(self) or config.cron.jobs or config.heartbeat
+        return not runtime.one_shot and bool(known or await runtime.store.query(_IN_USE))
 
     async def _look(self) -> None:
         if await self._in_use():

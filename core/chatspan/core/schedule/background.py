@@ -39,9 +39,8 @@ class Commands:
         runtime, jobs, requester = self._runtime, jobs_of(self._runtime), runs.requester_of(ctx)
         if requester.wakes >= MAX_WAKES:
             raise ValueError(f"{MAX_WAKES} background commands have followed one another; report to the user")
-        job = Job(
-            id=f"exec:{secrets.token_hex(4)}", schedule=Schedule(), to=ctx.address, agent_id=ctx.agent_id
-        )
+        id = f"exec:{secrets.token_hex(4)}"
+        job = Job(id=id, schedule=Schedule(), to=ctx.address, agent_id=ctx.agent_id)
         requester = requester.replace(wakes=requester.wakes + 1)
         entry = Entry(job, "exec-event", _HOLDER, requester, ctx.is_owner, ctx.session_key)
         async with runtime.schedule.one_at_a_time(f"exec/{ctx.session_key}"):
@@ -50,8 +49,8 @@ class Commands:
             commit = runtime.store.commit()
             jobs.put(commit, entry.due_at(now_ms() + int((seconds + GRACE_SECONDS) * 1000)), "added")
             await commit.apply()
-        self._running[job.id] = runtime.chores.spawn(self._run(ctx, entry, command))
-        return job.id
+        self._running[id] = runtime.chores.spawn(self._run(ctx, id, command))
+        return id
 
     def report(self, commit: Commit, entry: Entry, result: str = _LOST) -> None:
         """Wake its session, once."""
@@ -84,26 +83,18 @@ class Commands:
         """At the start of the store's only gateway, nothing can still be running."""
         await self._runtime.store.write(_GIVE_UP, now_ms())
 
-    async def _run(self, ctx: Context, entry: Entry, command: Callable[[], Awaitable[ToolResult]]) -> None:
-        runtime, id = self._runtime, entry.job.id
+    async def _run(self, ctx: Context, id: str, command: Callable[[], Awaitable[ToolResult]]) -> None:
+        runtime, commit = self._runtime, self._runtime.store.commit()
         try:
             try:
                 result = await command()
             except ToolError as error:
                 result = ToolResult(str(error), is_error=True)
-            message = Message(
-                "tool",
-                runtime.secrets.scrub(result.content),
-                is_error=result.is_error,
-                details=result.details,
-            )
-            written, verdict = await Scope.of(ctx).rewrite(
-                hooks.tool_result_persist, MessageWrite(message), ctx
-            )
-            if await jobs_of(runtime).find(id):
-                self.report(
-                    commit := runtime.store.commit(), entry, WITHHELD if verdict else written.message.content
-                )
+            content = runtime.secrets.scrub(result.content)
+            write = MessageWrite(Message("tool", content, is_error=result.is_error, details=result.details))
+            write, verdict = await Scope.of(ctx).rewrite(hooks.tool_result_persist, write, ctx)
+            if entry := await jobs_of(runtime).find(id):
+                self.report(commit, entry, WITHHELD if verdict else write.message.content)
                 commit.apply()
         except asyncio.CancelledError:
             if runtime.closing:
@@ -115,8 +106,7 @@ class Commands:
 
 async def wake(session: "Session", work: Work, task: Task, journal: Journal) -> None:
     if refusal := await runs.admit(work):
-        await runs.skip(work, journal, refusal)
-        return
+        return await runs.skip(work, journal, refusal)
     run = runs.begin(session, work, journal, "agent", f"{task.text}\n\n{runs.MAY_BE_SILENT}")
     await run.answer()
     runs.drop_silence(run)

@@ -2,17 +2,21 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from chatspan.sdk import Context, Job, Schedule
+import msgspec
 
+from chatspan.sdk import Context, InboundEvent, Job, Schedule
+
+from ..caches import expiring
 from ..inbound.work import Task, Work, add_task
 from ..outbound.parcel import Parcel
 from ..store import Commit
 from ..trace import Trace
 from . import reports
-from .jobs import COLUMNS, IS_IDLE, SETTINGS, Entry, jobs_of
+from .jobs import IS_IDLE, SELECT, SETTINGS, Entry, jobs_of, member_key
 from .times import next_due, now_ms
 
 if TYPE_CHECKING:
@@ -25,9 +29,10 @@ LONGEST_SLEEP_SECONDS = 60
 AT_ONCE = 200
 
 # A job never overlaps itself: while its last run is unfinished, it stays due.
-_DUE = f"SELECT {COLUMNS} FROM jobs WHERE due <= ? AND {IS_IDLE} ORDER BY due LIMIT {AT_ONCE}"
+_DUE = f"{SELECT} WHERE due <= ? AND {IS_IDLE} ORDER BY due LIMIT {AT_ONCE}"
 _NEXT = "SELECT MIN(due) FROM jobs WHERE due > ?"
 _ADVANCE = "UPDATE jobs SET due = ?, run_id = ? WHERE id = ? AND due = ?"
+_NOTE_ROLES = "UPDATE jobs SET roles = ? WHERE maker = ?"
 
 
 class Clock:
@@ -36,6 +41,8 @@ class Clock:
         self._timer: asyncio.TimerHandle | None = None
         self._looking = self._stale = False
         self._sweep_at = 0
+        self._roles_noted = expiring(10_000, LONGEST_SLEEP_SECONDS)
+        runtime.on_seen.append(self._seen)
         runtime.on_finished.append(self._finished)
         runtime.on_delivered.append(self._delivered)
 
@@ -61,7 +68,7 @@ class Clock:
             entry = entry.changed(state=old.job.state) if old else entry
             if not old or (old.job.schedule, old.job.enabled) != (job.schedule, job.enabled):
                 entry = entry.due_at(next_due(job.schedule, now_ms()) if job.enabled else None)
-                if job.enabled and entry.job.state.next_run_at_ms is None:
+                if job.enabled and not entry.due:
                     log.warning("cron.jobs.%s: its time has passed, so it will not run.", job.id)
             jobs.put(commit, entry, "updated" if old else "added")
         for entry in stored.values():
@@ -83,15 +90,14 @@ class Clock:
             while self._stale and not runtime.closing:
                 await runtime.until(lambda: runtime.has_room() or runtime.closing)
                 self._stale, now = False, now_ms()
+                self._roles_noted.clear()  # there may be a new job
                 await self._start_due(now)
                 await runtime.schedule.commands.cancel_ended()
                 if now >= self._sweep_at:
                     self._sweep_at = now + LONGEST_SLEEP_SECONDS * 1000
-                    await reports.close_all(runtime)
+                    await reports.close(runtime)  # those that a stop or a crash left behind
                 ((due,),) = await runtime.store.query(_NEXT, now)
-                wait = min(
-                    LONGEST_SLEEP_SECONDS, (due - now_ms() + 1) / 1000 if due else LONGEST_SLEEP_SECONDS
-                )
+                wait = min(LONGEST_SLEEP_SECONDS, ((due or math.inf) - now_ms() + 1) / 1000)
         finally:
             self._looking = False
             if self._timer:
@@ -102,14 +108,14 @@ class Clock:
         store = self._runtime.store
         commit, rows = store.commit(), await store.query(_DUE, now)
         for row in rows:
-            self._start(commit, Entry.read(row), row[1], now)
+            self._start(commit, Entry.read(row), now)
         if rows:
             await commit.apply()
         self._stale |= len(rows) == AT_ONCE
 
-    def _start(self, commit: Commit, entry: Entry, due: int, now: int) -> None:
+    def _start(self, commit: Commit, entry: Entry, now: int) -> None:
         """Every node may do this for the same due time: `once` and the condition let one of them count."""
-        runtime, id = self._runtime, entry.job.id
+        runtime, id, due = self._runtime, entry.job.id, entry.due
         if entry.kind == "exec-event":
             runtime.schedule.commands.report(commit, entry)
             return
@@ -120,15 +126,22 @@ class Clock:
             following = None
         task = Task(entry.kind, Context(job_id=id if entry.kind == "cron" else None), data={"job": id})
         once = f"{id}/{entry.revision}/{due}"
-        commit.add(
-            _ADVANCE, following, add_task(runtime.store, commit, entry.session_key, task, once), id, due
-        )
+        run_id = add_task(runtime.store, commit, entry.session_key, task, once)
+        commit.add(_ADVANCE, following, run_id, id, due)
         jobs_of(runtime).tell(commit, entry.due_at(following), "scheduled", once=once)
+
+    def _seen(self, account_id: str, event: InboundEvent, commit: Commit) -> None:
+        """Note the sender's roles on their jobs. Only a message is sure to tell them."""
+        if event.kind == "message":
+            key, roles = member_key(account_id, event.chat, event.sender), event.sender.roles
+            if self._roles_noted.get(key) != roles:
+                self._roles_noted[key] = roles
+                commit.add(_NOTE_ROLES, msgspec.json.encode(roles), key)
 
     def _finished(self, work: Work, outcome: str) -> None:
         if work.session_key.startswith(("@cron:", "@heartbeat:")):
             self.look()
 
     def _delivered(self, id: int, parcel: Parcel, trace: Trace, error: str | None) -> None:
-        if parcel.ctx.trigger == "cron" and parcel.ctx.run_id:
-            self._runtime.in_background(reports.close(self._runtime, int(parcel.ctx.run_id)))
+        if parcel.ctx.trigger == "cron" and (run_id := int(parcel.ctx.run_id or 0)):
+            self._runtime.in_background(reports.close(self._runtime, run_id, run_id))

@@ -1,11 +1,9 @@
 """The runs of jobs and heartbeats. Each has a session of its own, so none holds up or interrupts a chat."""
 
 import logging
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
-import msgspec
-
-from chatspan.sdk import Context, CronChanged, Dispatch, JobState, ReplyPayload, hooks
+from chatspan.sdk import Context, Dispatch, JobState, ReplyPayload
 
 from ..agent.journal import Journal
 from ..agent.run import Run
@@ -13,7 +11,7 @@ from ..inbound.work import Task, Work
 from ..outbound.dispatch import Sent, dispatch
 from ..store import Commit
 from . import reports, runs
-from .jobs import SETTINGS, jobs_of
+from .jobs import SETTINGS, Entry, jobs_of
 from .times import is_within, now_ms
 
 if TYPE_CHECKING:
@@ -26,42 +24,29 @@ REMEMBERED_TOKENS = 4000
 
 
 async def run_job(session: "Session", work: Work, task: Task, journal: Journal) -> None:
-    runtime, jobs = session.runtime, jobs_of(session.runtime)
+    jobs, commit, began = jobs_of(session.runtime), session.runtime.store.commit(), now_ms()
     entry = await jobs.find(task.data["job"])
     if entry is None or not (entry.job.enabled or task.data.get("asked")):
-        await runs.skip(work, journal, "the job was removed or disabled")
-        return
-    job, began = entry.job, JobState(last_run_at_ms=now_ms())
-    facts = runs.facts(runtime, "cron", job.to, job.agent_id, entry.requester)
-    _adopt(work, facts.replace(job_id=job.id, is_owner=entry.as_owner))
+        return await runs.skip(work, journal, "the job was removed or disabled")
+    job, problem = entry.job, None
+    facts = runs.facts(session.runtime, "cron", job.to, job.agent_id, entry.requester)
+    _adopt(work, task, facts.replace(job_id=job.id, is_owner=entry.as_owner))
 
-    commit = runtime.store.commit()
     if refusal := await runs.admit(work, spends=bool(job.prompt)):
         log.warning("Job %s is skipped: %s.", job.id, refusal)
         if refusal != runs.OVER_ALLOWANCE and entry.holder != SETTINGS and job.enabled:
-            await jobs.disable(entry)
-        reports.add(
-            runtime,
-            commit,
-            work.id,
-            entry,
-            began.replace(last_run_status="skipped", last_error=refusal),
-            None,
-        )
-        await runs.skip(work, journal, refusal, commit)
-        return
-    jobs.tell(started := runtime.store.commit(), entry, "started", once=f"started{work.id}")
+            jobs.edit(commit, entry.changed(enabled=False).due_at(None), moved=True)
+        reports.add(work, commit, _after_run(entry, began, "skipped", refusal))
+        return await runs.skip(work, journal, refusal, commit)
+    jobs.tell(started := jobs.store.commit(), entry, "started", once=f"started{work.id}")
     await started.apply()
-    problem = None
 
     def report(commit: Commit, sent: Sent | None) -> None:
-        state = began.replace(last_run_status="error" if problem else "ok", last_error=problem)
-        reports.add(runtime, commit, work.id, entry, state, sent)
+        reports.add(work, commit, _after_run(entry, began, "error" if problem else "ok", problem), sent)
 
     if job.message and job.to:
-        sent = await dispatch(
-            work.scope, work.ctx, Dispatch(job.to, (ReplyPayload(job.message),), "cron"), commit
-        )
+        message = Dispatch(job.to, (ReplyPayload(job.message),), "cron")
+        sent = await dispatch(work.scope, work.ctx, message, commit)
         runs.note(work.ctx, commit, sent)
         report(commit, sent)
         await work.finish(commit, "sent" if sent.delivery_ids else "withheld").apply()
@@ -75,35 +60,33 @@ async def run_job(session: "Session", work: Work, task: Task, journal: Journal) 
     await runs.conclude(run, report)
 
 
+async def bury(work: Work, task: Task, commit: Commit, why: str) -> None:
+    if entry := await jobs_of(work.scope.runtime).find(task.data["job"]):
+        reports.add(work, commit, _after_run(entry, now_ms(), "error", why), lost=bool(entry.job.to))
+
+
 async def run_heartbeat(session: "Session", work: Work, task: Task, journal: Journal) -> None:
-    agent_id = task.data["job"].partition(":")[2]
-    config = work.scope.setup.config
+    agent_id, config = task.data["job"].partition(":")[2], work.scope.setup.config
     beat = config.heartbeat.get(agent_id)
-    if not beat or (
-        beat.active_hours and not is_within(beat.active_hours, beat.timezone or config.cron.timezone)
-    ):
-        await runs.skip(work, journal, "outside the active hours")
-        return
+    if not (beat and is_within(beat.active_hours, beat.timezone or config.cron.timezone)):
+        return await runs.skip(work, journal, "outside the active hours")
     facts = runs.facts(session.runtime, "heartbeat", beat.to.address() if beat.to else None, agent_id, None)
-    _adopt(work, facts.replace(is_owner=beat.as_owner))
+    _adopt(work, task, facts.replace(is_owner=beat.as_owner))
     run = await _answer(session, work, journal, f"{beat.prompt}\n\n{runs.MAY_BE_SILENT}")
-    if runs.problem_of(run):
-        run.reply = None
-    if run.reply is None:
-        run.added.clear()
+    if runs.problem_of(run) or run.reply is None:
+        run.reply, run.added = None, []
     await runs.conclude(run)
 
 
-async def tell_plugins(session: "Session", work: Work, task: Task, journal: Journal) -> None:
-    ctx = work.ctx.replace(session_key=None, session_id=None, run_id=None)
-    for event in msgspec.convert(task.data["events"], list[CronChanged]):
-        await work.scope.observe(hooks.cron_changed, event, ctx)
-    await work.finish(session.runtime.store.commit(), task.kind).apply()
+def _after_run(
+    entry: Entry, began: int, status: Literal["ok", "error", "skipped"], error: str | None
+) -> Entry:
+    return entry.changed(state=JobState(last_run_at_ms=began, last_run_status=status, last_error=error))
 
 
-def _adopt(work: Work, facts: Context) -> None:
+def _adopt(work: Work, task: Task, facts: Context) -> None:
     """The job is read when its turn comes, so that an edit made meanwhile counts."""
-    work.body = Task(facts.trigger or "", facts)
+    work.body = task.replace(ctx=facts)
     work.ctx = work.context(work.ctx.session_id)
 
 

@@ -2,12 +2,14 @@
 
 import re
 import secrets
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
 from chatspan.sdk import (
+    Address,
+    Chat,
     Context,
     CronChanged,
     DeliveryStatus,
@@ -16,6 +18,7 @@ from chatspan.sdk import (
     Record,
     Requester,
     Schedule,
+    Sender,
     hooks,
     nearest,
 )
@@ -35,14 +38,11 @@ LATE_MS = 60_000
 SETTINGS = "settings"
 """The holder of what the settings define."""
 
-COLUMNS = "jobs.spec, jobs.due, jobs.last"
+SELECT = "SELECT spec, due, last, roles FROM jobs"
 IS_IDLE = "NOT EXISTS (SELECT 1 FROM inbox WHERE inbox.id = jobs.run_id AND inbox.state = 'open')"
 DELETE = "DELETE FROM jobs WHERE id = ?"
-_PUT = """INSERT INTO jobs (id, holder, spec, due) VALUES (?, ?, ?, ?)
-    ON CONFLICT (id) DO UPDATE SET holder = excluded.holder, spec = excluded.spec, due = excluded.due"""
-_EDIT = "UPDATE jobs SET spec = ? WHERE id = ?"
-_RESCHEDULE = "UPDATE jobs SET due = ? WHERE id = ?"
-_QUEUED = "UPDATE jobs SET run_id = ? WHERE id = ?"
+_PUT = """INSERT INTO jobs (id, holder, spec, due, maker) VALUES (?, ?, ?, ?, ?) ON CONFLICT (id)
+    DO UPDATE SET holder = excluded.holder, spec = excluded.spec, due = excluded.due, maker = excluded.maker"""
 _EDITABLE = ("schedule", "name", "prompt", "message", "to", "agent_id", "enabled")
 
 Action = Literal["added", "updated", "removed", "started", "finished", "scheduled"]
@@ -64,12 +64,13 @@ class Entry(Record):
 
     @classmethod
     def read(cls, row: Row) -> "Entry":
-        """From `COLUMNS`."""
-        entry, last = (
-            msgspec.json.decode(row[0], type=cls),
-            msgspec.json.decode(row[2] or b"{}", type=JobState),
-        )
-        return entry.changed(state=last.replace(next_run_at_ms=row[1]))
+        """From `SELECT`. Its maker keeps only those roles that they still had when last seen."""
+        spec, due, last, roles = row
+        entry = msgspec.json.decode(spec, type=cls)
+        if roles and entry.requester and (maker := entry.requester.sender):
+            kept = tuple(role for role in msgspec.json.decode(roles) if role in maker.roles)
+            entry = entry.replace(requester=entry.requester.replace(sender=maker.replace(roles=kept)))
+        return entry.changed(state=msgspec.json.decode(last or b"{}", type=JobState)).due_at(due)
 
     @property
     def session_key(self) -> str:
@@ -78,6 +79,10 @@ class Entry(Record):
     @property
     def spec(self) -> bytes:
         return msgspec.json.encode(self.changed(state=JobState()))
+
+    @property
+    def due(self) -> int | None:
+        return self.job.state.next_run_at_ms
 
     def changed(self, **changes: Any) -> "Entry":
         return self.replace(job=self.job.replace(**changes))
@@ -94,31 +99,33 @@ class Jobs:
     """
 
     def __init__(
-        self,
-        store: Store,
-        accounts: Collection[str] = (),
-        agents: Collection[str] = (),
-        *,
-        tells: bool = True,
+        self, store: Store, accounts: Collection[str] = (), agents: Collection[str] = (), tells: bool = True
     ) -> None:
         self.store, self._accounts, self._agents, self._tells = store, accounts, agents, tells
+        self._holder: str | None = None
 
     async def list(self) -> Sequence[Job]:
         """The soonest first."""
-        return [entry.job for entry in await self.entries() if entry.kind == "cron"]
+        return [entry.job for entry in await self.entries(self._holder) if self._reaches(entry)]
 
-    async def get(self, job_id: str) -> Job:
-        return (await self.entry(job_id)).job
-
-    async def add(self, job: Job, *, as_owner: bool = False) -> Job:
-        return await self.add_entry(Entry(job, as_owner=as_owner))
+    async def add(self, job: Job) -> Job:
+        return await self.add_entry(self.store.commit(), Entry(job))
 
     async def update(self, job_id: str, **changes: Any) -> Job:
-        return await self.update_entry(await self.entry(job_id), changes)
+        for name in changes.keys() - _EDITABLE:
+            raise ValueError(f"a job's `{name}` cannot be changed. {nearest(name, _EDITABLE)}")
+        old, commit = await self._changeable(job_id), self.store.commit()
+        entry = self._revised(old, changes)
+        if entry.requester and entry.job.to != old.job.to:
+            raise ValueError("a job that was made in a chat delivers only there")
+        moved = (entry.job.schedule, entry.job.enabled) != (old.job.schedule, old.job.enabled)
+        entry = entry.due_at(self._first_due(entry.job)) if moved else entry
+        self.edit(commit, entry, moved=moved)
+        await commit.apply()
+        return entry.job
 
     async def remove(self, job_id: str) -> None:
-        entry, commit = _not_from_settings(await self.entry(job_id)), self.store.commit()
-        self.drop(commit, entry)
+        self.drop(commit := self.store.commit(), await self._changeable(job_id))
         await commit.apply()
 
     async def run(self, job_id: str) -> None:
@@ -127,68 +134,56 @@ class Jobs:
         if not await self.store.query(f"SELECT 1 FROM jobs WHERE id = ? AND {IS_IDLE}", job_id):
             raise ValueError(f"job {job_id} is running, or about to; try again when it has finished")
         task = Task("cron", Context(job_id=job_id), data={"job": job_id, "asked": True})
-        await commit.add(_QUEUED, add_task(self.store, commit, entry.session_key, task), job_id).apply()
+        run_id = add_task(self.store, commit, entry.session_key, task)
+        await commit.add("UPDATE jobs SET run_id = ? WHERE id = ?", run_id, job_id).apply()
 
-    async def entries(self, holder: str | None = None) -> Sequence[Entry]:
+    async def entries(self, holder: str | None) -> Sequence[Entry]:
         where, params = ("", ()) if holder is None else ("WHERE holder = ?", (holder,))
-        rows = await self.store.query(
-            f"SELECT {COLUMNS} FROM jobs {where} ORDER BY due IS NULL, due, id", *params
-        )
+        rows = await self.store.query(f"{SELECT} {where} ORDER BY due IS NULL, due, id", *params)
         return [Entry.read(row) for row in rows]
 
     async def find(self, id: str) -> Entry | None:
-        rows = (
-            await self.store.query(f"SELECT {COLUMNS} FROM jobs WHERE id = ?", id) if id.isprintable() else ()
-        )
+        rows = await self.store.query(f"{SELECT} WHERE id = ?", id) if id.isprintable() else ()
         return Entry.read(rows[0]) if rows else None
 
     async def entry(self, job_id: str) -> Entry:
         entry = await self.find(job_id)
-        if entry is None or entry.kind != "cron":
-            raise unknown_job(job_id)
+        if entry is None or not self._reaches(entry):
+            raise ValueError(f"there is no job {job_id[:80]!r}; list the jobs to see their ids")
         return entry
 
-    async def add_entry(self, entry: Entry) -> Job:
-        maker = entry.requester and entry.requester.sender
-        job = self._valid(entry.job).replace(state=JobState(), created_by=maker.id if maker else None)
-        job = job.replace(id=job.id or secrets.token_hex(6))
-        if not re.fullmatch(r"[\w-]{1,64}", job.id):
+    async def add_entry(self, commit: Commit, entry: Entry) -> Job:
+        maker, job = entry.requester and entry.requester.sender, self._valid(entry.job)
+        id = job.id or secrets.token_hex(6)
+        if not re.fullmatch(r"[\w-]{1,64}", id):
             raise ValueError('a job\'s id is up to 64 letters, digits, - and _, such as "morning-digest"')
-        if await self.find(job.id):
-            raise ValueError(f"there is a job {job.id} already; edit it, or choose another id")
-        entry = entry.replace(job=job, revision=self.store.ids.next()).due_at(_first_due(job))
-        commit = self.store.commit()
+        if await self.find(id):
+            raise ValueError(f"there is a job {id} already; edit it, or choose another id")
+        job = job.replace(id=id, state=JobState(), created_by=maker.id if maker else None)
+        entry = entry.replace(job=job, revision=self.store.ids.next()).due_at(self._first_due(job))
+        # A one-time job's session outlasts it for a while, and its namesake must not read that.
+        if await self.store.query("SELECT 1 FROM sessions WHERE session_key = ?", entry.session_key):
+            add_task(self.store, commit, entry.session_key, Task("delete"))
         self.put(commit, entry, "added")
         await commit.apply()
         return entry.job
 
-    async def update_entry(self, entry: Entry, changes: Mapping[str, Any]) -> Job:
-        for name in changes.keys() - _EDITABLE:
-            raise ValueError(f"a job's `{name}` cannot be changed. {nearest(name, _EDITABLE)}")
-        old, commit = _not_from_settings(entry).job, self.store.commit()
-        entry = entry.replace(job=self._valid(old.replace(**changes)))
-        if entry.requester and entry.job.to != old.to:
-            raise ValueError("a job that was made in a chat delivers only there")
-        commit.add(_EDIT, entry.spec, old.id)
-        moved = (entry.job.schedule, entry.job.enabled) != (old.schedule, old.enabled)
-        if moved:
-            entry = entry.due_at(due := _first_due(entry.job))
-            self.store.announce(commit.add(_RESCHEDULE, due, old.id), "jobs")
-        actions: tuple[Action, ...] = ("updated", "scheduled") if moved else ("updated",)
-        self.tell(commit, entry, *actions)
-        await commit.apply()
-        return entry.job
-
-    async def disable(self, entry: Entry) -> None:
-        entry = entry.changed(enabled=False).due_at(None)
-        commit = self.store.commit().add(_EDIT, entry.spec, entry.job.id).add(_RESCHEDULE, None, entry.job.id)
-        self.tell(commit, entry, "updated")
-        await commit.apply()
-
     def put(self, commit: Commit, entry: Entry, action: Action) -> None:
-        commit.add(_PUT, entry.job.id, entry.holder, entry.spec, entry.job.state.next_run_at_ms)
+        asker, to, maker = entry.requester, entry.job.to, None
+        if asker and asker.sender and asker.sender.roles and asker.chat and to:
+            maker = member_key(to.account_id, asker.chat, asker.sender)
+        commit.add(_PUT, entry.job.id, entry.holder, entry.spec, entry.due, maker)
         self.store.announce(commit, "jobs")
         self.tell(commit, entry, action, "scheduled")
+
+    def edit(self, commit: Commit, entry: Entry, *, moved: bool) -> None:
+        """Unless it has `moved`, its due time is left to the clock, which may just be advancing it."""
+        commit.add("UPDATE jobs SET spec = ? WHERE id = ?", entry.spec, entry.job.id)
+        self.tell(commit, entry, "updated")
+        if moved:
+            commit.add("UPDATE jobs SET due = ? WHERE id = ?", entry.due, entry.job.id)
+            self.store.announce(commit, "jobs")
+            self.tell(commit, entry, "scheduled")
 
     def drop(self, commit: Commit, entry: Entry) -> None:
         """Remove it, with the history of its runs."""
@@ -206,12 +201,22 @@ class Jobs:
         once: str | None = None,
     ) -> None:
         """Have `cron_changed` fire after this commit. One session holds them all, which keeps their order."""
-        job = entry.job
-        told = [action for action in actions if action != "scheduled" or job.state.next_run_at_ms]
+        told = [action for action in actions if action != "scheduled" or entry.due]
         if told and self._tells and entry.kind == "cron":
-            events = msgspec.to_builtins([CronChanged(action, job, status) for action in told])
-            task = Task("cron_changed", Context(job_id=job.id), data={"events": events})
+            events = [CronChanged(action, entry.job, status) for action in told]
+            task = Task("cron_changed", Context(job_id=entry.job.id), data={"events": events})
             add_task(self.store, commit, "@cron:", task, once)
+
+    def _reaches(self, entry: Entry) -> bool:
+        return entry.kind == "cron"
+
+    def _revised(self, entry: Entry, changes: dict[str, Any]) -> Entry:
+        return entry.replace(job=self._valid(entry.job.replace(**changes)))
+
+    async def _changeable(self, job_id: str) -> Entry:
+        if (entry := await self.entry(job_id)).holder == SETTINGS:
+            raise ValueError(f"job {job_id} comes from the settings; change [cron.jobs.{job_id}] there")
+        return entry
 
     def _valid(self, job: Job) -> Job:
         try:
@@ -219,21 +224,29 @@ class Jobs:
         except MALFORMED as error:
             raise ValueError(str(error).replace("`$.", "`job.")) from None
         check(job)
-        names = (
-            ("account", job.to.account_id if job.to else None, self._accounts),
-            ("agent", job.agent_id, self._agents),
-        )
-        for kind, name, known in names:
+        account_id = job.to.account_id if job.to else None
+        named = ("account", account_id, self._accounts), ("agent", job.agent_id, self._agents)
+        for kind, name, known in named:
             if name is not None and known and name not in known:
                 raise ValueError(f'there is no {kind} "{name}". {nearest(name, known)}')
         return job
 
+    def _first_due(self, job: Job) -> int | None:
+        schedule, now = job.schedule, now_ms()
+        due = next_due(schedule, now - LATE_MS * bool(schedule.at)) if job.enabled else None
+        if job.enabled and due is None:
+            raise ValueError(f'"{schedule.at}" has passed; it is now {written(now, schedule.timezone)}')
+        return due
+
 
 def jobs_of(runtime: "Runtime") -> Jobs:
     setup = runtime.setup
-    return Jobs(
-        runtime.store, setup.channels, setup.agents, tells=hooks.cron_changed in setup.registry.handlers
-    )
+    return Jobs(runtime.store, setup.channels, setup.agents, hooks.cron_changed in setup.registry.handlers)
+
+
+def member_key(account_id: str, chat: Chat, sender: Sender) -> str:
+    """A person within the outermost place around a chat, such as its server, where roles are given."""
+    return msgspec.json.encode((account_id, (chat.id, *chat.parent_ids)[-1], sender.id)).decode()
 
 
 def check(job: Job) -> None:
@@ -249,33 +262,16 @@ def check(job: Job) -> None:
         )
 
 
-def edits(old: Schedule, given: Schedule, timezone: str | None, **fields: Any) -> dict[str, Any]:
-    """The changes that a form asks for, in which `None` keeps a value."""
-    changes = {name: value for name, value in fields.items() if value is not None}
-    if changes.keys() & {"prompt", "message"}:
-        changes = {"prompt": None, "message": None} | changes
-    is_given = given != Schedule(timezone=given.timezone)
-    return changes | {"schedule": (given if is_given else old).replace(timezone=timezone or old.timezone)}
-
-
-def unknown_job(job_id: str) -> ValueError:
-    return ValueError(f"there is no job {job_id[:80]!r}; list the jobs to see their ids")
-
-
-def _first_due(job: Job) -> int | None:
-    if not job.enabled:
-        return None
-    due = next_due(job.schedule, now_ms() - LATE_MS * bool(job.schedule.at))
-    if due is None:
-        raise ValueError(
-            f'"{job.schedule.at}" has passed; it is now {written(now_ms(), job.schedule.timezone)}'
-        )
-    return due
-
-
-def _not_from_settings(entry: Entry) -> Entry:
-    if entry.holder == SETTINGS:
-        raise ValueError(
-            f"job {entry.job.id} comes from the settings; change [cron.jobs.{entry.job.id}] there"
-        )
-    return entry
+def from_form(old: Schedule, **form: Any) -> dict[str, Any]:
+    """A job's fields from the flat ones of the command, the page and the tool. `None` keeps a value."""
+    fields = {name: value for name, value in form.items() if value is not None}
+    zone, thread = fields.pop("timezone", None) or old.timezone, fields.pop("thread", None)
+    when = {name: fields.pop(name) for name in ("cron", "every_seconds", "at") if name in fields}
+    if thread or "to" in fields:
+        account, _, chat = fields.get("to", "").strip().partition(":")
+        if not (account and chat):
+            raise ValueError('write `to` as "account:chat", such as "my-bot:42"')
+        fields["to"] = Address(account, chat, thread)
+    if fields.keys() & {"prompt", "message"}:
+        fields = {"prompt": None, "message": None} | fields
+    return fields | {"schedule": (Schedule(**when) if when else old).replace(timezone=zone)}

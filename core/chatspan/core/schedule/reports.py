@@ -4,71 +4,65 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from chatspan.sdk import DeliveryStatus, JobState, Record
+from chatspan.sdk import DeliveryStatus, Record
 
+from ..inbound.work import Work
 from ..outbound.dispatch import Sent
 from ..store import Commit
-from .jobs import SETTINGS, Entry, jobs_of
+from .jobs import SETTINGS, Action, Entry, jobs_of
 
 if TYPE_CHECKING:
     from ..runtime import Runtime
 
 _ADD = "INSERT INTO job_reports VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
-_READY = """SELECT run_id, report FROM job_reports
-    WHERE NOT EXISTS (SELECT 1 FROM outbox WHERE outbox.id = job_reports.awaits AND outbox.state = 'open')"""
-_FAILED = "SELECT error FROM outbox WHERE id = ? AND state = 'dead'"
-_DELETE = "DELETE FROM job_reports WHERE run_id = ?"
-_SAVE = "UPDATE jobs SET last = ? WHERE id = ?"
+_READY = """SELECT run_id, report FROM job_reports WHERE run_id BETWEEN ? AND ?
+    AND NOT EXISTS (SELECT 1 FROM outbox WHERE outbox.id = job_reports.awaits AND outbox.state = 'open')
+    ORDER BY run_id"""
+_FAILED = "SELECT error, doubt_since FROM outbox WHERE id = ? AND state = 'dead'"
 _SPENT = "FROM jobs WHERE id = ? AND due IS NULL AND run_id = ?"
 
 
 class Report(Record):
     entry: Entry
-    state: JobState
+    """With the state that the run left."""
     delivery_ids: tuple[int, ...]
     withheld: bool
 
 
-def add(
-    runtime: "Runtime", commit: Commit, run_id: int, entry: Entry, state: JobState, sent: Sent | None
-) -> None:
-    ids = tuple(map(int, sent.delivery_ids)) if sent else ()
-    if sent and sent.refused and not state.last_error:
-        state = state.replace(last_error=sent.refused[0][1])
-    report = Report(entry, state, ids, bool(sent and (sent.suppressed or not ids)))
+def add(work: Work, commit: Commit, entry: Entry, sent: Sent | None = None, *, lost: bool = False) -> None:
+    """`lost` says that the run never came to send what it should have."""
+    runtime, ids = work.scope.runtime, tuple(map(int, sent.delivery_ids)) if sent else ()
+    if sent and sent.refused and not entry.job.state.last_error:
+        entry = entry.changed(state=entry.job.state.replace(last_error=sent.refused[0][1]))
+    report = Report(entry, ids, lost or bool(sent and (sent.suppressed or not ids)))
     # A chat's messages end in order, so the last one speaks for all.
-    commit.add(_ADD, run_id, ids[-1] if ids else None, msgspec.json.encode(report))
-    commit.then(lambda: runtime.in_background(close(runtime, run_id)))
+    commit.add(_ADD, work.id, ids[-1] if ids else None, msgspec.json.encode(report))
+    commit.then(lambda: runtime.in_background(close(runtime, work.id, work.id)))
 
 
-async def close(runtime: "Runtime", run_id: int) -> None:
-    for row in await runtime.store.query(f"{_READY} AND run_id = ?", run_id):
-        await _close(runtime, *row)
+async def close(runtime: "Runtime", first_run: int = 0, last_run: int = 2**63 - 1) -> None:
+    for run_id, stored in await runtime.store.query(_READY, first_run, last_run):
+        await _close(runtime, run_id, msgspec.json.decode(stored, type=Report))
 
 
-async def close_all(runtime: "Runtime") -> None:
-    """Those that a stop or a crash left behind."""
-    for row in await runtime.store.query(f"{_READY} ORDER BY run_id"):
-        await _close(runtime, *row)
-
-
-async def _close(runtime: "Runtime", run_id: int, stored: bytes) -> None:
-    store, jobs, report = runtime.store, jobs_of(runtime), msgspec.json.decode(stored, type=Report)
-    errors = [error for id in report.delivery_ids for (error,) in await store.query(_FAILED, id)]
+async def _close(runtime: "Runtime", run_id: int, report: Report) -> None:
+    store, jobs, ran = runtime.store, jobs_of(runtime), report.entry.job
+    failures = [row for id in report.delivery_ids for row in await store.query(_FAILED, id)]
     status: DeliveryStatus = "delivered" if report.delivery_ids else "not-requested"
-    if errors or report.withheld:
-        status = "unknown" if any("may have arrived" in error for error in errors) else "not-delivered"
-    state = report.state.replace(last_error=report.state.last_error or next(iter(errors), None))
+    if failures or report.withheld:
+        status = "unknown" if any(doubt_since for _, doubt_since in failures) else "not-delivered"
+    state = ran.state.replace(last_error=ran.state.last_error or next((error for error, _ in failures), None))
 
-    current, commit = await jobs.find(report.entry.job.id), store.commit().add(_DELETE, run_id)
-    due = current.job.state.next_run_at_ms if current else None
-    entry = (current or report.entry).changed(state=state).due_at(due)
-    commit.add(_SAVE, msgspec.json.encode(state), entry.job.id)
+    current, commit = await jobs.find(ran.id), store.commit()
+    entry = (current or report.entry).changed(state=state).due_at(current.due if current else None)
+    commit.add("DELETE FROM job_reports WHERE run_id = ?", run_id)
+    commit.add("UPDATE jobs SET last = ? WHERE id = ?", msgspec.json.encode(state), ran.id)
+    actions: list[Action] = ["finished"]
     # A one-time job that went wrong is kept, so that it can be seen and run again.
-    may_go = due is None and entry.job.enabled and entry.holder != SETTINGS and not state.last_error
-    if may_go and await store.query(f"SELECT 1 {_SPENT}", entry.job.id, run_id):
-        commit.add(f"DELETE {_SPENT}", entry.job.id, run_id)
-        jobs.tell(commit, entry, "finished", "removed", status=status, once=f"finished{run_id}")
-    else:
-        jobs.tell(commit, entry, "finished", status=status, once=f"finished{run_id}")
+    may_go = not entry.due and entry.job.enabled and entry.holder != SETTINGS and not state.last_error
+    if may_go and await store.query(f"SELECT 1 {_SPENT}", ran.id, run_id):
+        commit.add(f"DELETE {_SPENT}", ran.id, run_id)
+        actions.append("removed")
+    # With the time, since a dead letter that is retried finishes a second time.
+    jobs.tell(commit, entry, *actions, status=status, once=f"finished{run_id}/{state.last_run_at_ms}")
     await commit.apply()

@@ -1,9 +1,11 @@
 """What all runs without a message share: whose rights they have, and where their words are kept."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from chatspan.sdk import Address, Context, Origin, Requester, Trigger
+import msgspec
+
+from chatspan.sdk import Address, Context, Origin, Requester, Trigger, hooks
 
 from ..agent.journal import Journal
 from ..agent.prompt import as_text
@@ -79,7 +81,8 @@ async def admit(work: Work, *, spends: bool = True) -> str | None:
 
 
 def begin(session: "Session", work: Work, journal: Journal, origin: Origin, prompt: str) -> Run:
-    work.body = Task(origin, text=as_text(prompt))
+    assert isinstance(work.body, Task)
+    work.body = work.body.replace(text=as_text(prompt))
     return Run(session, work, journal, origin)
 
 
@@ -125,6 +128,14 @@ def session_at(runtime: "Runtime", to: Address) -> str:
         if account_id == account.id and account.access.direct_chats.get(sender_id, sender_id) == to.chat_id:
             return f"@{person}"
     return session_key(account.id, account.access.first_id.get(to.chat_id, to.chat_id), to.thread_id)
+
+
+async def tell_plugins(session: "Session", work: Work, task: Task, journal: Journal) -> None:
+    """Fire the hook that the task is named for. Stored with the change that it tells of, no crash loses it."""
+    hook: Any = hooks.find(task.kind)
+    for event in task.data["events"]:
+        await work.scope.observe(hook, msgspec.convert(event, hook.event), work.scope.context(task.ctx))
+    await work.finish(session.runtime.store.commit(), task.kind).apply()
 
 
 async def skip(work: Work, journal: Journal, why: str, commit: Commit | None = None) -> None:

@@ -1,6 +1,5 @@
 """Child sessions. A child is alive for as long as its task is open in the inbox."""
 
-import asyncio
 import hashlib
 import logging
 import secrets
@@ -25,7 +24,7 @@ from ..deadline import within
 from ..inbound.work import Task, Work, add_task
 from ..plugins.runner import Refused
 from ..scope import Scope
-from ..store.ids import first_id_at
+from ..store import Commit, Store
 from . import runs
 
 if TYPE_CHECKING:
@@ -44,93 +43,51 @@ _ALIVE = f"""SELECT run_id, session_key, sender_id FROM subagents
     WHERE (parent = ? OR root = ?) AND ended_as IS NULL AND {_IS_OPEN}"""
 _END = "UPDATE subagents SET ended_as = ? WHERE run_id = ? AND ended_as IS NULL"
 _ENDED_AS = "SELECT ended_as FROM subagents WHERE run_id = ? AND ended_as IS NOT NULL"
-_PURGE = f"DELETE FROM subagents WHERE run_id < ? AND NOT {_IS_OPEN}"
 
 
-class Subagents:
-    def __init__(self, runtime: "Runtime") -> None:
-        self._runtime = runtime
+async def spawn(ctx: Context, text: str, agent_id: str | None, model: str | None, thread: bool) -> str:
+    scope = Scope.of(ctx)
+    runtime, store, limits = scope.runtime, scope.runtime.store, scope.setup.config.subagents
+    agent_id = agent_id or ctx.agent_id or "default"
+    # Outside of any run or message the plugin itself asks, and there are no other agent's tools to keep to.
+    requester = runs.requester_of(ctx if ctx.trigger else ctx.replace(agent_id=agent_id))
+    if agent_id not in scope.setup.agents:
+        raise ValueError(f'there is no agent "{agent_id}". {nearest(agent_id, scope.setup.agents)}')
+    if not (isinstance(text, str) and text.strip() and len(text) <= MAX_TASK_CHARS):
+        raise ValueError(f"a subagent's task is a text of 1 to {MAX_TASK_CHARS:,} characters")
+    if requester.depth >= limits.max_depth:
+        raise ValueError(f"subagents go only {limits.max_depth} deep (subagents.max_depth)")
+    once = scope.once_key(ctx, "spawn") or secrets.token_hex()
+    id, root = hashlib.sha256(once.encode()).hexdigest()[:16], requester.session_key or ""
+    sender_id = requester.sender.id if requester.sender else None
+    requester = requester.replace(depth=requester.depth + 1)
 
-    async def spawn(
-        self, ctx: Context, text: str, agent_id: str | None, model: str | None, thread: bool
-    ) -> str:
-        runtime, scope, store = self._runtime, Scope.of(ctx), self._runtime.store
-        limits, agent_id = scope.setup.config.subagents, agent_id or ctx.agent_id or "default"
-        # Outside of any run or message the plugin itself asks, and there are no other agent's tools to keep to.
-        requester = runs.requester_of(ctx if ctx.trigger else ctx.replace(agent_id=agent_id))
-        if agent_id not in scope.setup.agents:
-            raise ValueError(f'there is no agent "{agent_id}". {nearest(agent_id, scope.setup.agents)}')
-        if not (isinstance(text, str) and text.strip() and len(text) <= MAX_TASK_CHARS):
-            raise ValueError(f"a subagent's task is a text of 1 to {MAX_TASK_CHARS:,} characters")
-        if requester.depth >= limits.max_depth:
-            raise ValueError(f"subagents go only {limits.max_depth} deep (subagents.max_depth)")
-        once = scope.once_key(ctx, "spawn") or secrets.token_hex()
-        id, root = hashlib.sha256(once.encode()).hexdigest()[:16], requester.session_key or ""
-        sender_id = requester.sender.id if requester.sender else None
+    async with runtime.schedule.one_at_a_time(f"subagents/{root}"):
+        if earlier := await store.query(_FIND, id):
+            return str(earlier[0][0])
+        running = sum(each[2] == sender_id for each in await store.query(_ALIVE, root, root))
+        if running >= limits.max_running:
+            raise ValueError(f"{running} subagents are running (subagents.max_running); wait for one to end")
+        bound = await _open_thread(runtime, ctx.address, id) if thread and ctx.address else None
+        key = runs.session_at(runtime, bound) if bound else ""
+        if key in ("", root):  # a linked session takes in all of its chat's threads
+            key = f"@subagent:{id}"
+        facts = runs.facts(runtime, "subagent", bound or ctx.address, agent_id, requester).replace(
+            sender=ctx.sender, chat=ctx.chat, is_owner=ctx.is_owner, thread_id=(bound or ctx).thread_id
+        )
+        data = {"model": model, "bound": bool(bound), "parent": ctx.session_key}
+        run_id = add_task(store, commit := store.commit(), key, Task("subagent", facts, text, data), id)
+        await commit.add(_ADD, id, run_id, key, ctx.session_key or "", root, sender_id).apply()
+    return key
 
-        async with runtime.schedule.one_at_a_time(f"subagents/{root}"):
-            if earlier := await store.query(_FIND, id):
-                return str(earlier[0][0])
-            alive = await store.query(_ALIVE, root, root)
-            if sum(each[2] == sender_id for each in alive) >= limits.max_running:
-                raise ValueError(
-                    f"{limits.max_running} subagents are running (subagents.max_running); wait for one to end"
-                )
-            bound = await self._open_thread(ctx.address, id) if thread and ctx.address else None
-            key = runs.session_at(runtime, bound) if bound else ""
-            if key in ("", root):  # a linked session takes in all of its chat's threads
-                key = f"@subagent:{id}"
-            facts = runs.facts(
-                runtime,
-                "subagent",
-                bound or ctx.address,
-                agent_id,
-                requester.replace(depth=requester.depth + 1),
-            )
-            facts = facts.replace(
-                sender=ctx.sender,
-                chat=ctx.chat,
-                is_owner=ctx.is_owner,
-                thread_id=bound.thread_id if bound else ctx.thread_id,
-            )
-            task = Task(
-                "subagent", facts, text, {"model": model, "bound": bool(bound), "parent": ctx.session_key}
-            )
-            commit = store.commit().add(
-                _PURGE, first_id_at(time.time() - scope.setup.config.limits.retention_days * 86400)
-            )
-            run_id = add_task(store, commit, key, task, id)
-            await commit.add(_ADD, id, run_id, key, ctx.session_key or "", root, sender_id).apply()
-        return key
 
-    async def end(self, session_key: str, outcome: SubagentOutcome, sender_id: str | None) -> int:
-        store = self._runtime.store
-        alive = [
-            row for row in await store.query(_ALIVE, session_key, session_key) if sender_id in (None, row[2])
-        ]
-        commit = store.commit()
-        for run_id, key, _ in alive:
-            add_task(store, commit.add(_END, outcome, run_id), key, Task("stop"), f"stop{run_id}")
-        await commit.apply()
-        return len(alive)
-
-    async def _open_thread(self, to: Address, id: str) -> Address | None:
-        """The title holds nothing of the task, since no outbound hook would see it."""
-        account = self._runtime.accounts.get(to.account_id)
-        if not (account and account.threads):
-            return None
-        try:
-            opening = account.threads.create_thread(account.current_address(to), f"Subagent {id[:6]}")
-            return to.replace(thread_id=await within(THREAD_SECONDS, opening))
-        except Exception as error:
-            problem = self._runtime.secrets.describe(error)
-            log.warning(
-                "%s: no thread could be opened in %s, so the subagent answers there: %s",
-                account.id,
-                to.chat_id,
-                problem,
-            )
-            return None
+async def end(store: Store, session_key: str, outcome: SubagentOutcome, sender_id: str | None) -> int:
+    commit, children = store.commit(), await store.query(_ALIVE, session_key, session_key)
+    alive = [row for row in children if sender_id in (None, row[2])]
+    for run_id, key, _ in alive:
+        add_task(store, commit.add(_END, outcome, run_id), key, Task("stop"), f"stop{run_id}")
+    await commit.apply()
+    return len(alive)
 
 
 async def run_child(session: "Session", work: Work, task: Task, journal: Journal) -> None:
@@ -138,43 +95,65 @@ async def run_child(session: "Session", work: Work, task: Task, journal: Journal
     refusal = await runs.admit(work)
     run = runs.begin(session, work, journal, "subagent", task.text)
     run.model.choose(None, task.data["model"])
-    model = run.model.name or None
-    spawned = SubagentSpawned(
-        session.key, model, model and run.model.provider, work.ctx.thread_id if bound else None
-    )
+    model, thread_id = run.model.name or None, work.ctx.thread_id if bound else None
+    spawned = SubagentSpawned(session.key, model, model and run.model.provider, thread_id)
     await scope.observe(hooks.subagent_spawned, spawned, scope.part("spawned", work.ctx))
 
     if refusal or await runtime.store.query(_ENDED_AS, work.id):
         run.outcome, run.error = f"skipped: {refusal or 'ended before it began'}", refusal
     else:
-        timer = asyncio.get_running_loop().call_later(
-            scope.setup.config.subagents.timeout_seconds, run.stop, "timeout"
-        )
+        seconds = scope.setup.config.subagents.timeout_seconds
+        timer = runtime.store.loop.call_later(seconds, run.stop, "timeout")
         try:
             await run.answer()
         finally:
             timer.cancel()
     ended_as = await runtime.store.query(_ENDED_AS, work.id)
     outcome: SubagentOutcome = ended_as[0][0] if ended_as else _outcome_of(run)
+    farewell = _farewell(outcome, bound) if refusal in (None, runs.OVER_ALLOWANCE) else None
     if outcome != "ok":
         await runtime.schedule.end_children(session.key, outcome if ended_as else "killed")
-        farewell = _farewell(outcome, bound) if refusal in (None, runs.OVER_ALLOWANCE) else None
-        run.reply, run.origin = ReplyPayload(farewell) if farewell else None, "notice"
+        run.reply, run.origin = farewell, "notice"
     if run.reply and not bound:
         await _choose_target(run, SubagentTarget(session.key, task.data["parent"]))
-    await runs.conclude(run)
 
-    error = runs.problem_of(run) if outcome == "error" else None
-    reason = run.outcome if not ended_as else "its requester was stopped or ended"
-    ended = SubagentEnded(
-        session.key,
-        reason,
-        outcome,
-        time.time(),
-        error=error,
-        send_farewell=outcome != "ok" and bool(run.reply),
-    )
-    await scope.observe(hooks.subagent_ended, ended, scope.part("ended", run.ctx))
+    def report(commit: Commit, sent: object) -> None:
+        reason = "its requester was stopped or ended" if ended_as else run.outcome
+        error = runs.problem_of(run) if outcome == "error" else None
+        _report(run.ctx, commit, outcome, reason, error, outcome != "ok" and bool(run.reply))
+
+    await runs.conclude(run, report)
+
+
+async def bury(work: Work, task: Task, commit: Commit, why: str) -> None:
+    runtime, ctx, notice = work.scope.runtime, work.context(), _farewell("error", task.data["bound"])
+    _report(ctx, commit, "error", why, why, bool(ctx.address))
+    await runtime.schedule.end_children(work.session_key, "killed")
+    if notice and ctx.address:
+        await runtime.notify(ctx, notice, commit)
+
+
+def _report(
+    ctx: Context, commit: Commit, outcome: SubagentOutcome, reason: str, error: str | None, farewell: bool
+) -> None:
+    runtime, key = Scope.of(ctx).runtime, ctx.session_key or ""
+    if hooks.subagent_ended in runtime.setup.registry.handlers:
+        ended = SubagentEnded(key, reason, outcome, time.time(), error=error, send_farewell=farewell)
+        add_task(runtime.store, commit, key, Task("subagent_ended", ctx, data={"events": [ended]}))
+
+
+async def _open_thread(runtime: "Runtime", to: Address, id: str) -> Address | None:
+    """The title holds nothing of the task, since no outbound hook would see it."""
+    account = runtime.accounts.get(to.account_id)
+    if not (account and account.threads):
+        return None
+    try:
+        opening = account.threads.create_thread(account.current_address(to), f"Subagent {id[:6]}")
+        return to.replace(thread_id=await within(THREAD_SECONDS, opening))
+    except Exception as error:
+        problem = runtime.secrets.describe(error)
+        log.warning("%s: a subagent works without a thread in %s: %s", account.id, to.chat_id, problem)
+        return None
 
 
 def _outcome_of(run: Run) -> SubagentOutcome:
@@ -185,13 +164,13 @@ def _outcome_of(run: Run) -> SubagentOutcome:
     return "killed" if runs.problem_of(run) else "ok"
 
 
-def _farewell(outcome: SubagentOutcome, bound: bool) -> str | None:
-    """Whoever stopped it knows, but its own thread would be left waiting."""
-    notices = {
-        "timeout": "A subagent ran out of time before it had a result.",
-        "error": "A subagent has failed.",
-    }
-    return notices.get(outcome, "This subagent was stopped." if bound else None)
+def _farewell(outcome: SubagentOutcome, bound: bool) -> ReplyPayload | None:
+    if outcome == "timeout":
+        return ReplyPayload("A subagent ran out of time before it had a result.")
+    if outcome == "error":
+        return ReplyPayload("A subagent has failed.")
+    # Whoever stopped it knows, but its own thread would be left waiting.
+    return ReplyPayload("This subagent was stopped.") if bound else None
 
 
 async def _choose_target(run: Run, question: SubagentTarget) -> None:

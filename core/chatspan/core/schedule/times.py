@@ -70,8 +70,8 @@ def _moment(text: str, place: ZoneInfo) -> int:
         raise ValueError(f'"{text[:80]}" is no time; write one such as "2030-05-01T09:00"') from None
 
 
-def is_within(hours: tuple[str, str], timezone: str) -> bool:
-    """The clock there shows a time from the first up to the second, which may lie past midnight."""
+def is_within(hours: tuple[str, str] | None, timezone: str) -> bool:
+    """The clock there shows a time from the first up to the second, which may lie past midnight. `None` is all day."""
     now = datetime.fromtimestamp(time.time(), zone(timezone))
-    start, end = (int(each[:-3]) * 60 + int(each[-2:]) for each in hours)
+    start, end = (int(each[:-3]) * 60 + int(each[-2:]) for each in hours or ("0:00", "0:00"))
     return (now.hour * 60 + now.minute - start) % 1440 < ((end - start) % 1440 or 1440)

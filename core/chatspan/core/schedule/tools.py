@@ -10,7 +10,7 @@ from ..agent.tools.function import FunctionTool, declare
 from ..agent.tools.tool import Tool, refusals_to_model
 from ..config import AgentSettings
 from ..scope import Scope
-from .jobs import edits
+from .jobs import from_form
 from .times import MAX_INTERVAL_SECONDS, now_ms, written
 
 
@@ -48,26 +48,18 @@ async def cron(
     the person's IANA `timezone` if you know it. Every result tells the time: list first, to learn the date."""
     jobs, zone = ctx.cron, timezone or Scope.of(ctx).setup.config.cron.timezone
     with refusals_to_model():
-        now = written(now_ms(), zone)
+        now, schedule = written(now_ms(), zone), Schedule(timezone=zone)
         at = written(now_ms() + int(in_seconds * 1000) + 999, zone) if in_seconds and not at else at
-        schedule = Schedule(
-            cron=cron or None, every_seconds=every_seconds or None, at=at or None, timezone=zone
-        )
-        if action == "add":
-            job = Job(
-                schedule=schedule,
-                name=name or "",
-                message=message or None,
-                prompt=prompt or None,
-                enabled=enabled is not False,
-            )
-            return {"now": now, "added": _shown(await jobs.add(job))}
         if action == "edit":
-            old = next((job.schedule for job in await jobs.list() if job.id == id), schedule)
-            changes = edits(
-                old, schedule, timezone, name=name, message=message, prompt=prompt, enabled=enabled
-            )
-            return {"now": now, "edited": _shown(await jobs.update(id, **changes))}
+            schedule = next((job.schedule for job in await jobs.list() if job.id == id), schedule)
+        # Models fill in what they mean to leave out with "" or 0.
+        form = {"cron": cron, "every_seconds": every_seconds, "at": at, "message": message, "prompt": prompt}
+        given = {key: value for key, value in form.items() if value}
+        fields = from_form(schedule, name=name or None, enabled=enabled, timezone=timezone, **given)
+        if action == "add":
+            return {"now": now, "added": _shown(await jobs.add(Job(**fields)))}
+        if action == "edit":
+            return {"now": now, "edited": _shown(await jobs.update(id, **fields))}
         if action != "list":
             await (jobs.remove(id) if action == "remove" else jobs.run(id))
         return {"now": now, "timezone": zone, "jobs": [_shown(job) for job in await jobs.list()]}
@@ -80,10 +72,8 @@ async def spawn_subagent(
     `thread` in a new thread. It sees nothing of this conversation, so put all that it needs into `task`."""
     allowed = Scope.of(ctx).setup.config.subagents
     with refusals_to_model():
-        for kind, name, names in (
-            ("agent", agent, (*allowed.agents, ctx.agent_id)),
-            ("model", model, allowed.models),
-        ):
+        agents = (*allowed.agents, ctx.agent_id)
+        for kind, name, names in ("agent", agent, agents), ("model", model, allowed.models):
             if name and name not in names:
                 raise ValueError(f"leave `{kind}` out, or choose one of {list(names)}")
         key = await ctx.spawn_subagent(task, agent_id=agent, model=model, thread=thread)

@@ -23,7 +23,8 @@ MIGRATIONS: tuple[str, ...] = (
     CREATE TABLE outbox (
         id {ID} PRIMARY KEY, account_id TEXT NOT NULL, chat_id TEXT NOT NULL, send_key TEXT,
         state TEXT NOT NULL, holder TEXT NOT NULL, claims BIGINT NOT NULL,
-        retried_at DOUBLE PRECISION, body BLOB, receipts BLOB, error TEXT, trace BLOB);
+        retried_at DOUBLE PRECISION, body BLOB, receipts BLOB, error TEXT, trace BLOB,
+        doubt_since DOUBLE PRECISION);
     CREATE UNIQUE INDEX outbox_send_key ON outbox (send_key) WHERE send_key IS NOT NULL;
     CREATE INDEX outbox_unfinished ON outbox (state, id) WHERE state <> 'done';
     CREATE TABLE files (outbox_id BIGINT NOT NULL, ordinal BIGINT NOT NULL, data BLOB NOT NULL,
@@ -41,7 +42,7 @@ MIGRATIONS: tuple[str, ...] = (
     CREATE TABLE blocked (message_key TEXT PRIMARY KEY);
     CREATE TABLE journal (run_id BIGINT NOT NULL, name TEXT NOT NULL, entry BLOB NOT NULL,
         PRIMARY KEY (run_id, name));
-    CREATE TABLE plugins (plugin_id TEXT PRIMARY KEY, cleanups BIGINT NOT NULL);
+    CREATE TABLE plugins (plugin_id TEXT PRIMARY KEY, cleanups BIGINT NOT NULL, removed BIGINT NOT NULL);
     CREATE TABLE extensions (session_key TEXT NOT NULL, plugin_id TEXT NOT NULL, name TEXT NOT NULL,
         value BLOB NOT NULL, PRIMARY KEY (session_key, plugin_id, name));
     CREATE TABLE injections (
@@ -70,9 +71,10 @@ MIGRATIONS: tuple[str, ...] = (
         PRIMARY KEY (sender_key, day));
 
     CREATE TABLE jobs (id TEXT PRIMARY KEY, holder TEXT NOT NULL, spec BLOB NOT NULL, due BIGINT,
-        run_id BIGINT, last BLOB);
+        run_id BIGINT, last BLOB, maker TEXT, roles BLOB);
     CREATE INDEX jobs_by_due ON jobs (due) WHERE due IS NOT NULL;
     CREATE INDEX jobs_by_holder ON jobs (holder);
+    CREATE INDEX jobs_by_maker ON jobs (maker) WHERE maker IS NOT NULL;
     CREATE TABLE job_reports (run_id BIGINT PRIMARY KEY, awaits BIGINT, report BLOB NOT NULL);
     CREATE TABLE subagents (id TEXT PRIMARY KEY, run_id BIGINT NOT NULL UNIQUE, session_key TEXT NOT NULL,
         parent TEXT NOT NULL, root TEXT NOT NULL, sender_id TEXT, ended_as TEXT);

@@ -4,6 +4,7 @@ import re
 import tempfile
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -18,7 +19,7 @@ from ...config_file import ConfigFile
 from ...redaction import Secrets
 from ...runtime import Runtime
 from ...setup import InCode, Setup
-from ...store import store_at
+from ...store import Store, store_at
 from ..programs import ProgramFailed, locate, run_program
 from ..registry import Registry
 from ..runner import Refused
@@ -32,30 +33,20 @@ class _Answer(msgspec.Struct):
     reason: str = "it gave no reason"
 
 
+@dataclass(frozen=True)
 class Gates:
-    def __init__(
-        self,
-        config: Config,
-        base_dir: Path,
-        stage: Stage,
-        runtime: Runtime | None,
-        tell: Callable[[str], None],
-    ) -> None:
-        self.config, self.base_dir, self.stage, self._runtime, self._tell = (
-            config,
-            base_dir,
-            stage,
-            runtime,
-            tell,
-        )
+    config: Config
+    base_dir: Path
+    stage: Stage
+    judges: Runtime | None
+    """The plugins, if one of them handles `before_install`."""
+    tell: Callable[[str], None]
 
     async def judge(self, install: Install) -> None:
         """Return only if both gates allow it."""
-        what = install.target_name + (
-            f", which {install.dependency_of} needs," if install.dependency_of else ""
-        )
         if reason := await self._policy_objects(install) or await self._plugins_object(install):
-            raise SettingsError(f"{what} is blocked, and nothing was changed: {reason}")
+            whose = f", which {install.dependency_of} needs," if install.dependency_of else ""
+            raise SettingsError(f"{install.target_name}{whose} is blocked, and nothing was changed: {reason}")
 
     async def _policy_objects(self, install: Install) -> str | None:
         security = self.config.security
@@ -80,9 +71,9 @@ class Gates:
         return None if answer.decision == "allow" else f"the install policy refuses it: {answer.reason}"
 
     async def _plugins_object(self, install: Install) -> str | None:
-        if self._runtime is None:
+        if self.judges is None:
             return None
-        scope = self._runtime.scope()
+        scope = self.judges.scope()
         try:
             results = await scope.collect(hooks.before_install, install, scope.context())
         except Refused as error:
@@ -91,9 +82,7 @@ class Gates:
             if isinstance(result, Block):
                 return " ".join(filter(None, ["a plugin refuses it:", result.reason, result.message]))
             for message in result.messages:
-                self._tell(
-                    self._runtime.secrets.scrub(f"{result.severity}: {install.target_name}: {message}")
-                )
+                self.tell(self.judges.secrets.scrub(f"{result.severity}: {install.target_name}: {message}"))
         return None
 
 
@@ -111,14 +100,19 @@ async def open_gates(
             root = stack.enter_context(tempfile.TemporaryDirectory(prefix="chatspan-"))
             runtime = None
             if config.plugins and (setup := _judges(config, base_dir, secrets, updating)):
-                store = store_at(config.store, base_dir, serving=False)
-                if (path := getattr(store, "path", None)) and not path.exists():
-                    store = store_at(":memory:", base_dir, serving=False)
-                runtime = runtime_of(setup, await stack.enter_async_context(store), secrets)
+                store = await stack.enter_async_context(present_store(config, base_dir, serving=False))
+                runtime = runtime_of(setup, store, secrets)
                 stack.push_async_callback(setup.close)
             yield Gates(config, base_dir, Stage(Path(root), config.security.install_max_mb), runtime, tell)
     except (SettingsError, OSError) as error:
         raise SettingsError(secrets.scrub(str(error))) from None
+
+
+def present_store(config: Config, base_dir: Path, *, serving: bool) -> Store:
+    """The bot's store, or one in memory if no gateway has made it yet."""
+    store = store_at(config.store, base_dir, serving=serving)
+    is_missing = (path := getattr(store, "path", None)) and not path.exists()
+    return store_at(":memory:", base_dir, serving=serving) if is_missing else store
 
 
 def _judges(config: Config, base_dir: Path, secrets: Secrets, updating: str | None) -> Setup | None:

@@ -16,10 +16,9 @@ from ...admin.offline import runtime_of
 from ...config_file import ConfigFile
 from ...redaction import Secrets
 from ...setup import InCode, Setup
-from ...store import store_at
-from ..services import dismiss
+from ..services import MARK_REMOVED, dismiss
 from .dependencies import gather, installed, name_of, read_project
-from .gates import Gates, Mode, open_gates
+from .gates import Gates, Mode, open_gates, present_store
 from .installer import Installer, Package
 from .staging import Stage, delete, is_git_url, placed
 from .tables import drop_table, plugin_tables, require_file, set_keys, table_of
@@ -47,10 +46,9 @@ async def install(
 async def remove(source: ConfigFile, name: str) -> bool:
     """Drop its table. Its code is deleted only if `install` put it there; the result says whether it was."""
     table, points = table_of(source, name), entry_points(group=GROUP)
-    with suppress(SettingsError):  # then the gateway sees to it, at its reload or its next start
-        await _dismiss_unless_running(source, name)
+    with suppress(SettingsError):  # settings that cannot be read, or a running gateway, must not hinder it
+        await _take_leave(source, name)
     drop_table(source, name)
-    others = plugin_tables(source)
     if not table.get("source"):
         return False
     if path := table.get("path"):
@@ -58,30 +56,26 @@ async def remove(source: ConfigFile, name: str) -> bool:
             delete(source.base_dir / path)
         return is_ours
     package = points[name].dist if name in points.names else None
-    if (
-        not package
-        or package.name == "chatspan"
-        or others.keys() & package.entry_points.select(group=GROUP).names
-    ):
+    if not package or package.name == "chatspan":
         return False
+    if plugin_tables(source).keys() & package.entry_points.select(group=GROUP).names:
+        return False  # another of its plugins is in use
     with tempfile.TemporaryDirectory(prefix="chatspan-") as root:
         await Installer(Stage(Path(root), 0)).uninstall(package.name)
     return True
 
 
-async def _dismiss_unless_running(source: ConfigFile, name: str) -> None:
-    """This is the last moment at which its cleanups can run, if no gateway has it in memory."""
-    secrets = Secrets()
-    config = source.read(secrets)
-    store = store_at(config.store, source.base_dir, serving=True)
-    if (path := getattr(store, "path", None)) and path.exists():
-        off = {name: config.plugins[name].model_copy(update={"enabled": False})}
-        with secrets.kept_from_logs():
-            async with store:
-                rest = config.model_copy(update={"plugins": config.plugins | off})
-                await dismiss(
-                    runtime_of(Setup(rest, source.base_dir, InCode(), secrets), store, secrets), name
-                )
+async def _take_leave(source: ConfigFile, name: str) -> None:
+    """Have its state removed. If no gateway has it in memory, this is also the last chance for its cleanups."""
+    config, base_dir = source.read(secrets := Secrets()), source.base_dir
+    async with present_store(config, base_dir, serving=False) as store:
+        if not await store.write(MARK_REMOVED, name) or store.shared:
+            return
+    off = {name: config.plugins[name].model_copy(update={"enabled": False})}
+    with secrets.kept_from_logs():
+        async with present_store(config, base_dir, serving=True) as store:  # which a running gateway refuses
+            rest = config.model_copy(update={"plugins": config.plugins | off})
+            await dismiss(runtime_of(Setup(rest, base_dir, InCode(), secrets), store, secrets), name)
 
 
 class _Installation:
@@ -146,13 +140,10 @@ class _Installation:
         trial = await try_out(self._source, staged)
         path = Path("plugins", trial.name + (".py" if staged.is_file() else ""))
         target, table = self._source.base_dir / path, self._gates.config.plugins.get(trial.name)
-        self._check(
-            [trial], is_there=bool(table and table.path and (self._source.base_dir / table.path).exists())
-        )
-        if (
-            target.resolve() == Path(self._origin).resolve()
-        ):  # the operator's own copy, which `remove` must spare
-            self._record(trial, path, None)
+        is_there = table and table.path and (self._source.base_dir / table.path).exists()
+        self._check([trial], is_there=bool(is_there))
+        if target.resolve() == Path(self._origin).resolve():
+            self._record(trial, path, None)  # the operator's own copy, which `remove` must spare
         elif target.exists() and not (self._updating and table and table.path == path):
             raise SettingsError(f"{target} is in the way. Move it, or install that file.")
         else:

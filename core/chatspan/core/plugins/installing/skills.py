@@ -5,13 +5,13 @@ from pathlib import Path
 
 from chatspan.sdk import Install, SettingsError, nearest
 
-from ...agent.skills import MAX_SKILLS, Skill, read_skill_folder, skill_folders
+from ...agent.skills import MAX_SKILLS, read_skill_folder, skill_folders
 from ...config_file import ConfigFile
 from .gates import Mode, open_gates
 from .staging import delete, placed
 
 
-async def install(source: ConfigFile, origin: str, tell: Callable[[str], None]) -> tuple[Skill, Mode]:
+async def install(source: ConfigFile, origin: str, tell: Callable[[str], None]) -> tuple[str, Mode]:
     """One of the same name is replaced."""
     async with open_gates(source, origin, tell) as gates:
         staged = await gates.stage.fetch(origin.strip())
@@ -21,12 +21,8 @@ async def install(source: ConfigFile, origin: str, tell: Callable[[str], None]) 
             raise SettingsError(
                 f"{staged.name} is no skill: it has no SKILL.md. Name the folder that holds one."
             )
-        skill, root = (
-            read_skill_folder(staged, staged.name),
-            source.base_dir / gates.config.skills.expanduser(),
-        )
-        folders = _folders(source)
-        target = folders.get(skill.name, root / skill.name)
+        skill, folders = read_skill_folder(staged, staged.name), _folders(source)
+        target = folders.get(skill.name, source.base_dir / gates.config.skills.expanduser() / skill.name)
         mode: Mode = "update" if skill.name in folders else "install"
         if mode == "install" and len(folders) >= MAX_SKILLS:
             raise SettingsError(f"{MAX_SKILLS} skills are installed, which is the limit. Remove one first.")
@@ -34,7 +30,7 @@ async def install(source: ConfigFile, origin: str, tell: Callable[[str], None]) 
             raise SettingsError(f"{target} is in the way. Rename it.")
         await gates.judge(Install("skill", skill.name, str(staged), mode))
         with placed(staged, target):
-            return Skill(skill.name, skill.description, target), mode
+            return skill.name, mode
 
 
 def remove(source: ConfigFile, name: str) -> None:

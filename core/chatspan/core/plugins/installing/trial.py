@@ -50,11 +50,9 @@ def _load(source: ConfigFile, name: str) -> Trial:
         name = plugin.id
     else:
         raise SettingsError(f'{path.name} has no plugin. Add: plugin = Plugin("{path.stem}")')
-    table = config.plugins.get(name, PluginSettings()).model_copy(update={"path": path})
+    table = config.plugins.get(name, PluginSettings()).model_copy(update={"path": path, "enabled": True})
     try:
-        command_tables(
-            Registry.of_one(name, config.model_copy(update={"plugins": {name: table}}), source.base_dir)
-        )
+        command_tables(Registry(config.model_copy(update={"plugins": {name: table}}), source.base_dir))
     except SettingsError as error:
         return Trial(name, str(error))
     return Trial(name)
