@@ -103,7 +103,7 @@ async def test_a_server_that_is_down_is_a_model_error(connect):
 
 async def test_a_silent_server_is_given_up(model, connect):
     model.script(["Hel", Held()])
-    assert "Timeout" in str(await failure_of(connect(stall_seconds=0.05, retries=0)))
+    assert "silent for `stall_seconds`" in str(await failure_of(connect(stall_seconds=0.05, retries=0)))
 
 
 async def test_keep_alives_do_not_outlast_the_deadline(model, connect):

@@ -2,12 +2,14 @@
 
 import asyncio
 import random
+import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
 from chatspan.core.config import ProviderSettings
+from chatspan.core.deadline import Overdue, within
 from chatspan.sdk import File
 
 from .encoding import chat_body
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 FIRST_WAIT_SECONDS = 0.5
 LINGER_SECONDS = 0.25
+_TIMER_SLACK = 0.005
 MAX_BODY_BYTES = 50 << 20
 MAX_REFUSAL_BYTES = 16 << 10
 MAX_MESSAGE_CHARS = 600
@@ -37,6 +40,16 @@ class _Model(msgspec.Struct):
 
 class _Models(msgspec.Struct):
     data: list[_Model]
+
+
+class _Deadline(msgspec.Struct):
+    """Each wait is bounded on its own, which takes fewer timers than a read timeout and a total."""
+
+    at: float
+    stall_seconds: float
+
+    def next_wait(self) -> float:
+        return max(0, min(self.stall_seconds, self.at - time.monotonic()))
 
 
 class Provider:
@@ -60,17 +73,17 @@ class Provider:
         body = chat_body(request)
         answer: Answer | None = None
 
-        async def attempt(http: "Transport") -> Completion:
+        async def attempt(http: "Transport", deadline: _Deadline) -> Completion:
             nonlocal answer
             if answer and answer.text and on_text:
                 on_text(None)
             answer = Answer(on_text, on_raw)
-            response = await self._open_chat(http, body)
+            response = await self._open_chat(http, body, deadline)
             try:
-                await self._stream(response, answer)
+                await self._stream(response, answer, deadline)
             finally:
                 await response.close()
-            return answer.completion(request, response.header("x-request-id") or None)
+            return answer.completion(request, response.headers.get("x-request-id"))
 
         try:
             return await self._call(attempt)
@@ -81,19 +94,21 @@ class Provider:
 
     async def transcribe(self, model: str, file: File) -> str:
         upload = (file.filename, file.data or b"", file.mime_type)
-        body = await self._fetch(lambda http: http.upload("/audio/transcriptions", {"model": model}, upload))
+        body = await self._fetch(
+            "POST", "audio/transcriptions", data={"model": model}, files={"file": upload}
+        )
         return self._parse(body, _Transcript).text.strip()
 
     async def speak(self, model: str, voice: str, text: str) -> bytes:
         """The text as speech: Opus in an Ogg file."""
         body = {"model": model, "voice": voice, "input": text, "response_format": "opus"}
-        audio = await self._fetch(lambda http: http.post("/audio/speech", _encode(body)))
+        audio = await self._fetch("POST", "audio/speech", json=body)
         if not audio.startswith(b"OggS"):
             raise self._explain(ModelError("its speech is not an Ogg file"))
         return audio
 
     async def list_models(self) -> list[str]:
-        body = await self._fetch(lambda http: http.get("/models"))
+        body = await self._fetch("GET", "models")
         return [model.id for model in self._parse(body, _Models).data]
 
     async def close(self) -> None:
@@ -101,7 +116,7 @@ class Provider:
         if transport:
             await transport.close()
 
-    async def _open_chat(self, http: "Transport", body: dict[str, Any]) -> "Response":
+    async def _open_chat(self, http: "Transport", body: dict[str, Any], deadline: _Deadline) -> "Response":
         """Some servers refuse a key that others need. That is learnt once for each model."""
         model = body["model"]
         while True:
@@ -111,7 +126,7 @@ class Provider:
                 if (model, "max_tokens") in self._refused_keys and "max_tokens" in body:
                     body["max_completion_tokens"] = body.pop("max_tokens")
             try:
-                return await _accepted(await http.post("/chat/completions", _encode(body)))
+                return await _accepted(await within(deadline.next_wait(), http.chat(_encode(body))), deadline)
             except ModelError as error:
                 if type(error) is Transient or error.kind == "overflow":
                     raise
@@ -122,62 +137,60 @@ class Provider:
                 else:
                     raise
 
-    async def _stream(self, response: "Response", answer: Answer) -> None:
-        content_type = response.header("content-type")
+    async def _stream(self, response: "Response", answer: Answer, deadline: _Deadline) -> None:
+        content_type = response.headers.get("content-type", "")
         if content_type.startswith("text/html"):
             raise ModelError("it answered with a web page; check `base_url`, which often ends in /v1")
         if content_type.startswith("application/json"):
-            body = await _read(response, MAX_EVENT_BYTES)
+            body = await _read(response, MAX_EVENT_BYTES, deadline)
             if body.startswith(b"data:"):
                 return answer.feed(body + b"\n")
             return answer.event(body)
-        chunks = aiter(response)
         try:
-            async for data in chunks:
+            while data := await within(deadline.next_wait(), response.read()):
                 answer.feed(data)
                 if answer.done:
                     # A connection is reused only if it was read to its end, which some servers never send.
-                    async with asyncio.timeout(LINGER_SECONDS):
-                        await anext(chunks, None)
+                    await within(LINGER_SECONDS, response.read())
                     return
             answer.feed(b"\n")
         except self._failures:
             if not (answer.done or answer.finish_reason):
                 raise
 
-    async def _fetch(self, send: Callable[["Transport"], Awaitable["Response"]]) -> bytes:
-        async def attempt(http: "Transport") -> bytes:
-            response = await _accepted(await send(http))
+    async def _fetch(self, method: str, path: str, **body: Any) -> bytes:
+        async def attempt(http: "Transport", deadline: _Deadline) -> bytes:
+            response = await within(deadline.next_wait(), http.request(method, path, **body))
             try:
-                return await _read(response, MAX_BODY_BYTES)
+                return await _read(await _accepted(response, deadline), MAX_BODY_BYTES, deadline)
             finally:
                 await response.close()
 
         return await self._call(attempt)
 
-    async def _call(self, attempt: Callable[["Transport"], Awaitable[T]]) -> T:
+    async def _call(self, attempt: Callable[["Transport", _Deadline], Awaitable[T]]) -> T:
         http = self._transport or self._connect()
-        loop = asyncio.get_running_loop()
-        ends = loop.time() + self.settings.timeout_seconds
+        deadline = _Deadline(time.monotonic() + self.settings.timeout_seconds, self.settings.stall_seconds)
         tries = 0
         while True:
             try:
-                async with asyncio.timeout_at(ends) as deadline:
-                    return await attempt(http)
+                return await attempt(http, deadline)
             except Transient as error:
                 failure = error
             except ModelError as error:
                 raise self._explain(error) from None
-            except self._failures as error:
-                if deadline.expired():
+            except Overdue:
+                if deadline.at - time.monotonic() < _TIMER_SLACK:
                     late = f"no whole answer within `timeout_seconds` ({self.settings.timeout_seconds:g})"
                     raise self._explain(ModelError(late)) from None
+                failure = Transient(f"it was silent for `stall_seconds` ({deadline.stall_seconds:g})")
+            except self._failures as error:
                 failure = Transient(f"the connection failed ({type(error).__name__}): {error}")
             wait = failure.wait
             if wait is None or not wait >= 0:
                 wait = FIRST_WAIT_SECONDS * 2 ** min(tries, 4) * random.uniform(0.75, 1)
             tries += 1
-            if tries > self.settings.retries or loop.time() + wait >= ends:
+            if tries > self.settings.retries or time.monotonic() + wait >= deadline.at:
                 raise self._explain(failure)
             await asyncio.sleep(wait)
 
@@ -216,19 +229,19 @@ def _encode(body: dict[str, Any]) -> bytes:
         raise ModelError(f"the request is not JSON: {error}") from None
 
 
-async def _accepted(response: "Response") -> "Response":
+async def _accepted(response: "Response", deadline: _Deadline) -> "Response":
     if response.status == 200:
         return response
     try:
-        body = await _read(response, MAX_REFUSAL_BYTES, cut=True)
+        body = await _read(response, MAX_REFUSAL_BYTES, deadline, cut=True)
     finally:
         await response.close()
-    raise refusal(response.status, body, response.header)
+    raise refusal(response.status, body, lambda name: response.headers.get(name, ""))
 
 
-async def _read(response: "Response", limit: int, *, cut: bool = False) -> bytes:
+async def _read(response: "Response", limit: int, deadline: _Deadline, *, cut: bool = False) -> bytes:
     body = bytearray()
-    async for data in response:
+    while data := await within(deadline.next_wait(), response.read()):
         body += data
         if len(body) > limit:
             if cut:

@@ -1,11 +1,12 @@
 """HTTP for one provider. No other module here knows which client library does it."""
 
-import ssl
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import aiohttp
 import httpx
-from httpx_aiohttp import AiohttpTransport
+import yarl
 
 from chatspan.core.config import ProviderSettings
 
@@ -16,77 +17,84 @@ STALE_CONNECTIONS = 2
 _CLOSED = (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, aiohttp.ClientConnectionResetError)
 
 
-class Response:
-    def __init__(self, response: httpx.Response) -> None:
-        assert isinstance(response.stream, httpx.AsyncByteStream)
-        self.status = response.status_code
-        self._headers = {name.lower(): value for name, value in response.headers.raw}
-        self._stream = response.stream
-
-    def header(self, name: str) -> str:
-        return self._headers.get(name.encode(), b"").decode("latin-1")
-
-    def __aiter__(self) -> AsyncIterator[bytes]:
-        return aiter(self._stream)
-
-    async def close(self) -> None:
-        await self._stream.aclose()
+class Response(NamedTuple):
+    status: int
+    headers: Mapping[str, str]
+    read: Callable[[], Coroutine[Any, Any, bytes]]
+    """The next bytes, or none at the end."""
+    close: Callable[[], Awaitable[object]]
 
 
 class Transport:
-    """It calls httpx's transport directly: a client's cookies, redirects and hooks are work nobody needs."""
+    """httpx over one aiohttp session. It sets no deadline but for connecting."""
 
     def __init__(self, settings: ProviderSettings) -> None:
         proxy = settings.proxy.get_secret_value() if settings.proxy else ""
-        needs_tls = any(url.lower().startswith("https") for url in (settings.base_url, proxy))
-        self._transport = AiohttpTransport(
-            verify=needs_tls or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),  # loading the CAs is slow
-            limits=httpx.Limits(max_connections=None, keepalive_expiry=30),
-            proxy=httpx.Proxy(proxy) if proxy else None,
-        )
-        self._base = httpx.URL(settings.base_url)
-        self._urls: dict[str, httpx.URL] = {}
-        self._timeouts = {"timeout": {"connect": CONNECT_SECONDS, "read": settings.stall_seconds}}
-        self._headers = httpx.Headers({"user-agent": "chatspan", "accept-encoding": "identity"})
+        self._headers = {"user-agent": "chatspan", "accept-encoding": "identity"}
         if settings.api_key:
             self._headers["authorization"] = f"Bearer {settings.api_key.get_secret_value()}"
-        self._headers.update({name: value.get_secret_value() for name, value in settings.headers.items()})
+        self._headers |= {name.lower(): value.get_secret_value() for name, value in settings.headers.items()}
         if not all(value.isascii() and value.isprintable() for value in self._headers.values()):
             raise ValueError("a header is malformed")
-        self._json_headers = httpx.Headers({"content-type": "application/json", **self._headers})
-
-    async def get(self, path: str) -> Response:
-        return await self._send(httpx.Request("GET", self._url(path), headers=self._headers))
-
-    async def post(self, path: str, json: bytes) -> Response:
-        return await self._send(
-            httpx.Request("POST", self._url(path), headers=self._json_headers, content=json)
+        self._base = yarl.URL(settings.base_url)
+        self._chat_url, proxy_url = self._url("chat/completions"), yarl.URL(proxy) if proxy else None
+        self._chat_headers = {"content-type": "application/json", **self._headers}
+        if proxy_url is not None and not proxy_url.host:
+            raise ValueError("the proxy is no URL")
+        needs_tls = any(url and url.scheme == "https" for url in (self._base, proxy_url))
+        tls = httpx.create_ssl_context() if needs_tls else True  # loading the CAs is slow
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=30, ssl=tls),
+            proxy=proxy_url,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS),
         )
 
-    async def upload(self, path: str, fields: Mapping[str, str], file: tuple[str, bytes, str]) -> Response:
-        """Post a form with a file, given as its name, data and type."""
+    async def chat(self, json: bytes) -> Response:
+        """Straight on aiohttp: with httpx in between, a whole message costs a tenth more."""
+        stale = 0
+        while True:
+            try:
+                response = await self._session.post(
+                    self._chat_url, data=json, headers=self._chat_headers, allow_redirects=False
+                )
+            except _CLOSED as error:
+                # A kept connection may be closing just as it is reused; llama.cpp closes one after each stream.
+                if (stale := stale + 1) > STALE_CONNECTIONS or isinstance(
+                    error, aiohttp.ClientConnectorError
+                ):
+                    raise
+            else:
+                read, close = response.content.readany, partial(_release, response)
+                return Response(response.status, response.headers, read, close)
+
+    async def request(self, method: str, path: str, **body: Any) -> Response:
+        """`body` is httpx's `json`, or its `data` and `files`."""
+        timeouts = {"timeout": {"connect": CONNECT_SECONDS}}
         request = httpx.Request(
-            "POST", self._url(path), headers=self._headers, data=fields, files={"file": file}
+            method, str(self._url(path)), headers=self._headers, extensions=timeouts, **body
         )
         request.read()
-        return await self._send(request)
+        response = await self._httpx.handle_async_request(request)
+        chunks = response.aiter_bytes()
+        return Response(response.status_code, response.headers, lambda: _next(chunks), response.aclose)
 
     async def close(self) -> None:
-        await self._transport.aclose()
+        await self._session.close()
 
-    def _url(self, path: str) -> httpx.URL:
-        if path not in self._urls:
-            self._urls[path] = self._base.copy_with(path=self._base.path.rstrip("/") + path)
-        return self._urls[path]
+    @cached_property
+    def _httpx(self) -> httpx.AsyncBaseTransport:
+        from httpx_aiohttp import AiohttpTransport
 
-    async def _send(self, request: httpx.Request) -> Response:
-        """A kept connection may be closing just as it is reused; llama.cpp closes one after each stream."""
-        request.extensions = self._timeouts
-        for _ in range(STALE_CONNECTIONS):
-            try:
-                return Response(await self._transport.handle_async_request(request))
-            except httpx.ConnectError as error:
-                cause = error.__cause__
-                if not isinstance(cause, _CLOSED) or isinstance(cause, aiohttp.ClientConnectorError):
-                    raise
-        return Response(await self._transport.handle_async_request(request))
+        return AiohttpTransport(client=self._session)
+
+    def _url(self, path: str) -> yarl.URL:
+        return (self._base / path).with_query(self._base.query)
+
+
+async def _release(response: aiohttp.ClientResponse) -> None:
+    response.release()
+
+
+async def _next(chunks: AsyncIterator[bytes]) -> bytes:
+    return await anext(chunks, b"")
