@@ -129,3 +129,12 @@ def test_a_folder_that_links_to_other_files_is_refused(site):
     folder = site.source("tea/SKILL.md", SKILL).parent
     (folder / "notes.md").symlink_to(site.file)
     assert "is a link" in site.refused("skills", "install", folder)
+
+
+def test_neither_the_bots_folder_nor_a_skills_own_place_is_a_source(site):
+    (site.folder / "SKILL.md").write_text(SKILL)
+    assert "the bot's own files" in site.refused("skills", "install", site.folder)
+    site.ok("skills", "install", site.folder / "SKILL.md")
+    (site.folder / "skills/tea/notes.md").write_text("Mine")
+    for source in ("skills/tea", "skills/tea/SKILL.md"):
+        assert "in its place already" in site.refused("skills", "install", site.folder / source)

@@ -4,7 +4,8 @@ import asyncio
 import time
 from datetime import UTC, datetime
 
-from chatspan.sdk import Address, Job, Schedule, hooks
+from chatspan.core import retention
+from chatspan.sdk import Address, Job, Schedule, Sender, hooks
 from chatspan.testing.harness import Harness
 from support.postgres import eventually, postgres
 
@@ -43,3 +44,27 @@ async def test_a_child_is_stopped_from_the_other_node(ended):
         assert await other.gateway.runtime.schedule.end_children("test:ann", "killed") == 1
         await ended.reach()
     assert [end.outcome for end in ended] == ["killed"]
+
+
+async def test_a_role_seen_lost_on_one_node_is_lost_on_all_and_the_jobs_session_is_pruned():
+    url, roles = await (await asyncio.to_thread(postgres)).new_store(), []
+
+    async def agent(turn):
+        if turn.prompt == "Add":
+            await turn.ctx.cron.add(Job(id="work", schedule=Schedule(every_seconds=3600), prompt="Work"))
+        elif turn.ctx.job_id:
+            roles.append(turn.ctx.on_behalf_of.roles)
+
+    async with Harness(agent=agent, store=url) as bot:
+        await bot.say("Add", Sender("ann", roles=("staff", "member")))
+        await bot.say("Hi", Sender("ann", roles=("member",)))
+    async with Harness(agent=agent, store=url) as bot:
+        runtime = bot.gateway.runtime
+        await runtime.scope().context().cron.run("work")
+        await bot.settled()
+        assert roles == [("member",)]
+        await runtime.store.write("DELETE FROM jobs")
+        await runtime.store.write("UPDATE sessions SET updated_at = 1")
+        await retention.sweep(runtime.store, runtime.setup.config)
+        await bot.settled()
+        assert await runtime.store.query("SELECT session_key FROM sessions") == [("test:ann",)]

@@ -20,7 +20,7 @@ log = logging.getLogger("chatspan")
 
 STOP_SECONDS = 1
 _STEADY_SECONDS = 60
-_RECORD = """INSERT INTO plugins VALUES (?, ?, 0)
+_RECORD = """INSERT INTO plugins VALUES (?, ?, ?)
     ON CONFLICT (plugin_id) DO UPDATE SET cleanups = excluded.cleanups, removed = 0"""
 _STRIKE = "UPDATE plugins SET cleanups = 0 WHERE plugin_id = ? AND cleanups > 0 RETURNING plugin_id"
 _FORGET = "DELETE FROM plugins WHERE plugin_id = ?"
@@ -74,9 +74,11 @@ async def take_attendance(runtime: "Runtime") -> None:
     One that is merely absent keeps its state: these may be the wrong settings, or only this node's.
     """
     setup, store = runtime.setup, runtime.store
+    rows = await store.query("SELECT plugin_id, cleanups, removed FROM plugins")
     for plugin_id, loaded in setup.registry.plugins.items():
-        await store.write(_RECORD, plugin_id, len(loaded.plugin.declared.cleanups))
-    for plugin_id, removed in await store.query("SELECT plugin_id, removed FROM plugins"):
+        if (row := (plugin_id, len(loaded.plugin.declared.cleanups), 0)) not in rows:
+            await store.write(_RECORD, *row)
+    for plugin_id, _, removed in rows:
         if plugin_id not in setup.registry.plugins and (removed or plugin_id in setup.config.plugins):
             await dismiss(runtime, plugin_id)
 

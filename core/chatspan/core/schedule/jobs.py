@@ -270,7 +270,7 @@ def from_form(old: Schedule, **form: Any) -> dict[str, Any]:
     if thread or "to" in fields:
         account, _, chat = fields.get("to", "").strip().partition(":")
         if not (account and chat):
-            raise ValueError('write `to` as "account:chat", such as "my-bot:42"')
+            raise ValueError('write `to` as the account and the chat\'s id, such as "my-bot:42"')
         fields["to"] = Address(account, chat, thread)
     if fields.keys() & {"prompt", "message"}:
         fields = {"prompt": None, "message": None} | fields

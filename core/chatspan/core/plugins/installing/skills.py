@@ -13,6 +13,11 @@ from .staging import delete, placed
 
 async def install(source: ConfigFile, origin: str, tell: Callable[[str], None]) -> tuple[str, Mode]:
     """One of the same name is replaced."""
+    given = Path(origin.strip()).expanduser().resolve()
+    if source.base_dir.resolve().is_relative_to(given):
+        raise SettingsError(
+            f"{given} holds the bot's own files, which the agent could then read. Give the skill its own folder."
+        )
     async with open_gates(source, origin, tell) as gates:
         staged = await gates.stage.fetch(origin.strip())
         if staged.is_file():
@@ -23,6 +28,8 @@ async def install(source: ConfigFile, origin: str, tell: Callable[[str], None]) 
             )
         skill, folders = read_skill_folder(staged, staged.name), _folders(source)
         target = folders.get(skill.name, source.base_dir / gates.config.skills.expanduser() / skill.name)
+        if given.is_relative_to(target.resolve()):  # the staged copy lacks files that the folder has
+            raise SettingsError(f"{skill.name} is in its place already. A reload takes up your edits.")
         mode: Mode = "update" if skill.name in folders else "install"
         if mode == "install" and len(folders) >= MAX_SKILLS:
             raise SettingsError(f"{MAX_SKILLS} skills are installed, which is the limit. Remove one first.")

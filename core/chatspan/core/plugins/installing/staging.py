@@ -75,10 +75,8 @@ class Stage:
         tally, root = _Tally(source.name, self._max_mb), source.resolve()
 
         def copy_file(file: str, to: str) -> None:
-            status = os.stat(file)
-            tally.add(
-                os.path.relpath(to, target.parent), status.st_size, is_plain=stat.S_ISREG(status.st_mode)
-            )
+            name = os.path.relpath(to, target.parent)
+            tally.add(name, os.path.getsize(file), is_plain=os.path.isfile(file))
             shutil.copy(file, to)
 
         def leave_out(folder: str, names: list[str]) -> list[str]:
