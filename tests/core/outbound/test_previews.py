@@ -211,3 +211,12 @@ async def test_an_answer_is_not_edited_into_a_preview_that_later_messages_have_b
     async with Harness(plugin, channel=Screen()) as bot:
         shown = await finish(bot, await begin(bot, "One moment. ", ToolUse("look")))
     assert list(shown.values()) == ["Looking.", "seen"]
+
+
+async def test_half_a_reply_is_withdrawn_when_its_turn_is_given_up_after_a_restart(tmp_path):
+    async with Harness(channel=Screen(), store=tmp_path / "db") as bot:
+        await begin(bot, "half ", "of it")
+        await bot.gateway.runtime.store.commit().apply()
+        bot.channel.settings = bot.channel.settings.model_copy(update={"dm_policy": "allowlist"})
+        await bot.restart()
+    assert bot.channel.shown == {}

@@ -10,11 +10,14 @@ from chatspan.sdk import InboundEvent
 from ..agent.history import History
 from ..agent.journal import Journal
 from ..agent.run import Run
+from ..outbound.preview import Preview
+from ..store import Commit
 from . import commands
 from .intake import take_in
 from .work import MAX_ATTEMPTS, Task, Work
 
 if TYPE_CHECKING:
+    from ..account import Account
     from ..runtime import Runtime
 
 log = logging.getLogger("chatspan")
@@ -117,9 +120,20 @@ class Session:
         commit = self.runtime.store.commit()
         if notice and isinstance(work.body, InboundEvent) and work.account_id in self.runtime.accounts:
             await self.runtime.notify(work.context(), notice, commit)
+        if work.recovered and (account := self.runtime.accounts.get(work.account_id)):
+            await self._withdraw_preview(work, account, commit)
         if dead and isinstance(work.body, Task):
             await self.runtime.schedule.bury(work, work.body, commit, outcome)
         await work.finish(commit, outcome, dead=dead).apply()
+
+    async def _withdraw_preview(self, work: Work, account: "Account", commit: Commit) -> None:
+        """An earlier attempt may have left half a reply in the chat."""
+        journal, ctx = Journal(self.runtime.store, work.id), work.context()
+        await journal.load()
+        assert ctx.address
+        preview = Preview(work.scope, ctx, ctx.address, account, journal)
+        await preview.end()
+        preview.withdraw(commit)
 
     async def _take_in_all(self) -> None:
         turnstile = self.runtime.sessions.turnstile

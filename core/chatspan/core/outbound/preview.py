@@ -72,6 +72,7 @@ class Preview:
         else:
             self._chunks.append(chunk)
             self._fresh = True
+            self._stream()
 
     def note_send(self, to: Address) -> None:
         self.buried |= to == self.to and bool(self._shown.message_ids)
@@ -112,7 +113,12 @@ class Preview:
             self._typing = runtime.sessions.tasks.spawn(self._keep_typing(self._account.typing.typing))
         if self.streams:
             self._ended = asyncio.Event()
-            self._streaming = runtime.sessions.tasks.spawn(self._keep_showing(self._ended))
+            self._stream()
+
+    def _stream(self) -> None:
+        """A task runs only while there is something new to show."""
+        if self._ended and self._fresh and not self._streaming and self._errors < _MAX_ERRORS:
+            self._streaming = self._scope.runtime.sessions.tasks.spawn(self._keep_showing(self._ended))
 
     async def _keep_typing(self, typing: Callable[[Address], Coroutine[Any, Any, None]]) -> None:
         errors = 0
@@ -123,10 +129,10 @@ class Preview:
             await asyncio.sleep(_TYPING_SECONDS)
 
     async def _keep_showing(self, ended: asyncio.Event) -> None:
-        while not ended.is_set() and self._errors < _MAX_ERRORS:
-            wait = 0.05
+        while self._fresh and not ended.is_set() and self._errors < _MAX_ERRORS:
+            wait = _QUIET_SECONDS
             # A preview must not overtake an earlier reply that is still waiting in the outbox.
-            if self._fresh and not await self._scope.runtime.placement.has_undelivered(self.to):
+            if not await self._scope.runtime.placement.has_undelivered(self.to):
                 self._fresh = False
                 if parts := await self._parts():
                     await self._show(parts)
@@ -135,6 +141,7 @@ class Preview:
                 await asyncio.wait_for(ended.wait(), wait)
             except TimeoutError:
                 continue
+        self._streaming = None
 
     async def _parts(self) -> list[Part]:
         whole_words = _UP_TO_LAST_SPACE.match(text := "".join(self._chunks)[:_MAX_PREVIEW_CHARS])
