@@ -46,6 +46,13 @@ class Secrets:
             text = text.replace(value, MASK)
         return text
 
+    def scrub_json(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self.scrub(key): self.scrub_json(inner) for key, inner in value.items()}
+        if isinstance(value, list):
+            return [self.scrub_json(inner) for inner in value]
+        return self.scrub(value) if isinstance(value, str) else value
+
     def describe(self, error: BaseException) -> str:
         """An exception in one line that is safe to store."""
         text = f"{type(error).__name__}: {error}" if str(error) else type(error).__name__

@@ -272,3 +272,13 @@ async def test_with_nobody_to_ask_or_the_question_cancelled_the_call_is_refused(
 
     async with Harness(plugin, channel={"owners": owners}) as bot:
         assert await ask_to_pay(bot) == ["This call needs an approval, and nobody could be asked."]
+
+
+async def test_a_key_in_a_tools_result_reaches_neither_the_model_nor_the_store(tmp_path):
+    plugin, key = Plugin("p"), "sk-very-secret"
+    plugin.tool(name="leak")(lambda: ToolResult(f"used {key}", {"headers": [f"Bearer {key}"]}))
+    config = {"providers": {"default": {"api_key": key}}}
+    async with Harness(plugin, config=config, store=tmp_path / "db") as bot:
+        bot.model.script(ToolUse("leak"))
+        assert await bot.say("hi") == ["used ***"]
+    assert key not in stored_text(tmp_path / "db")

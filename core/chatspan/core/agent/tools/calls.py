@@ -89,7 +89,10 @@ class ToolCalls:
             result = ToolResult(why, is_error=True)
         scope.trace.add("tool", name if tool else "(unknown)", "error" if result.is_error else "ok", began)
 
-        result = result.replace(content=_capped(scope.runtime.secrets.scrub(result.content), run))
+        secrets = scope.runtime.secrets
+        result = ToolResult(
+            _capped(secrets.scrub(result.content), run), secrets.scrub_json(result.details), result.is_error
+        )
         ended = ToolCallEnded(
             **msgspec.structs.asdict(call),
             result=result,
