@@ -8,7 +8,6 @@ from collections.abc import Coroutine, Iterable
 from typing import Any, TypeVar
 
 import click
-from rich.console import Console
 
 from chatspan.sdk import Finding
 
@@ -16,7 +15,7 @@ from ..config_file import ConfigFile
 from ..doctor import examine
 from ..readable import as_text
 from .options import config_option
-from .output import json_option, print_json, say
+from .output import json_option, print_json, progress, say
 
 T = TypeVar("T")
 _INDENT = " " * 11
@@ -24,8 +23,7 @@ _COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}
 
 
 def wait_for(work: Coroutine[Any, Any, T], doing: str) -> T:
-    """Run it, with a spinner if there is a terminal."""
-    with Console(stderr=True).status(doing):
+    with progress(doing):
         return asyncio.run(work)
 
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -17,6 +18,13 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 
 def say(text: str) -> None:
     click.echo(as_text(text))
+
+
+def progress(doing: str) -> AbstractContextManager[object]:
+    """A spinner for the length of a `with`, if there is a terminal."""
+    from rich.console import Console
+
+    return Console(stderr=True).status(doing)
 
 
 def print_json(value: object) -> None:

@@ -10,7 +10,7 @@ from ..config_file import ConfigFile
 from ..store import Store, copying, store_at
 from ..store.sqlite import SqliteStore
 from .options import config_option, with_store
-from .output import say
+from .output import progress, say
 
 if TYPE_CHECKING:
     from ..store.postgres import PostgresStore
@@ -24,7 +24,8 @@ async def backup(store: Store, file: Path) -> None:
 
     The backup is a SQLite store. To restore it, name it as `store`, or `chatspan store copy` it to PostgreSQL.
     """
-    await copying.back_up(store, file)
+    with progress("Backing up"):
+        await copying.back_up(store, file)
     say(f"Backed up to {file} ({file.stat().st_size / 1e6:.1f} MB).")
 
 
@@ -54,4 +55,6 @@ def copy(source: ConfigFile, places: tuple[str, ...]) -> None:
         async with old, new:
             return await copying.copy(old, cast("PostgresStore", new))
 
-    say(f"Copied {asyncio.run(run()):,} rows. Set `store` to that URL, and do not run the old store again.")
+    with progress("Copying"):
+        rows = asyncio.run(run())
+    say(f"Copied {rows:,} rows. Set `store` to that URL, and do not run the old store again.")
