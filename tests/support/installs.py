@@ -16,14 +16,14 @@ def run(*command, cwd, check=True, **options):
     return done
 
 
-def environment(folder, *projects):
+def environment(folder, *projects, chatspan=ROOT):
     """The Python of a new environment that holds chatspan's wheel, and those of the projects."""
     venv.create(folder, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
     # A folder named in a .pth file has its own .pth files ignored, so the editable checkout stays out.
     (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
     python = folder / "bin" / "python"
-    install(python, ROOT, *projects)
+    install(python, chatspan, *projects)
     return python
 
 
