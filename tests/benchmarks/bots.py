@@ -31,6 +31,7 @@ class Chatspan:
     channel: dict = field(default_factory=lambda: PLAIN)
     agent: dict = field(default_factory=lambda: {"model": "fake-model"})
     tables: dict = field(default_factory=dict)
+    channels: dict = field(default_factory=dict)
     files: dict = field(default_factory=dict)
     launcher: tuple = ("-m", "chatspan")
 
@@ -39,7 +40,7 @@ class Chatspan:
         settings = {
             "providers": {"default": {"base_url": model.base_url}},
             "agents": {"default": {"queue": "followup", **self.agent}},
-            "channels": {platform: fake.channel_settings() | access | self.channel},
+            "channels": {platform: fake.channel_settings() | access | self.channel, **self.channels},
         }
         for name, text in (self.files | {"chatspan.toml": tomlkit.dumps(settings | self.tables)}).items():
             (folder / name).write_text(text)
