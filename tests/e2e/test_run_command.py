@@ -3,13 +3,15 @@
 import json
 import re
 import stat
+import sys
 
 import pytest
 
 from chatspan.testing.discord import FakeDiscord
 from chatspan.testing.model import Failure, FakeModel, ToolUse
 from chatspan.testing.telegram import FakeTelegram
-from support.gateway import Child, chatspan, model_tables, stored_text, write_config
+from support.gateway import Child, chatspan, clean_environment, model_tables, stored_text, write_config
+from support.installs import run
 
 KEY = "sk-the-models-key"
 SEVEN = [
@@ -176,3 +178,13 @@ async def test_ask_runs_one_turn_and_waits_for_agent_end(tmp_path, model, prompt
 async def test_ask_refuses_a_prompt_that_is_no_text(tmp_path, prompt):
     code, _, err = await chatspan(tmp_path, "ask", prompt)
     assert code == 2 and "PROMPT" in err and "Traceback" not in err
+
+
+def test_a_low_limit_on_open_files_is_raised_for_the_turns(tmp_path):
+    agent = (
+        "import resource\nasync def agent(turn): return str(resource.getrlimit(resource.RLIMIT_NOFILE)[0])"
+    )
+    (tmp_path / "mine.py").write_text(agent)
+    write_config(tmp_path, agents={"default": {"entry": "mine.py:agent"}})
+    command = ["sh", "-c", 'ulimit -S -n 256; ulimit -H -n 1000; exec "$0" -m chatspan run', sys.executable]
+    assert run(*command, cwd=tmp_path, input="hi\n", env=clean_environment()).stdout == "1000\n"

@@ -1,12 +1,8 @@
 """`Gateway`: what a program builds, runs and stops."""
 
 import asyncio
-import gc
 import itertools
 import logging
-import os
-import signal
-import sys
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
@@ -17,6 +13,7 @@ from chatspan.sdk import Address, Agent, Channel, Plugin, Reply, SendResult, Set
 from .config import Config
 from .config_file import ConfigFile
 from .logs import show_logs
+from .process import own_the_process
 from .redaction import Secrets
 from .runtime import Runtime
 from .setup import InCode, Setup
@@ -74,26 +71,10 @@ class Gateway:
     def run(self) -> None:
         """Be the program: serve until SIGINT or SIGTERM, and exit with one message if that cannot be done."""
         show_logs()
-        if sys.platform == "win32":
-            loop = asyncio.new_event_loop()
-        else:
-            import uvloop
-
-            # libuv aborts if it is given the number of a standard stream that the parent left closed.
-            while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
-                pass
-            os.close(spare)
-            loop = uvloop.new_event_loop()
-            for number in (signal.SIGINT, signal.SIGTERM):
-                loop.add_signal_handler(number, self.stop)
-            loop.add_signal_handler(signal.SIGHUP, self._reload_asked.set)
-        # Turns leave few cycles, while a full collection walks every message in flight.
-        gc.freeze()
-        gc.set_threshold(50_000, 10, 10)
+        loop = own_the_process(on_stop=self.stop, on_hang_up=self._reload_asked.set)
         try:
-            loop.run_until_complete(
-                self.serve()
-            )  # `asyncio.run` would wait for a task that ignores cancellation
+            # `asyncio.run` would wait for a task that ignores cancellation.
+            loop.run_until_complete(self.serve())
         except SettingsError as error:
             raise SystemExit(str(error)) from None
         finally:

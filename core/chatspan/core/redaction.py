@@ -12,7 +12,11 @@ from pydantic import BaseModel, SecretStr
 
 MASK = "***"
 _SHORTEST = 6  # masking a shorter value would garble ordinary words
-_SECRET_NAME = re.compile(r"(token|key|secret|password|passwd|credentials?)$", re.IGNORECASE)
+# Not every key is a secret: masking a `project_key` would garble the results of tools.
+_SECRET_NAME = re.compile(
+    r"(token|secret|password|passwd|credentials?|(^|api|access|auth|private|secret|signing)[_-]?key)$",
+    re.IGNORECASE,
+)
 _URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/\s]+)@|[?&]password=([^&\s]+)")
 
 

@@ -282,3 +282,12 @@ async def test_a_key_in_a_tools_result_reaches_neither_the_model_nor_the_store(t
         bot.model.script(ToolUse("leak"))
         assert await bot.say("hi") == ["used ***"]
     assert key not in stored_text(tmp_path / "db")
+
+
+async def test_a_key_that_is_no_secret_is_left_in_a_tools_result():
+    plugin = Plugin("p")
+    plugin.tool(name="ticket")(lambda: "SUPPORT-12 with s3cr3t-value")
+    settings = {"project_key": "SUPPORT", "crm_api_key": "s3cr3t-value"}
+    async with Harness(plugin, config={"plugins": {"p": {"config": settings}}}) as bot:
+        bot.model.script(ToolUse("ticket"))
+        assert await bot.say("hi") == ["SUPPORT-12 with ***"]
