@@ -78,7 +78,8 @@ async def main(platform, messages, chats, strangers):
 
     async def flood(fake, probe, numbers):
         for number in numbers:
-            await fake.say("Buy this! " * 100, user=1000 + number)
+            await fake.say("Buy this! " * 100, user=(user := 1000 + number % 100_000))
+            fake.chat(user).history.clear()
         await asyncio.sleep(0.01)
         if numbers.stop % (strangers // 10) == 0:
             await probe.exchange([OWNER], "Are you there?")  # it comes behind them
@@ -91,7 +92,7 @@ async def main(platform, messages, chats, strangers):
         failures += ["memory grows after warm-up"] * (memory[-1] > memory[4] * 1.05)
         failures += ["the last tenth is slower than the first"] * (cpu[-1] > cpu[0] * 1.25)
     if strangers:
-        tenths, _ = await measure("A flood, each from another stranger", platform, strangers, flood)
+        tenths, _ = await measure("A flood from 100,000 strangers", platform, strangers, flood)
         memory, _, disk = zip(*tenths, strict=True)
         failures += ["a flood grows memory"] * (memory[-1] > memory[4] * 1.05)
         failures += ["a flood grows the store"] * (disk[-1] > 6)  # SQLite's log fills up to about 4 MB
@@ -103,5 +104,5 @@ if __name__ == "__main__":
     parser.add_argument("--platform", choices=("telegram", "discord"), default="telegram")
     parser.add_argument("--messages", type=int, default=200_000)
     parser.add_argument("--chats", type=int, default=50_000, help=f"{WAVE} or more")
-    parser.add_argument("--strangers", type=int, default=200_000)
+    parser.add_argument("--strangers", type=int, default=2_000_000, help="their messages")
     raise SystemExit(asyncio.run(main(**vars(parser.parse_args()))))

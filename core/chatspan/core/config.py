@@ -89,12 +89,15 @@ class AgentSettings(Settings):
         default={}, description="More keys for each model request, such as `temperature`."
     )
     vision: bool = Field(default=True, description="Send images to the model.")
-    queue: QueueMode = Field(default="collect", description="What happens to messages that arrive mid-turn.")
+    queue: QueueMode = Field(default="collect", description="How messages are handled while a turn runs.")
     context_tokens: int | None = Field(
         default=None, ge=256, description="A cap below the provider's context window."
     )
     timeout_seconds: float = Field(default=1800, gt=0, description="The deadline of a whole turn.")
     tools: tuple[str, ...] = Field(default=(), description="The built-in tools that it may use.")
+    share_workspace: bool = Field(
+        default=False, description="Let every sender, not only owners, read, change and be sent its files."
+    )
     skills: tuple[str, ...] | None = Field(
         default=None, description="Its skills, by name. Unset, it has all."
     )
@@ -232,7 +235,7 @@ class LimitSettings(Settings):
         default=500, ge=1, description="Undelivered replies to a chat; past it, its senders wait."
     )
     cached_sessions: int = Field(default=5000, ge=1, description="Idle sessions kept in memory.")
-    cached_history_mb: float = Field(default=32, gt=0, description="Their history, in all.")
+    cached_history_mb: float = Field(default=8, gt=0, description="Their history, in all.")
     max_age_hours: float = Field(
         default=48, gt=0, description="Older messages are skipped; older replies are given up."
     )
