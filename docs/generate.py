@@ -72,7 +72,7 @@ def in_words(annotation):
 
 def setting_row(key, field):
     limits = [
-        f"{words} {getattr(m, name):,}"
+        f"{words} {round(getattr(m, name), 3):,}"
         for m in field.metadata
         for name, words in BOUNDS.items()
         if hasattr(m, name)

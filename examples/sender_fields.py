@@ -49,13 +49,16 @@ async def plan(arguments: str, ctx: Context) -> str:
 @plugin.tool
 async def open_ticket(subject: str, ctx: Context) -> str:
     """Open a priority support ticket for the person who is asking."""
-    billing = Billing.of(ctx.sender)
+    billing = Billing.of(ctx.on_behalf_of)
     return f"Opened {subject!r} for {billing.customer_number}." if billing else "There is no customer here."
 
 
 @plugin.on(hooks.before_tool_call)
-async def pro_only(event: ToolCall, ctx: Context) -> Block | None:
-    billing = Billing.of(ctx.sender)
-    if event.tool_name == "open_ticket" and (billing is None or billing.tier != "pro"):
-        return Block("not a pro customer", message="Priority tickets need the pro plan.")
-    return None
+async def guard_tickets(event: ToolCall, ctx: Context) -> Block | None:
+    if event.tool_name != "open_ticket":
+        return None
+    match Billing.of(ctx.on_behalf_of):  # so that a customer's scheduled job is judged as the customer
+        case Billing(tier="pro"):
+            return None
+        case _:  # a failed look-up too
+            return Block("not a pro customer", message="Priority tickets need the pro plan.")

@@ -20,8 +20,8 @@ async def test_the_short_bot_is_claimed_and_answers(tmp_path):
             await bot.stderr.readuntil(b"direct message: ")
             await telegram.say((await bot.stderr.readline()).decode())
             await telegram.replies(42)
-            await telegram.say("hello")
-            assert (await telegram.replies(42, 2))[1] == "42 said: hello"
+            await telegram.say("hello there")
+            assert (await telegram.replies(42, 2))[1] == "That was 2 words."
         finally:
             bot.terminate()
             await bot.communicate()

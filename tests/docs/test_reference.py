@@ -90,10 +90,11 @@ def test_the_settings_on_a_page_load(page, tmp_path):
     )
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", ["../README", *sorted(page.stem for page in DOCS.glob("*.md"))])
 def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", (DOCS / f"{page}.md").read_text()):
-        path = DOCS / (target or f"{page}.md")
+    prose = re.sub(r"`[^`\n]+`", "", (DOCS / f"{page}.md").read_text())
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+        path = (DOCS / page).parent / target if target else DOCS / f"{page}.md"
         assert path.exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)

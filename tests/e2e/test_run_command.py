@@ -54,8 +54,8 @@ owners = [42]
 
 [plugins.billing]
 path = "plugins/billing.py"
-config = {{ crm_url = "https://crm.example" }}
-hooks = {{ timeout_ms = 30000, timeouts = {{ agent_end = 60000 }}, allow_conversation_access = true }}
+config = {{ ledger = "north" }}
+hooks = {{ allow_conversation_access = true, timeout_ms = 25000, timeouts = {{ message_sent = 40000 }} }}
 """
 WITNESS = f"""
 from chatspan.bridges.discord import DiscordSender
@@ -68,7 +68,7 @@ for name in {SEVEN}:
     async def witness(event, ctx, name=name):
         telegram, discord = TelegramSender.of(ctx.sender), DiscordSender.of(ctx.sender)
         field = telegram.language if telegram else discord.global_name
-        print(f"<{{ctx.channel}} {{name}} {{ctx.sender_id}} {{field}} {{ctx.plugin_config['crm_url']}}>", flush=True)
+        print(f"<{{ctx.channel}} {{name}} {{ctx.sender_id}} {{field}} {{ctx.plugin_config['ledger']}}>", flush=True)
 
     plugin.on(name)(witness)
 """
@@ -125,7 +125,7 @@ async def test_one_process_answers_on_both_platforms_through_a_plugin_files_hook
 
     for platform, field in (("telegram", "de"), ("discord", "Ann")):
         seen = re.findall(f"<{platform} (.*?)>", child.log)
-        assert seen == [f"{hook} 42 {field} https://crm.example" for hook in SEVEN]
+        assert seen == [f"{hook} 42 {field} north" for hook in SEVEN]
     raw = tmp_path / "bot/raw-stream.jsonl"
     events = [json.loads(line) for line in raw.read_text().splitlines()]
     assert {each["session_key"] for each in events if "hallo" in each["data"]} == {"telegram:42"}

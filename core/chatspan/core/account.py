@@ -147,7 +147,10 @@ class Account:
             except FAILURES as error:
                 raise_if_cancelled(error)
                 problem = self._runtime.secrets.describe(error)
-                log.debug("%s: receiving failed", self.id, exc_info=True)
+                is_bug = not failures and isinstance(error, TypeError | AttributeError | NameError | KeyError)
+                log.log(
+                    logging.ERROR if is_bug else logging.DEBUG, "%s: receiving failed", self.id, exc_info=True
+                )
             if self.state in ("finished", "failed"):
                 self._runtime.account_ended.set()
                 self._runtime.progressed()

@@ -5,10 +5,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from chatspan import sdk
 from chatspan.sdk import Channel, Limits, SettingsError
 
+from .checks import MALFORMED, checked
 from .config import Config
 from .plugins.importing import import_entry_point, import_file, import_object
+
+_ABILITIES = "Connects Edits Drafts Typing Reactions Pins Buttons Uploads Downloads Threads Menus Checks"
 
 
 def load_channels(config: Config, base_dir: Path, in_code: Sequence[Channel]) -> dict[str, Channel]:
@@ -24,6 +28,7 @@ def load_channels(config: Config, base_dir: Path, in_code: Sequence[Channel]) ->
             raise SettingsError(
                 f"channels: {type(channel).__name__}.__init__ must call super().__init__(**settings)."
             )
+        _check_abilities(channel)
         if ":" in channel.account_id or channel.account_id.startswith("@"):
             raise SettingsError(
                 f"channels.{channel.account_id}: an account's id holds no colon, and starts with no @."
@@ -44,7 +49,7 @@ def build_channel(account_id: str, table: Mapping[str, Any], base_dir: Path) -> 
     else:
         adapter = _adapter_in(str(path), kind, base_dir, f"{key}.path")
     _check_adapter(adapter, key)
-    if not _takes(adapter, account_id=account_id, **settings):
+    if not takes(adapter, account_id=account_id, **settings):
         raise SettingsError(
             f"{key}: {adapter.__name__}.__init__ must take (self, **settings), and call "
             "super().__init__(**settings). Its own keys belong in a subclass of ChannelSettings."
@@ -76,7 +81,7 @@ def _check_adapter(adapter: Any, key: str) -> None:
         )
     for method, signature in (("receive", "self, inbox"), ("send", "self, to, part")):
         function = getattr(adapter, method)
-        sound = inspect.iscoroutinefunction(function) and _takes(function, *signature.split())
+        sound = inspect.iscoroutinefunction(function) and takes(function, *signature.split())
         if method in adapter.__abstractmethods__ or not sound:
             raise SettingsError(
                 f"{key}: {adapter.__name__} is incomplete. Add: async def {method}({signature})"
@@ -88,7 +93,26 @@ def _check_adapter(adapter: Any, key: str) -> None:
         raise SettingsError(f"{key}: write {adapter.__name__}'s limits as: limits = Limits(text=4000)")
 
 
-def _takes(function: Any, /, *arguments: object, **keywords: object) -> bool:
+def _check_abilities(channel: Channel) -> None:
+    """A mistake in one would otherwise show only when it is first used, or never."""
+    key = f"channels.{channel.account_id}: {type(channel).__name__}"
+    for ability in (getattr(sdk, name) for name in _ABILITIES.split()):
+        for name, wanted in inspect.getmembers(ability, inspect.iscoroutinefunction):
+            method, parameters = getattr(channel, name, None), list(inspect.signature(wanted).parameters)
+            if callable(method) and not (
+                inspect.iscoroutinefunction(method) and takes(method, *parameters[1:])
+            ):
+                raise SettingsError(
+                    f"{key}.{name} is called as part of `{ability.__name__}`. Rename it, or write: "
+                    f"async def {name}({', '.join(parameters)})"
+                )
+    try:
+        checked(channel.limits)
+    except MALFORMED as error:
+        raise SettingsError(f"{key}: {str(error).replace('`$.', '`limits.')}") from None
+
+
+def takes(function: Any, /, *arguments: object, **keywords: object) -> bool:
     try:
         inspect.signature(function).bind(*arguments, **keywords)
     except TypeError:

@@ -43,6 +43,8 @@ class Gateway:
         store: str | Path | None = None,
         raw_stream: Path | None = None,
     ) -> None:
+        if isinstance(channels, Channel) or isinstance(plugins, Plugin):
+            raise SettingsError("Give channels and plugins as lists: channels=[one], plugins=[one].")
         self._source = ConfigFile.find(config) if isinstance(config, str | Path) else config or {}
         self._in_code = InCode(agent, tuple(channels), tuple(plugins))
         self._store, self._raw_stream = store, raw_stream
@@ -70,6 +72,8 @@ class Gateway:
 
     def run(self) -> None:
         """Be the program: serve until SIGINT or SIGTERM, and exit with one message if that cannot be done."""
+        if asyncio._get_running_loop():
+            raise RuntimeError("An event loop is already running here. Use `await gateway.serve()`.")
         show_logs()
         loop = own_the_process(on_stop=self.stop, on_hang_up=self._reload_asked.set)
         try:
@@ -102,7 +106,7 @@ class Gateway:
 
     async def reload(self) -> None:
         """Read the settings and plugins again and swap them in. After a `SettingsError`, nothing has changed."""
-        await self.runtime.reloader.reload()
+        await self._started().reloader.reload()
 
     async def _reload_on_signal(self) -> None:
         with suppress(SettingsError):  # it is in the log
@@ -110,7 +114,12 @@ class Gateway:
 
     async def send(self, to: Address, reply: Reply) -> SendResult:
         """Send from the surrounding program, through the hooks and the outbox, while the gateway runs."""
-        return await self.runtime.scope().context().send(to, reply)
+        return await self._started().scope().context().send(to, reply)
+
+    def _started(self) -> Runtime:
+        if not hasattr(self, "runtime"):
+            raise RuntimeError("The gateway has not started. Call this inside `async with gateway:`.")
+        return self.runtime
 
     async def __aenter__(self) -> Self:
         """Run in the background for the length of an `async with`."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from chatspan.sdk import Agent, Channel, InboundEvent, MenuEntry, Plugin, SettingsError, Turn, nearest
 
-from .adapters import load_channels
+from .adapters import load_channels, takes
 from .agent.models.provider import Provider
 from .agent.skills import equip, load_skills
 from .agent.tools.builtin import builtin_tools, check_workspace
@@ -178,8 +178,10 @@ def _function(name: str, settings: AgentSettings, base_dir: Path, in_code: Agent
     else:
         return echo
     is_plain = inspect.isfunction(function) and function.__name__ != "<lambda>"
-    if not callable(function) or (
-        is_plain and not (inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function))
+    if (
+        not callable(function)
+        or (is_plain and not (inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)))
+        or not takes(function, "turn")
     ):
         raise SettingsError(f"agents.{name}: an agent is written `async def agent(turn)`.")
     return function

@@ -2,10 +2,11 @@
 
 import logging
 import re
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 import msgspec
 from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic.fields import FieldInfo
 
 from ._record import Record
 
@@ -17,6 +18,12 @@ ChatKind = Literal["direct", "group", "channel"]
 
 class ForModel:
     """Marks an extension field as one that the model is told: `tier: Annotated[str, ForModel]`."""
+
+
+def _is_for_model(field: FieldInfo) -> bool:
+    # In `Annotated[str, ForModel] | None` the mark is on a member of the union.
+    inner = [mark for member in get_args(field.annotation) for mark in getattr(member, "__metadata__", ())]
+    return any(mark is ForModel or isinstance(mark, ForModel) for mark in (*field.metadata, *inner))
 
 
 class ExtensionFields(BaseModel):
@@ -39,10 +46,14 @@ class ExtensionFields(BaseModel):
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
-        cls._for_model = tuple(name for name, field in cls.model_fields.items() if ForModel in field.metadata)
+        cls._for_model = tuple(name for name, field in cls.model_fields.items() if _is_for_model(field))
 
     @classmethod
-    def _read(cls, holder: "Sender | Chat | None") -> Self | None:
+    def _read(cls, holder: "Sender | Chat | None", kind: type) -> Self | None:
+        if holder is not None and not isinstance(holder, kind):
+            raise TypeError(
+                f"{cls.__name__}.of takes ctx.{kind.__name__.lower()}, not a {type(holder).__name__}"
+            )
         stored = holder.extensions.get(cls.extension_key) if holder else None
         if stored is None:
             return None
@@ -63,7 +74,7 @@ class SenderFields(ExtensionFields):
     @classmethod
     def of(cls, sender: "Sender | None") -> Self | None:
         """The sender's fields; `None` if it has none, or if what is stored no longer fits (that is logged)."""
-        return cls._read(sender)
+        return cls._read(sender, Sender)
 
 
 class ChatFields(ExtensionFields):
@@ -72,7 +83,7 @@ class ChatFields(ExtensionFields):
     @classmethod
     def of(cls, chat: "Chat | None") -> Self | None:
         """The chat's fields; `None` if it has none, or if what is stored no longer fits (that is logged)."""
-        return cls._read(chat)
+        return cls._read(chat, Chat)
 
 
 class Sender(Record):

@@ -54,6 +54,10 @@ class Plugin(Generic[Config]):
     def __init__(self, id: str, *, config: type[Config] | None = None, contracts: Iterable[str] = ()) -> None:
         self.id = id
         self._require(re.fullmatch(r"[\w-]+", id), "its id may hold only letters, digits, - and _")
+        self._require(
+            config is None or _is_model(config),
+            f"config is a subclass of Settings, whose values come from [plugins.{id}]",
+        )
         self.config = config
         self.contracts = (contracts,) if isinstance(contracts, str) else tuple(contracts)
         self.declared = Declarations()
@@ -113,6 +117,7 @@ class Plugin(Generic[Config]):
         """Add fields to an event's sender or chat, before any hook. The result is cached for `ttl_ms`,
         per account, chat and sender."""
         self._require_budget(timeout_ms, "enrich")
+        self._require(function is None or callable(function), f"write @plugin.enrich(ttl_ms={function!r})")
 
         def declare(function: AnyHandler) -> AnyHandler:
             self._require_async(function, "enrich")
@@ -143,6 +148,7 @@ class Plugin(Generic[Config]):
         A parameter named `ctx` or typed `Context` is given the context. A plain function runs in a thread.
         """
         self._require_budget(timeout_ms, "tool")
+        self._require(function is None or callable(function), f"write @plugin.tool(name={function!r})")
         self._require(
             not isinstance(roles, str) and not isinstance(agents, str), "roles and agents are lists"
         )
@@ -199,6 +205,7 @@ class Plugin(Generic[Config]):
         self, model: type[BaseModel], cleanup: Handler[Cleanup, None] | None = None
     ) -> None:
         """Declare state kept per session, under the model's name, for `ctx.get_session_extension(model)`."""
+        self._require(_is_model(model), "a session extension is a subclass of pydantic's BaseModel")
         self.declared.session_extensions[model.__name__] = model
         if cleanup:
             self.cleanup(cleanup)
@@ -243,3 +250,7 @@ class Plugin(Generic[Config]):
     def _require(self, condition: object, problem: str) -> None:
         if not condition:
             raise SettingsError(f'Plugin "{self.id}": {problem}.')
+
+
+def _is_model(kind: object) -> bool:
+    return isinstance(kind, type) and issubclass(kind, BaseModel)

@@ -23,7 +23,7 @@ class Handled(Record):
 
 
 class Block(Record):
-    """Refuses the action. `reason` is for the operator, `message` for the user or the model."""
+    """Refuses the action. The user or the model reads `message`; only the operator can see `reason`."""
 
     reason: str
     message: str | None = None

@@ -10,12 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from chatspan.bridges.discord import Discord, DiscordChat, DiscordSender, DiscordSettings
+from chatspan.bridges.discord import Discord, DiscordChat, DiscordSender
 from chatspan.sdk import (
     AttachmentUnavailable,
     Button,
     Cancel,
-    ChannelSettings,
     Media,
     Plugin,
     Presentation,
@@ -364,10 +363,7 @@ async def test_the_example_answers_whoever_claims_it(dc, tmp_path):
         await process.communicate()
 
 
-def test_the_manual_lists_every_setting_and_its_example_loads():
+def test_the_manuals_example_loads():
     page = (ROOT / "docs/discord.md").read_text()
-    assert all(
-        f"| `{key}` |" in page for key in DiscordSettings.model_fields.keys() - ChannelSettings.model_fields
-    )
     table = tomllib.loads(page.split("```toml")[1].split("```")[0])["channels"]["discord"]
     assert Discord(**table).settings.auto_thread

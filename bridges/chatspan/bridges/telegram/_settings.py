@@ -12,7 +12,9 @@ _PLACEHOLDER_USERS = {"1087968824", "136817688", "777000"}
 
 class TelegramSettings(ChannelSettings):
     token: Secret = Field(description="The bot's token, from @BotFather.")
-    api_url: BaseUrl = Field("https://api.telegram.org", description="Or a self-hosted Bot API server.")
+    api_url: BaseUrl = Field(
+        "https://api.telegram.org", description="The Bot API, which may be your own server."
+    )
     proxy: Secret | None = Field(None, description="An HTTP or SOCKS proxy for all of the account's traffic.")
     link_previews: bool = Field(False, description="Let Telegram fetch a link in a reply and show a card.")
     poll_seconds: int = Field(25, ge=1, le=50, description="How long Telegram may hold a poll open.")

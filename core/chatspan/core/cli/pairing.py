@@ -1,10 +1,16 @@
 """`chatspan pairing`."""
 
+import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
+
 import click
 
-from ..admin import MAX_LIMIT
+from ..admin import MAX_LIMIT, Done
 from ..admin.pairing import Pairings, approve, listing, revoke
 from ..readable import ago
+from ..store import Store
+from ..store.sqlite import POLL_SECONDS
 from .options import action, limit_option, shows
 from .output import print_table, say
 
@@ -23,11 +29,18 @@ def list_(found: Pairings) -> None:
         print_table(("admitted", "as"), [(f"{g.account_id}:{g.id}", g.kind) for g in found.grants])
 
 
-action(pairing, "approve CODE", approve, "Admit the sender who was given this code.")
+async def _in_force(operation: Callable[..., Awaitable[Done]], store: Store, **params: str | None) -> Done:
+    """Outlast a running gateway's next look at the store, so that the very next message meets the change."""
+    done = await operation(store, **params)
+    await asyncio.sleep(POLL_SECONDS * 1.5)
+    return done
+
+
+action(pairing, "approve CODE", partial(_in_force, approve), "Admit the sender who was given this code.")
 action(
     pairing,
     "revoke ID",
-    revoke,
+    partial(_in_force, revoke),
     'Shut out a sender or a group, by its id or "account:id". Given a code, turn that request down.',
     click.Option(["--account"], help="The account, if the id is admitted in several."),
 ).context_settings["ignore_unknown_options"] = True  # an id may start with a minus sign

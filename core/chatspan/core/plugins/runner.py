@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import msgspec
 
-from chatspan.sdk import Block, Cancel, Context, Handled, Hook, RequireApproval
+from chatspan.sdk import Block, Cancel, Context, Dispatch, Handled, Hook, PayloadSending, RequireApproval
 
-from ..checks import as_payload, checked
+from ..checks import MALFORMED, as_payload, checked
 from ..deadline import FAILURES, Overdue, raise_if_cancelled, within
 from ..trace import Trace
 from .registry import Handler
@@ -113,13 +113,16 @@ class HookRunner:
             if perf_counter() - began > handler.seconds:
                 raise Overdue(f"not finished within {handler.seconds:g} s")
             if result is not None:
-                result = _taken(takes, event, result) if isinstance(takes, Hook) else takes(result)
+                try:
+                    result = _taken(takes, event, result) if isinstance(takes, Hook) else takes(result)
+                except MALFORMED as error:
+                    raise WrongResult(str(error).replace("`$.", "`")) from None
                 verdict = self._describe(handler, event, result)
         except FAILURES as error:
             raise_if_cancelled(error)
             handler.failures += 1
             reason = self.runtime.secrets.describe(error)
-            traceback = not isinstance(error, Overdue | _NotTaken)
+            traceback = not isinstance(error, Overdue | WrongResult)
             log.error(
                 'Plugin "%s" failed in %s: %s', handler.plugin_id, handler.name, reason, exc_info=traceback
             )
@@ -145,19 +148,25 @@ class Refused(Exception):
     """A handler that must not be skipped has failed in a collecting chain."""
 
 
-class _NotTaken(TypeError):
-    """A result that the hook does not take."""
+class WrongResult(TypeError):
+    """A result that is not taken. Its traceback would show none of the plugin's code."""
 
 
 def _taken(hook: Hook[Any, Any], event: Any, result: Any) -> Any:
     if hook.changeable and type(result) is hook.event:
         for field in event.__struct_fields__:
             if field not in hook.changeable and getattr(result, field) != getattr(event, field):
-                raise _NotTaken(f"it changed `{field}`; only {', '.join(hook.changeable)} may change")
+                raise TypeError(f"it changed `{field}`; only {', '.join(hook.changeable)} may change")
+        if isinstance(result, PayloadSending):
+            result = result.replace(payload=as_payload(result.payload))
+        elif isinstance(result, Dispatch) and isinstance(result.payloads, list | tuple):
+            result = result.replace(payloads=tuple(map(as_payload, result.payloads)))
         return checked(result)
     if not isinstance(result, hook.verdicts):
-        takes = [kind.__name__ for kind in hook.verdicts] + ["a changed event"] * bool(hook.changeable)
-        raise _NotTaken(f"it returned {type(result).__name__}; this hook takes {', '.join([*takes, 'None'])}")
+        takes = [f"{kind.__name__}(...)" for kind in hook.verdicts]
+        takes += [f"event.replace({field}=...)" for field in hook.changeable]
+        given = f"the class {result.__name__}" if isinstance(result, type) else type(result).__name__
+        raise TypeError(f"it returned {given}; this hook takes {' or '.join([*takes, 'None'])}")
     if isinstance(result, Handled):
         return result if result.reply is None else Handled(as_payload(result.reply))
     if isinstance(result, RequireApproval):

@@ -12,7 +12,7 @@ from chatspan.sdk import SettingsError
 from . import schema
 from .database import Outcome, Statement, Store, StoreUnavailable
 
-_POLL_SECONDS = 0.25
+POLL_SECONDS = 0.25
 _MAY_PASS = {
     sqlite3.SQLITE_BUSY,
     sqlite3.SQLITE_LOCKED,
@@ -130,4 +130,4 @@ class SqliteStore(Store):
             if version != seen:
                 seen = version
                 self.wake()
-            await asyncio.sleep(_POLL_SECONDS)
+            await asyncio.sleep(POLL_SECONDS)
