@@ -101,13 +101,17 @@ async def cost(server):
 
 
 async def gain(server):
-    rates = {1: [], 2: []}
+    rates, shares = {1: [], 2: []}, []
     for count in (1, 2) * 3:
-        async with echoing(await server.new_store(), count, cpu_seconds=0.025) as (fake, _):
+        async with echoing(await server.new_store(), count, cpu_seconds=0.025) as (fake, started):
             await answer(fake, 10, 10)
+            before = [cpu_seconds(child.process.pid) for child in started]
             rates[count].append(300 / await answer(fake, 300, 300))
+            used = [cpu_seconds(child.process.pid) - at for child, at in zip(started, before, strict=True)]
+            shares += [max(used) / sum(used)] * (count - 1)
     one, two = map(median, rates.values())
     print(f"Turns of 25 ms of CPU: one node {one:.1f} a second, two nodes {two:.1f}: {two / one:.2f} times.")
+    print(f"The busier of two nodes did at most {max(shares):.0%} of the work.")
 
 
 async def takeover(server):
