@@ -10,6 +10,7 @@ from aiohttp.test_utils import TestServer
 from chatspan.core.agent.models.request import ModelError, ModelRequest
 from chatspan.sdk import File, Message
 from chatspan.testing.model import Failure, Finish, Held
+from support.proxy import proxy_to
 
 HELLO = ModelRequest("m", "", [], [Message("user", "hello")])
 
@@ -87,7 +88,13 @@ async def test_a_wrong_key_is_named_but_not_shown(model, connect):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"api_key": "sk-1\nsk-2"}, {"api_key": "sk-1…"}, {"proxy": "sk-1"}, {"base_url": "http://127.0.0.1:x"}],
+    [
+        {"api_key": "sk-1\nsk-2"},
+        {"api_key": "sk-1…"},
+        {"proxy": "sk-1"},
+        {"proxy": "socks5://sk-1@127.0.0.1:1"},
+        {"base_url": "http://127.0.0.1:x"},
+    ],
 )
 async def test_a_malformed_setting_is_a_model_error(connect, settings):
     message = str(await failure_of(connect(**settings)))
@@ -153,3 +160,29 @@ async def test_a_kept_connection_that_the_server_closes_costs_no_retry(connect):
         provider = connect(base_url=str(server.make_url("")), retries=0)
         assert [(await provider.complete(HELLO)).text for _ in range(3)] == ["All"] * 3
     assert len(used) == 3
+
+
+async def test_the_proxy_carries_chat_and_every_other_request(model, connect):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        async with proxy_to(model.base_url, "http") as proxy:
+            provider = connect(base_url=f"http://127.0.0.1:{unused.getsockname()[1]}/v1", proxy=proxy)
+            model.script("Proxied")
+            assert (await provider.complete(HELLO)).text == "Proxied"
+            assert await provider.list_models()
+            await provider.close()
+
+
+async def test_a_proxys_refusal_does_not_show_its_password(connect):
+    async def refuse(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(b"HTTP/1.1 407 Who are you\r\nContent-Length: 0\r\n\r\n")
+        writer.close()
+
+    async with await asyncio.start_server(refuse, "127.0.0.1", 0) as server:
+        place = f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        provider = connect(base_url=f"https://{place}/v1", proxy=f"http://me:hunter%32@{place}", retries=0)
+        for call in (provider.complete(HELLO), provider.list_models()):
+            with pytest.raises(ModelError, match="407") as raised:
+                await call
+            assert "hunter" not in str(raised.value)

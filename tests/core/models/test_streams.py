@@ -7,6 +7,7 @@ import pytest
 
 from chatspan.core.agent.models.request import ModelError, ModelRequest
 from chatspan.core.agent.models.stream import Answer
+from chatspan.core.agent.models.thinking import VisibleText
 from chatspan.sdk import Message, ToolRequest, Usage
 from chatspan.testing.model import Cut, Failure, Finish, Held, Reasoning, ToolUse
 
@@ -38,7 +39,7 @@ def test_a_stream_reads_the_same_wherever_the_network_splits_it():
     stream = b": ping\r\n\r\nevent: x\n\ndata:\n\n" + event(content=None)
     stream += 'data:{"choices":[{"delta":{"content":"ü\u2028😀"}}]}\r\n\r\n'.encode() + event("stop")
     for size in range(1, 40):
-        answer = Answer(None, None)
+        answer = Answer(VisibleText(None), None)
         for start in range(0, len(stream), size):
             answer.feed(stream[start : start + size])
         assert answer.completion(HELLO, None).text == "ü\u2028😀"
@@ -54,6 +55,10 @@ def test_a_stream_reads_the_same_wherever_the_network_splits_it():
         ("Write `<think>` and `</think>`.", "Write `<think>` and `</think>`."),
         ("```\n<think>x</think>\n```", "```\n<think>x</think>\n```"),
         ("The <think> tag opens it.", "The <think> tag opens it."),
+        ("The </think> tag ends it, as does '</think>'.", "The </think> tag ends it, as does '</think>'."),
+        ("So far. <think>never closed", "So far. "),
+        ("So far.\n<think> never closed", "So far.\n"),
+        ("A stray ` mark.\n<think>plan</think>Answer", "A stray ` mark.\nAnswer"),
     ],
 )
 async def test_thoughts_are_never_shown_however_they_are_split(model, provider, written, visible):
@@ -63,6 +68,17 @@ async def test_thoughts_are_never_shown_however_they_are_split(model, provider, 
         model.script([Reasoning("secret"), *(written[a:b] for a, b in itertools.pairwise(cuts))])
         shown = []
         assert (await provider.complete(HELLO, shown.append)).text == "".join(shown) == visible
+
+
+@pytest.mark.parametrize("written", ["plan</think>Yes", "a ` plan\n</think>\n\nYes", "plan </think>\nYes"])
+async def test_a_thought_with_no_opening_tag_is_taken_back_and_then_expected(model, connect, written):
+    for pieces in ([written], list(written)):
+        provider, first, second = connect(), [], []
+        model.script(pieces, pieces, ["a long plan", Finish("length")], "No plan")
+        assert (await provider.complete(HELLO, first.append)).text == "Yes"
+        assert "".join(first[first.index(None) + 1 :]) == "Yes"
+        assert (await provider.complete(HELLO, second.append)).text == "".join(second) == "Yes"
+        assert [(await provider.complete(HELLO)).text for _ in range(2)] == ["", "No plan"]
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import re
 import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -16,6 +17,7 @@ from .encoding import chat_body
 from .failures import Transient, refusal
 from .request import Completion, ModelError, ModelRequest
 from .stream import MAX_EVENT_BYTES, Answer
+from .thinking import VisibleText
 
 if TYPE_CHECKING:
     from .transport import Response, Transport
@@ -61,6 +63,7 @@ class Provider:
         self._transport: Transport | None = None
         self._failures: tuple[type[Exception], ...] = ()
         self._refused_keys: set[tuple[str, str]] = set()
+        self._think_first: set[str] = set()  # the models whose template opens the thought
 
     async def complete(
         self,
@@ -68,21 +71,23 @@ class Provider:
         on_text: Callable[[str | None], None] | None = None,
         on_raw: Callable[[str], None] | None = None,
     ) -> Completion:
-        """`on_text` gets each visible piece, and `None` when a retry starts the text over.
+        """`on_text` gets each visible piece, and `None` when the text starts over.
         `on_raw` gets each event's data."""
         body = chat_body(request)
         answer: Answer | None = None
 
         async def attempt(http: "Transport", deadline: _Deadline) -> Completion:
             nonlocal answer
-            if answer and answer.text and on_text:
+            if answer and answer.text.pieces and on_text:
                 on_text(None)
-            answer = Answer(on_text, on_raw)
+            answer = Answer(VisibleText(on_text, request.model in self._think_first), on_raw)
             response = await self._open_chat(http, body, deadline)
             try:
                 await self._stream(response, answer, deadline)
             finally:
                 await response.close()
+            if answer.text.thought_first:
+                self._think_first.add(request.model)
             return answer.completion(request, response.headers.get("x-request-id"))
 
         try:
@@ -202,6 +207,7 @@ class Provider:
             self._transport = Transport(self.settings)
         except (ValueError, *FAILURES):
             problem = "`base_url`, `proxy`, `api_key` or `headers` is malformed; check for stray characters"
+            problem += ", and that a proxy is http:// or https://" if self.settings.proxy else ""
             raise self._explain(ModelError(problem)) from None
         return self._transport
 
@@ -213,7 +219,7 @@ class Provider:
 
     def _explain(self, error: ModelError) -> ModelError:
         """The error as the operator gets it: naming the provider, short, and with no key."""
-        message = str(error)
+        message = re.sub(r"://[^/\s]*@", "://***@", str(error))  # a proxy's refusal quotes its URL
         for secret in filter(None, (self.settings.api_key, *self.settings.headers.values())):
             if len(value := secret.get_secret_value().removeprefix("Bearer ")) >= MIN_SECRET_CHARS:
                 message = message.replace(value, "***")

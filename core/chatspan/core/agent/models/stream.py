@@ -10,7 +10,7 @@ from chatspan.sdk import ToolRequest, Usage
 
 from .failures import Transient, refusal
 from .request import Completion, ModelError, ModelRequest
-from .thinking import ThinkFilter
+from .thinking import VisibleText
 
 MAX_STREAM_BYTES = 128 << 20
 MAX_EVENT_BYTES = 8 << 20
@@ -71,17 +71,13 @@ _decode = msgspec.json.Decoder(_Chunk).decode
 class Answer:
     """Is fed a response's bytes, and builds the completion."""
 
-    def __init__(
-        self, on_text: Callable[[str | None], None] | None, on_raw: Callable[[str], None] | None
-    ) -> None:
-        self.text: list[str] = []
+    def __init__(self, text: VisibleText, on_raw: Callable[[str], None] | None) -> None:
+        self.text = text
         self.done = False
         self.finish_reason: str | None = None
-        self._on_text = on_text
         self._on_raw = on_raw
         self._line = bytearray()
         self._bytes = self._chars = 0
-        self._filter = ThinkFilter()
         self._usage: Usage | None = None
         self._calls: list[_Call] = []
         self._call_at: dict[int | None, _Call] = {}
@@ -136,8 +132,7 @@ class Answer:
         if reason == "content_filter":
             raise ModelError("the provider's content filter stopped the answer")
         truncated = reason == "length"
-        self._show(self._filter.finish(truncated=truncated))
-        text = "".join(self.text)
+        text = self.text.finish(truncated=truncated)
         if truncated or not self._calls:
             return Completion(text, (), self._usage, truncated, request_id=request_id)
         reasoning: dict[str, Any] = {key: "".join(pieces) for key, pieces in self._thoughts.items()}
@@ -150,19 +145,13 @@ class Answer:
             if not isinstance(text, str):
                 text = "".join(part.text for part in text)
             self._chars += len(text)
-            self._show(self._filter.feed(text))
+            self.text.feed(text)
         if thought := delta.reasoning_content or delta.reasoning:
             self._chars += len(thought)
             key = "reasoning_content" if delta.reasoning_content else "reasoning"
             self._thoughts.setdefault(key, []).append(thought)
         for fragment in delta.tool_calls or ():
             self._join(fragment)
-
-    def _show(self, text: str) -> None:
-        if text:
-            self.text.append(text)
-            if self._on_text:
-                self._on_text(text)
 
     def _join(self, fragment: _Fragment) -> None:
         """Some servers omit `index` or always send 0, so a new id, or a second name, starts a new call."""

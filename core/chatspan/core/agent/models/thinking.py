@@ -1,53 +1,90 @@
-"""Taking `<think>` blocks out of text that arrives in pieces."""
+"""Taking a model's thoughts out of text that arrives in pieces."""
+
+import re
+from collections.abc import Callable
 
 OPEN, CLOSE = "<think>", "</think>"
+_TAG = re.compile("</?think>")
+_SENTENCE_GOES_ON = re.compile(r" [a-z]|[.,;:!?)\"'”’](?!\w)")
+_LOOK_AHEAD = 2
 
 
-class ThinkFilter:
-    """A tag inside a code span or block is the answer's own text, and stays."""
+class VisibleText:
+    """A tag in code, or a single one that is a word of a sentence, is the answer's own text, and stays.
 
-    def __init__(self) -> None:
+    Some chat templates write the opening tag themselves, so text can turn out to have been a thought.
+    `on_text` then gets `None`. If that is expected (`thinks_first`), it gets nothing before the closing tag.
+    """
+
+    def __init__(self, on_text: Callable[[str | None], None] | None, thinks_first: bool = False) -> None:
+        self.pieces: list[str] = []
+        self.thought_first = False
+        self._on_text, self._muted = on_text, thinks_first
         self._held = ""  # may be the beginning of a tag
         self._thought: list[str] | None = None
-        self._backticks = 0
-        self._begun = False
+        self._mentioned = self._has_thought = False
+        self._counted = self._fences = self._backticks = 0
 
-    def feed(self, piece: str) -> str:
-        """The text that is now certain to be visible."""
-        if self._thought is None and not self._held and "<" not in piece:
-            return self._show(piece)
-        text, start, shown = self._held + piece, 0, []
-        while True:
-            tag = OPEN if self._thought is None else CLOSE
-            end = text.find(tag, start)
-            if found := end >= 0:
-                self._held = ""
-            else:
-                end = text.rfind("<", start)
-                if end < 0 or not tag.startswith(text[end:]):
-                    end = len(text)
-                self._held = text[end:]
-            if self._thought is None:
-                shown.append(self._show(text[start:end]))
-            else:
-                self._thought.append(text[start:end])
-            if not found:
-                return "".join(shown)
-            if self._thought is None and self._backticks % 2:
-                shown.append(OPEN)
-            else:
-                self._thought = [] if self._thought is None else None
-            start = end + len(tag)
+    def feed(self, piece: str, *, last: bool = False) -> None:
+        if not self._held and "<" not in piece:
+            return self._add(piece)
+        text, start = self._held + piece, 0
+        for tag in _TAG.finditer(text):
+            if not last and len(text) - tag.end() < _LOOK_AHEAD:
+                end = tag.start()
+                break
+            self._add(text[start : tag.start()])
+            start = tag.end()
+            self._meet(tag[0], bool(_SENTENCE_GOES_ON.match(text, start)))
+        else:
+            end = text.rfind("<", start)
+            if last or end < 0 or not (OPEN.startswith(text[end:]) or CLOSE.startswith(text[end:])):
+                end = len(text)
+        self._add(text[start:end])
+        self._held = text[end:]
 
     def finish(self, *, truncated: bool) -> str:
-        """What was held back. A tag that a whole answer mentions and never closes was no thought."""
-        if self._thought is None:
-            return self._held
-        return "".join([OPEN, *self._thought, self._held]) if self._begun and not truncated else ""
+        if self._held:
+            self.feed("", last=True)
+        thought, self._thought = self._thought, None
+        if thought is not None and self._mentioned and not truncated:
+            self._add("".join([OPEN, *thought]))
+        return "" if self._muted and truncated else "".join(self.pieces)
 
-    def _show(self, text: str) -> str:
-        if not self._begun:
+    def _meet(self, tag: str, sentence_goes_on: bool) -> None:
+        if self._thought is not None:
+            if tag == CLOSE:
+                self._thought, self._has_thought, self._muted = None, True, False
+            else:
+                self._add(tag)
+            return
+        before = self.pieces[-1][-1] if self.pieces else "\n"
+        is_word = sentence_goes_on and before in " (\"'“‘"
+        if self._in_code() or (tag == CLOSE and (is_word or self._has_thought)):
+            self._add(tag)
+        elif tag == OPEN:
+            self._thought, self._mentioned = [], is_word
+        else:
+            if self._on_text and self.pieces and not self._muted:
+                self._on_text(None)
+            self.thought_first, self._has_thought, self._muted = bool(self.pieces), True, False
+            self.pieces, self._counted = [], 0
+
+    def _in_code(self) -> bool:
+        """A stray backtick counts only to the end of its line."""
+        fresh, self._counted = "".join(self.pieces[self._counted :]), len(self.pieces)
+        self._fences += fresh.count("```")
+        _, new_line, line = fresh.rpartition("\n")
+        self._backticks = line.replace("```", "").count("`") + (0 if new_line else self._backticks)
+        return bool(self._fences % 2 or self._backticks % 2)
+
+    def _add(self, text: str) -> None:
+        if self._thought is not None:
+            self._thought.append(text)
+            return
+        if not self.pieces:
             text = text.lstrip("\r\n") if text.strip() else ""
-            self._begun = bool(text)
-        self._backticks += text.count("`")
-        return text
+        if text:
+            self.pieces.append(text)
+            if self._on_text and not self._muted:
+                self._on_text(text)

@@ -39,8 +39,8 @@ class Transport:
         self._base = yarl.URL(settings.base_url)
         self._chat_url, proxy_url = self._url("chat/completions"), yarl.URL(proxy) if proxy else None
         self._chat_headers = {"content-type": "application/json", **self._headers}
-        if proxy_url is not None and not proxy_url.host:
-            raise ValueError("the proxy is no URL")
+        if proxy_url is not None and not (proxy_url.host and proxy_url.scheme in ("http", "https")):
+            raise ValueError("the proxy is no HTTP URL")
         needs_tls = any(url and url.scheme == "https" for url in (self._base, proxy_url))
         tls = httpx.create_ssl_context() if needs_tls else True  # loading the CAs is slow
         self._session = aiohttp.ClientSession(
