@@ -4,7 +4,7 @@ import json
 import pytest
 from pydantic import BaseModel
 
-from chatspan.sdk import Attachment, Block, Context, Plugin, RequireApproval, hooks
+from chatspan.sdk import Attachment, Block, Context, Plugin, RequireApproval, SettingsError, hooks
 from chatspan.testing.harness import Harness
 
 ai = pytest.importorskip("pydantic_ai")
@@ -145,3 +145,15 @@ async def test_text_is_streamed_and_stop_ends_the_run():
         assert await chunks.get() == "First words"
         await bot.say("/stop")
         await ended.wait()
+
+
+def test_an_output_function_is_refused_since_no_hook_would_see_it():
+    def refund(amount: int) -> str:
+        return "refunded"
+
+    marked = (ai.ToolOutput(refund), ai.NativeOutput([Payment, refund]), ai.PromptedOutput(refund))
+    for output in (refund, [str, refund], *marked):
+        with pytest.raises(SettingsError, match=r'"refund".*make it a tool'):
+            from_pydantic_ai(ai.Agent(Script().model, output_type=output))
+    for output in (Payment, [str, ai.ToolOutput(Payment)], list[int], Payment | None):
+        assert from_pydantic_ai(ai.Agent(Script().model, output_type=output))

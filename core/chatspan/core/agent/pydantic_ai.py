@@ -20,6 +20,7 @@ from chatspan.sdk import (
     AttachmentUnavailable,
     Context,
     Message,
+    SettingsError,
     ToolRequest,
     ToolResult,
     ToolSpec,
@@ -38,6 +39,7 @@ def from_pydantic_ai(
     agent: ai.Agent[Any, Any], *, deps: Callable[[Turn], Any] = lambda turn: turn.ctx
 ) -> Agent:
     """An agent for `Gateway` or `entry`. `deps` makes each run's dependencies: by default, the `Context`."""
+    _refuse_functions(agent.output_type)
     ai.BANNER_ENABLED = False  # it would write into a terminal chat, and look for updates on the network
 
     async def run(turn: Turn) -> AsyncIterator[str]:
@@ -54,6 +56,22 @@ def from_pydantic_ai(
             await asyncio.gather(task, return_exceptions=True)
 
     return run
+
+
+def _refuse_functions(output: Any) -> None:
+    """The model calls an output function as it would a tool, but pydantic-ai runs it past the tool hooks."""
+    if isinstance(output, ai.ToolOutput):
+        _refuse_functions(output.output)
+    elif isinstance(output, ai.NativeOutput | ai.PromptedOutput):
+        _refuse_functions(output.outputs)
+    elif isinstance(output, list | tuple):
+        for each in output:
+            _refuse_functions(each)
+    elif inspect.isroutine(output) or isinstance(output, partial):
+        raise SettingsError(
+            f'The pydantic-ai agent has the output function "{getattr(output, "__name__", output)}", which '
+            "would run past the tool hooks and approvals. Take it out of `output_type`, and make it a tool."
+        )
 
 
 async def _run(agent: ai.Agent[Any, Any], turn: _CoreTurn, deps: Any, say: Callable[[str], None]) -> None:
