@@ -216,7 +216,8 @@ def _risky_access(config: Config, channels: Mapping[str, Channel]) -> Iterator[F
                 yield Finding("warning", problem, f"Close `dm_policy` and `group_policy`, or else: {fix}")
             elif unguarded:
                 yield Finding("warning", "Any admitted sender can run commands unasked with `exec`.", fix)
-        shared = [tool for tool in agent.tools if tool.endswith("_file") or tool == "send_message"]
+        opened = agent.tools if agent.share_workspace else ()
+        shared = [tool for tool in opened if tool.endswith("_file") or tool == "send_message"]
         shared += [
             f"mcp.{id}"
             for id, server in config.mcp.items()

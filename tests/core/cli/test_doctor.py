@@ -136,7 +136,7 @@ async def test_other_risks_are_warnings(doctor, tmp_path):
     (tmp_path / ".env").touch()
     (tmp_path / ".env").chmod(0o644)
     async with FakeModel() as model:
-        tables = model_tables(model, tools=["read_file"])
+        tables = model_tables(model, tools=["read_file"], share_workspace=True)
         tables["providers"]["unused"] = {"base_url": "http://models.example/v1", "api_key": "sk-123456"}
         admin = {"token": "0123456789abcdef", "host": "0.0.0.0"}
         code, findings = await doctor(channels={"terminal": {"dm_policy": "open"}}, admin=admin, **tables)

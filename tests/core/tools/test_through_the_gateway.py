@@ -15,8 +15,8 @@ class Badge(SenderFields, key="tool-badge"):
     level: int
 
 
-def harness(tmp_path, *plugins, tools, exec=None, **config):
-    agents = {"default": {"tools": tools, "exec": exec or {}}}
+def harness(tmp_path, *plugins, tools, exec=None, shared=False, **config):
+    agents = {"default": {"tools": tools, "exec": exec or {}, "share_workspace": shared}}
     return Harness(*plugins, config={"workspace": tmp_path, "agents": agents, **config})
 
 
@@ -35,7 +35,7 @@ async def test_a_guard_sees_the_same_context_for_every_kind_of_tool(tmp_path, mo
     (tmp_path / "a.txt").write_text("text")
     server = {"command": [sys.executable, str(Path(support.__file__).with_name("mcp_server.py"))]}
     uses = [ToolUse("read_file", {"path": "a.txt"}), ToolUse("ping"), ToolUse("calc__add", {"a": 1, "b": 2})]
-    async with harness(tmp_path, plugin, tools=["read_file"], mcp={"calc": server}) as bot:
+    async with harness(tmp_path, plugin, tools=["read_file"], shared=True, mcp={"calc": server}) as bot:
         for who, results in [("owner", ["text", "pong", "3"]), ("guest", ["Owners only."] * 3)]:
             bot.hooks.clear()
             bot.model.script(uses, "Done.")
@@ -57,11 +57,28 @@ async def test_no_tool_is_offered_until_it_is_listed_and_exec_only_to_owners(tmp
     async with Harness() as bot:
         await bot.say("hi", "owner")
         assert bot.model.requests[0].tool_names == []
-    async with harness(tmp_path, tools=["exec", "read_file"]) as bot:
+    async with harness(tmp_path, tools=["exec", "read_file"], shared=True) as bot:
         bot.model.script(ToolUse("exec", {"command": "touch ran"}))
         [reply] = await bot.say("hi", "guest")
         assert bot.model.requests[0].tool_names == ["read_file"]
         assert "no tool" in reply and not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("shared", [False, True])
+async def test_only_owners_reach_the_workspace_unless_it_is_shared(tmp_path, shared):
+    uses = [
+        ToolUse("read_file", {"path": "diary"}),
+        ToolUse("send_message", {"path": "diary"}),
+        ToolUse("patch_file", {"path": "diary", "old": "private", "new": "patched"}),
+        ToolUse("write_file", {"path": "new", "content": "x"}),
+    ]
+    (tmp_path / "diary").write_text("private")
+    async with harness(tmp_path, tools=[use.name for use in uses], shared=shared) as bot:
+        bot.model.script(*uses, "Done.")
+        await bot.say("go", "guest")
+        assert (bot.model.requests[1]["messages"][-1]["content"] == "private") == shared
+        assert any(sent.part.files for sent in bot.channel.sent) == shared
+    assert ((tmp_path / "diary").read_text() == "patched", (tmp_path / "new").exists()) == (shared, shared)
 
 
 async def test_exec_waits_for_approval_and_gets_the_filtered_environment(tmp_path, host):
@@ -115,7 +132,7 @@ async def test_send_message_sends_a_file_through_the_outbound_hooks(tmp_path):
             ToolUse("send_message", {"text": "Here.", "path": "out/report.csv"}),
             ToolUse("send_message", {"text": "A secret."}),
         )
-        assert (await bot.say("report"))[-1] == "The message was withheld."
+        assert (await bot.say("report", "owner"))[-1] == "The message was withheld."
         [file] = [file for sent in bot.channel.sent for file in sent.part.files]
         assert (file.filename, file.data, bot.replies[0]) == ("report.csv", b"a,b", "Here.")
         assert bot.fired(hooks.before_dispatch)[0].event.origin == "tool"

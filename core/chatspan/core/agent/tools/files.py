@@ -20,12 +20,12 @@ FilePath = Annotated[str, Field(min_length=1, max_length=4096, description="Rela
 
 
 class _FileTool(FunctionTool):
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], *, for_all: bool) -> None:
         if os.name != "posix":
             raise SettingsError(
                 f'The tool "{function.__name__}" needs Linux or macOS; take it out of `tools`.'
             )
-        super().__init__(declare(function), None, "builtin")
+        super().__init__(declare(function, owner_only=not for_all), None, "builtin")
 
     def paths(self, params: dict[str, Any], ctx: Context) -> tuple[str, ...]:
         path = params.get("path")
@@ -45,7 +45,7 @@ def read_tool(agent_id: str, agent: AgentSettings) -> Tool:
             return text[offset:] or "[Nothing to read.]"
         return f"{text[offset:end]}\n[It goes on at offset {end} of {len(text)}.]"
 
-    return _FileTool(read_file)
+    return _FileTool(read_file, for_all=agent.share_workspace)
 
 
 def write_tool(agent_id: str, agent: AgentSettings) -> Tool:
@@ -56,7 +56,7 @@ def write_tool(agent_id: str, agent: AgentSettings) -> Tool:
             _write_text(workspace, path, content)
         return f"Wrote {path}."
 
-    return _FileTool(write_file)
+    return _FileTool(write_file, for_all=agent.share_workspace)
 
 
 def patch_tool(agent_id: str, agent: AgentSettings) -> Tool:
@@ -78,7 +78,7 @@ def patch_tool(agent_id: str, agent: AgentSettings) -> Tool:
             _write_text(workspace, path, text.replace(old, new))
         return f"Patched {path} in {count} {'place' if count == 1 else 'places'}."
 
-    return _FileTool(patch_file)
+    return _FileTool(patch_file, for_all=agent.share_workspace)
 
 
 def send_tool(agent_id: str, agent: AgentSettings) -> Tool:
@@ -90,13 +90,15 @@ def send_tool(agent_id: str, agent: AgentSettings) -> Tool:
             raise ToolError("This run has no chat to send to.")
         media: tuple[Media, ...] = ()
         if path:
+            if not (ctx.is_owner or agent.share_workspace):
+                raise ToolError("Only an owner may be sent files from the workspace.")
             data = await asyncio.to_thread(lambda: Workspace(ctx.workspace_dir).read(path, MAX_SENT_BYTES))
             media = (Media(data=data, filename=os.path.basename(path)),)
         if not (await ctx.reply(ReplyPayload(text, media))).delivery_ids:
             raise ToolError("The message was withheld.")
         return "Sent."
 
-    return _FileTool(send_message)
+    return _FileTool(send_message, for_all=True)
 
 
 def _read_text(workspace: Workspace, path: str) -> str:
