@@ -216,3 +216,17 @@ def test_plain_text_is_stored_as_little_more_than_itself():
 def test_the_manual_example_runs():
     page = (Path(__file__).parents[2] / "docs" / "formatting.md").read_text(encoding="utf-8")
     exec(re.search(r"```python\n(.*?)\n```", page, re.DOTALL)[1], {})
+
+
+def test_a_row_of_flags_is_cut_between_flags():
+    parts = split(parse("a" + "🇩🇪" * 500), 100, unit="utf16")
+    assert (
+        "".join(part.text for part in parts).count("🇩🇪")
+        == sum(part.text.count("🇩🇪") for part in parts)
+        == 500
+    )
+
+
+def test_short_rows_under_a_wide_header_do_not_multiply_the_text():
+    table = "|a" * 100 + "|\n" + "|-" * 100 + "|\n" + "|b|\n" * 100
+    assert len(parse(table).text) < 2 * len(table)

@@ -139,7 +139,10 @@ class _Reader:
             return
         if name in ("TableHead", "TableRow"):
             surplus = self.source[self.cursor : end].decode().strip("| \t\n")
-            self.rows[-1] += [Node(cell.strip()) for cell in surplus.split("|") if surplus]
+            row = self.rows[-1]
+            row += [Node(cell.strip()) for cell in surplus.split("|") if surplus]
+            while name == "TableRow" and len(row) > 2 and not (row[-1].text or row[-2].text):
+                row.pop()  # short rows are filled up, which multiplies a wide table's size
         elif name == "Table":
             self._append(as_code(self.rows) if self.tables == "code" else as_list(self.rows))
             self.rows, self.cursor = [], 0  # a filled-in last cell takes the line break with it

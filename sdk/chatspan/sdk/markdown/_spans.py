@@ -27,7 +27,7 @@ def to_spans(node: Node) -> tuple[str, list[Span]]:
         return node.text.strip(), []
     node = clip(node.text, node.marks, 0, len(node.text)) if node.text[-1].isspace() else node
     text = node.text
-    ranges = sorted(_ranges(node), key=lambda item: (item[1], -item[2]))
+    ranges = sorted(span_ranges(node), key=lambda item: (item[1], -item[2]))
     units = {0: 0}
     for before, at in pairwise(sorted({0, *(edge for item in ranges for edge in item[1:3])})):
         units[at] = units[before] + measure(text[before:at], "utf16")
@@ -43,7 +43,7 @@ def to_spans(node: Node) -> tuple[str, list[Span]]:
     ]
 
 
-def _ranges(node: Node) -> list[tuple[SpanKind, int, int, str]]:
+def span_ranges(node: Node) -> list[tuple[SpanKind, int, int, str]]:
     # A link must stay clickable and a spoiler hidden, so code in them yields. Other styles yield to code.
     marks: list[Mark] = []
     covered = 0

@@ -1,14 +1,16 @@
 """Cutting a Node into parts that each fit a message."""
 
+import math
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
 
 from chatspan.sdk.markdown._render import to_markdown, to_plain
-from chatspan.sdk.markdown._spans import to_spans
+from chatspan.sdk.markdown._spans import span_ranges
 from chatspan.sdk.markdown._tree import Mark, Markup, Node, Unit, clip, measure
 
 _SMALLEST_LIMIT = 16
+_GUESSES = 4
 _HALF_FULL = 0.5  # a better boundary is not worth a part emptier than this
 _VISIBLE = re.compile(r"\S")
 _BLOCK = re.compile(r"\n[ \t]*\n")
@@ -40,22 +42,25 @@ def split(
     def load(part: Node) -> float:
         if markup != "spans":
             return measure(to_plain(part) if markup == "plain" else to_markdown(part), unit) / limit
-        spans = len(to_spans(part)[1]) / max_spans if max_spans and part.marks else 0
+        spans = len(span_ranges(part)) / max_spans if max_spans and part.marks else 0
         return max(measure(part.text, unit) / limit, spans)
 
     if len(node.text) <= limit and load(node) <= 1:
         return [node] if node.text.strip() else []
-    return list(_parts(_spell_out_long_links(node, load), limit, load))
+    return list(_parts(_spell_out_long_links(node, limit, load), limit, load))
 
 
-def _spell_out_long_links(node: Node, load: _Load) -> Node:
+def _spell_out_long_links(node: Node, limit: int, load: _Load) -> Node:
     """Links are never cut, so one that cannot fit a part becomes its label and its target as text."""
     text = node.text
     long: list[Mark] = []
     pieces: list[str] = []
     added, at = [0], 0
     for mark in node.marks:
-        if mark.kind == "link" and load(link := clip(text, [mark], mark.start, mark.end)) > 1:
+        # No character takes more than four units, however it is escaped and measured.
+        if mark.kind != "link" or 4 * (mark.end - mark.start + len(mark.detail) + 4) <= limit:
+            continue
+        if load(link := clip(text, [mark], mark.start, mark.end)) > 1:
             long.append(mark)
             pieces += text[at : mark.start], to_plain(link)
             added.append(added[-1] + len(pieces[-1]) - len(link.text))
@@ -120,10 +125,23 @@ def _cut(
     levels = [(list(range(start, stop + 1)), 0.0)] if anywhere else _boundaries(text, marks, start, stop)
     for boundaries, least in levels:
         ends = [end for end in boundaries if start < end <= stop and end not in barred]
-        fitting = len(ends) if not ends or load_at(ends[-1]) <= 1 else bisect_right(ends, 1.0, key=load_at)
+        fitting = _count_fitting(ends, start, load_at)
         if fitting and least <= load_at(end := ends[fitting - 1]) <= 1 and loads[end][1].text:
             return end, loads[end][1]
     return None
+
+
+def _count_fitting(ends: list[int], start: int, load_at: Callable[[int], float]) -> int:
+    """Each look renders a part. Load is about proportional to length, so a few guesses mostly find the edge."""
+    low, high, reach = 0, len(ends), math.inf
+    for _ in range(_GUESSES):
+        if low == high:
+            break
+        at = max(low, bisect_right(ends, reach, low, high) - 1)
+        load = load_at(ends[at])
+        low, high = (at + 1, high) if load <= 1 else (low, at)
+        reach = start + (ends[at] - start) / load if load else math.inf
+    return bisect_right(ends, 1.0, low, high, key=load_at)
 
 
 def _boundaries(text: str, marks: list[Mark], start: int, stop: int) -> Iterator[tuple[list[int], float]]:
@@ -144,4 +162,6 @@ def _boundaries(text: str, marks: list[Mark], start: int, stop: int) -> Iterator
     yield find(_WORD), 0
     import regex  # the standard library does not know where a grapheme ends
 
-    yield [found.end() for found in regex.compile(r"\X").finditer(text, start, stop + 2)], 0
+    # Left to \X, each flag in a row would count all those before it.
+    graphemes = regex.finditer(r"\p{RI}{2}(?=\p{RI})|\X", text[start : stop + 2])
+    yield [start + found.end() for found in graphemes], 0
