@@ -1,6 +1,5 @@
 """What the adapter asks of Discord, and what it makes of the answers."""
 
-import asyncio
 import json
 import os
 import re
@@ -11,6 +10,7 @@ import jsonschema
 import pytest
 
 from chatspan.sdk import Address, File, Key, MenuEntry, NotSent, Part, Rejected, markdown
+from support.proxy import proxy_to
 
 
 def part(text, **fields):
@@ -129,29 +129,14 @@ async def test_a_planned_thread_is_made_after_a_restart_or_else_answered_in_the_
     assert (dc.chat(first).wire["name"], dc.chat(7).reactions) == ("question 1", [(first, "👀")])
 
 
-async def test_all_traffic_goes_through_the_proxy(dc, inbox, receiving):
-    seen, relays = bytearray(), []
-
-    async def pipe(source, sink):
-        while data := await source.read(65536):
-            seen.extend(data)
-            sink.write(data)
-        sink.close()
-
-    async def tunnel(reader, writer):
-        relays.append(asyncio.current_task())
-        await reader.readuntil(b"\r\n\r\n")
-        back, forth = await asyncio.open_connection("127.0.0.1", int(dc.url.rpartition(":")[2]))
-        writer.write(b"HTTP/1.1 200 OK\r\n\r\n")
-        await asyncio.gather(pipe(reader, forth), pipe(back, writer), return_exceptions=True)
-
-    async with await asyncio.start_server(tunnel, "127.0.0.1", 0) as proxy:
-        async with receiving(proxy=f"http://127.0.0.1:{proxy.sockets[0].getsockname()[1]}") as channel:
-            await dc.say("", files={"a.png": b"pixels"})
-            [event] = await inbox.got(1)
-            await channel.download(event.attachments[0], 99)
-            await channel.send(at(dc.dm()), part("proxied"))
-        await asyncio.gather(*relays)
+@pytest.mark.parametrize("scheme", ["http", "socks5", "socks5h"])
+async def test_all_traffic_goes_through_the_proxy(dc, inbox, receiving, scheme):
+    seen = bytearray()
+    async with proxy_to(dc.url, scheme, seen) as proxy, receiving(proxy=proxy) as channel:
+        await dc.say("", files={"a.png": b"pixels"})
+        [event] = await inbox.got(1)
+        await channel.download(event.attachments[0], 99)
+        await channel.send(at(dc.dm()), part("proxied"))
     assert all(words in seen for words in (b"GET /gateway", b"pixels", b"proxied"))
 
 
@@ -200,6 +185,12 @@ async def test_every_ability_has_its_effect(dc, inbox, receiving):
         "/help me",
     )
     assert [request.status for request in dc.calls("acknowledge")] == [204, 204]
+
+
+async def test_commands_are_offered_only_where_the_bot_is(dc, opened):
+    async with opened() as channel:
+        await channel.set_commands([MenuEntry("help", "Help")])
+    assert [command["integration_types"] for command in dc.requests[-1].body] == [[0]]
 
 
 async def test_requests_fit_the_api_description(dc, inbox, receiving):

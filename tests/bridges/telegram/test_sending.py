@@ -6,13 +6,12 @@ import random
 import re
 import socket
 import traceback
-from contextlib import asynccontextmanager, suppress
-from urllib.parse import urlsplit
 
 import pytest
 
 from chatspan.sdk import Address, Attachment, File, Key, MarkupRejected, MenuEntry, NotSent, Part, Rejected
 from chatspan.sdk.markdown import parse, split, to_plain
+from support.proxy import proxy_to
 
 TO = Address("telegram", "42")
 PHOTO = File("image", "a.png", "image/png", b"png")
@@ -138,6 +137,13 @@ async def test_a_line_break_in_a_file_name_stays_out_of_the_headers(tg, bridge):
     assert tg.messages(42)[0].file.name == "a b.png"
 
 
+async def test_a_pause_that_comes_as_a_bad_request_is_no_refusal(tg, bridge):
+    tg.fail("sendPhoto", 400, description="Bad Request: too Many Requests: retry after 8")
+    with pytest.raises(NotSent) as raised:
+        await bridge.send_files(TO, part(files=(PHOTO,)))
+    assert (raised.value.retry_after, tg.messages(42)) == (8, [])
+
+
 async def test_a_refused_photo_arrives_as_a_document(tg, bridge):
     tg.fail("sendPhoto", 400, description="Bad Request: PHOTO_INVALID_DIMENSIONS")
     await bridge.send_files(TO, part(files=(PHOTO,)))
@@ -218,31 +224,9 @@ async def test_a_channels_direct_messages_are_answered_in_the_readers_topic(tg, 
     assert tg.messages(-1002)[0].thread == "42"
 
 
-@asynccontextmanager
-async def proxy_to(port, scheme):
-    """A proxy that leads to one loopback port whatever it is asked for."""
-
-    async def pump(source, sink):
-        with suppress(ConnectionError):
-            while data := await source.read(65536):
-                sink.write(data)
-        sink.close()
-
-    async def serve(reader, writer):
-        if scheme == "socks5h":
-            for answer in (b"\5\0", b"\5\0\0\1" + bytes(6)):
-                await reader.read(512)
-                writer.write(answer)
-        far_reader, far_writer = await asyncio.open_connection("127.0.0.1", port)
-        await asyncio.gather(pump(reader, far_writer), pump(far_reader, writer))
-
-    async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
-        yield f"{scheme}://127.0.0.1:{server.sockets[0].getsockname()[1]}"
-
-
 @pytest.mark.parametrize("scheme", ["http", "socks5h"])
 async def test_one_proxy_carries_polls_sends_and_files(tg, inbox, connect, closed_port, scheme):
-    async with proxy_to(urlsplit(tg.url).port, scheme) as proxy:
+    async with proxy_to(tg.url, scheme) as proxy:
         bridge = await connect(proxy=proxy, api_url=f"http://127.0.0.1:{closed_port}")
         await tg.say("", document=(file := tg.file(b"in")))
         await inbox.received()

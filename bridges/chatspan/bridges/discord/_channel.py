@@ -17,6 +17,7 @@ from ._rest import CANNOT_REPLY, REQUESTS_PER_SECOND, UNKNOWN_CHANNEL, UNKNOWN_M
 from ._settings import DiscordSettings
 
 _NONCE_SECONDS = 60  # Discord promises "a few minutes"
+_SERVER_INSTALL = 0
 
 
 class Discord(Channel):
@@ -114,9 +115,9 @@ class Discord(Channel):
 
     async def set_commands(self, commands: Sequence[MenuEntry]) -> None:
         text = {"type": 3, "name": "text", "description": "What follows the command"}
-        menu = [
-            {"name": c.name, "description": c.description, "type": 1, "options": [text]} for c in commands
-        ]
+        # A user's own install would offer them in DMs with other people, which look like DMs with the bot.
+        shape = {"type": 1, "options": [text], "integration_types": [_SERVER_INSTALL]}
+        menu = [{"name": c.name, "description": c.description, **shape} for c in commands]
         application = await self._rest.call("GET", _account.APPLICATION)
         await self._rest.call("PUT", f"/applications/{application['id']}/commands", menu)
 

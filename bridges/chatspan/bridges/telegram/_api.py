@@ -198,6 +198,8 @@ class Api:
                 )
             case error.Conflict():
                 return PollConflict(said)
+            case error.BadRequest() if pause := re.search(r"(?i)too many requests: retry after (\d+)", said):
+                return NotSent("rate limited by Telegram", retry_after=int(pause[1]))  # seen for uploads
             case error.BadRequest():
                 return BadRequest(f"Telegram refused the request: {said}")
             case error.Forbidden():
