@@ -106,6 +106,12 @@ async def test_a_bug_in_receive_is_logged_with_its_line(caplog):
     assert 'Sender(identifier="1")' in caplog.text
 
 
+async def test_an_echoing_bot_with_a_settings_file_is_told_which_key_to_add(tmp_path, caplog):
+    (tmp_path / "chatspan.toml").write_text('store = ":memory:"')
+    async with Gateway(channels=[MemoryChannel(owners=["1"])], config=tmp_path / "chatspan.toml"):
+        assert "[agents.default]" in caplog.text and "CHATSPAN_MODEL" not in caplog.text
+
+
 class Marked(SenderFields, key="marked"):
     called: Annotated[str, ForModel()] = "a"
     optional: Annotated[str, ForModel] | None = "b"

@@ -26,7 +26,7 @@ class Options(Settings):
 plugin = Plugin("billing", config=Options)
 
 @plugin.enrich(ttl_ms=1000)
-async def look_up(event: InboundEvent, ctx: Context) -> Billing | None:
+async def from_settings(event: InboundEvent, ctx: Context) -> Billing | None:
     return Billing(tier=plugin.settings(ctx).url)
 
 @plugin.on(hooks.before_tool_call)

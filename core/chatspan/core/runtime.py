@@ -181,9 +181,13 @@ class Runtime:
 
     async def announce_start(self, reason: Literal["start", "restart"] = "start") -> None:
         if self.setup.agents["default"].function is echo:
-            log.warning(
-                "No model is configured, so the echo agent answers. Set CHATSPAN_MODEL, or run `chatspan init`."
+            # The variable is read only where there is no settings file.
+            fix = (
+                "Add a `model` to [agents.default]"
+                if self.source
+                else "Set CHATSPAN_MODEL, or run `chatspan init`"
             )
+            log.warning("No model is configured, so the echo agent answers. %s.", fix)
         for handler in self.setup.registry.stream_holders:
             log.info(
                 'Replies are not streamed: plugin "%s" handles %s without streaming=True.',
