@@ -126,3 +126,13 @@ def test_each_way_of_marking_a_field_for_the_model_counts():
 def test_a_senders_fields_are_read_only_from_a_sender(holder):
     with pytest.raises(TypeError, match=r"Marked\.of takes ctx\.sender"):
         Marked.of(holder)
+
+
+def test_a_misspelt_field_is_refused_but_a_stored_one_that_was_removed_is_not():
+    class Billing(SenderFields, key="billing"):
+        tier: str = "free"
+
+    with pytest.raises(ValueError, match="teir"):
+        Billing(teir="pro")
+    stored = Sender("1", extensions={"billing": {"tier": "pro", "retired": 1}})
+    assert Billing.of(stored) == Billing(tier="pro")

@@ -16,7 +16,8 @@ from ._reply import Address
 class Connects(Protocol):
     """Holds a client that outlives one call of `receive`.
 
-    With several nodes, only one runs `receive` and sends, but any may `download` or `create_thread`.
+    With several nodes, one runs `receive` and sends replies. Any may show typing and previews, `download`
+    or `create_thread`.
     """
 
     async def open(self) -> None:

@@ -29,7 +29,7 @@ def _is_for_model(field: FieldInfo) -> bool:
 class ExtensionFields(BaseModel):
     """The common part of `SenderFields` and `ChatFields`."""
 
-    model_config = ConfigDict(frozen=True, defer_build=True, hide_input_in_errors=True)
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, hide_input_in_errors=True)
 
     extension_key: ClassVar[str]
     _for_model: ClassVar[tuple[str, ...]] = ()
@@ -58,7 +58,7 @@ class ExtensionFields(BaseModel):
         if stored is None:
             return None
         try:
-            return cls.model_validate_json(msgspec.json.encode(stored), by_name=True)
+            return cls.model_validate_json(msgspec.json.encode(stored), by_name=True, extra="ignore")
         except ValidationError as error:
             for fault in error.errors():
                 field = ".".join(map(str, (cls.extension_key, *fault["loc"])))
