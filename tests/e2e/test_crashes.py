@@ -265,10 +265,10 @@ async def test_an_unwritable_store_acknowledges_nothing_says_why_and_resumes(fol
             await telegram.say("during")
             await child.logged("The store cannot be written")
             async with asyncio.timeout(30):
-                while not (status := await chatspan(folder, "status", "--check"))[0]:
+                while "cannot be written" not in (status := await chatspan(folder, "status", "--check"))[1]:
                     pass  # the gateway looks at its health four times a second
 
-            assert "The store cannot be written" in status[1] and reason in status[1]
+            assert status[0] == 1 and reason in status[1]
             assert len(telegram.updates.pending) == 1
             assert telegram.texts(42) == ["before"]
         if fault == "full":
