@@ -36,7 +36,11 @@ NANOBOT = Peer(
     ("nanobot-ai==0.5.0", "python-telegram-bot==22.8", "discord.py==2.7.1"),
     messages=200,
 )
-BOTS = {"telegram": [OURS, HOOKED, AIOGRAM, CHAT_SDK, PTB, NANOBOT], "discord": [OURS, DISCORD_PY, NANOBOT]}
+FLOOR = Peer("aiohttp alone", "floor_bot", ("aiohttp", "uvloop"))
+BOTS = {
+    "telegram": [OURS, HOOKED, AIOGRAM, CHAT_SDK, PTB, NANOBOT, FLOOR],
+    "discord": [OURS, DISCORD_PY, NANOBOT],
+}
 COMMANDS = {
     "baseline": ["-c", "import click; from pydantic import BaseModel"],
     "help": ["-m", "chatspan", "--help"],

@@ -34,13 +34,5 @@ class Trace:
         start = since or now
         if len(self.steps) >= MAX_STEPS:
             del self.steps[MAX_STEPS // 2]  # the beginning and the end say most
-        self.steps.append(
-            (
-                int((start - self.began) * 1e6),
-                int((now - start) * 1e6),
-                kind,
-                name,
-                verdict[:_MAX_VERDICT],
-                span_id,
-            )
-        )
+        at, duration = int((start - self.began) * 1e6), int((now - start) * 1e6)
+        self.steps.append((at, duration, kind, name, verdict[:_MAX_VERDICT], span_id))

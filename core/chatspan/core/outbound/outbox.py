@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Awaitable, Iterable
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -103,8 +103,8 @@ class Outbox:
             self._lanes[key] = deque([courier])
             self.tasks.spawn(self._run_lane(key))
 
-    async def _run_lane(self, key: Address) -> None:
-        lane = self._lanes[key]
+    async def _run_lane(self, to: Address) -> None:
+        lane = self._lanes[to]
         while lane:
             try:
                 report = await lane[0].deliver(lane)
@@ -117,15 +117,20 @@ class Outbox:
                 )
                 report = None
             lane.popleft()
-            if report:
-                self.tasks.spawn(report).add_done_callback(self._ended)
-            else:
-                self._ended()
-        del self._lanes[key]
+            if lane and report:
+                self.tasks.spawn(self._end(report))
+            elif lane:
+                await self._end(None)
+        del self._lanes[to]
+        await self._end(report)  # the last one holds up nothing, so it needs no task of its own
 
-    def _ended(self, _: asyncio.Task[None] | None = None) -> None:
-        self.open -= 1
-        self._runtime.progressed()
+    async def _end(self, report: Awaitable[None] | None) -> None:
+        try:
+            if report:
+                await report
+        finally:
+            self.open -= 1
+            self._runtime.progressed()
 
 
 def _put_files_aside(commit: Commit, id: int, parcel: Parcel) -> Parcel:
