@@ -20,9 +20,7 @@ if TYPE_CHECKING:
 _async_fixture = import_module("pytest_asyncio" if find_spec("pytest_asyncio") else "pytest").fixture
 
 
-async def _harness(
-    tmp_path_factory: pytest.TempPathFactory,
-) -> AsyncIterator[Callable[..., Awaitable["Harness"]]]:
+async def _harness(tmp_path_factory: pytest.TempPathFactory) -> AsyncIterator[Callable[..., Awaitable["Harness"]]]:
     """`bot = await harness(plugin, ...)`: a running `Harness` with a store and a workspace of its own."""
     from chatspan.testing.harness import Harness
 

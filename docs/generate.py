@@ -18,14 +18,7 @@ from chatspan.sdk import ChannelSettings, Id, hooks
 DOCS = Path(__file__).parent
 ADAPTERS = ("telegram", "discord", "webhook", "terminal")
 MARK = "<!-- The rest of this page is written by docs/generate.py. -->"
-PLAIN = {
-    str: "text",
-    int: "whole number",
-    float: "number",
-    bool: "true or false",
-    Path: "path",
-    SecretStr: "secret",
-}
+PLAIN = {str: "text", int: "whole number", float: "number", bool: "true or false", Path: "path", SecretStr: "secret"}
 EVERY_ACCOUNT = (
     "The keys that every account takes. The table's name is the account's id, and also its adapter unless `type` "
     "names an installed one or `path` names its file."
@@ -168,9 +161,7 @@ def record_section(record):
 def hook_sections():
     catalog = hooks.CATALOG.values()
     yield "## The hooks\n"
-    yield table(
-        ["Hook", "What it is for", "Event", "May return", "Kind, budget, traits"], map(hook_row, catalog)
-    )
+    yield table(["Hook", "What it is for", "Event", "May return", "Kind, budget, traits"], map(hook_row, catalog))
     yield "## Events, results and what they hold\n\nEach is imported from `chatspan.sdk`.\n"
     records = [kind for hook in catalog for each in (hook.event, *hook.verdicts) for kind in records_in(each)]
     for record in records:  # it grows meanwhile

@@ -36,9 +36,7 @@ async def tell_desk(ctx: Context, text: str) -> None:
 async def human(arguments: str, ctx: Context) -> str:
     """Talk to a person."""
     await ctx.set_session_extension(WithHuman())
-    await tell_desk(
-        ctx, f"a person is wanted. Reply with /answer {ctx.account_id} {ctx.chat_id} and your text."
-    )
+    await tell_desk(ctx, f"a person is wanted. Reply with /answer {ctx.account_id} {ctx.chat_id} and your text.")
     return "A person will answer here. Write /bot to go back to the assistant."
 
 

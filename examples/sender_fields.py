@@ -7,17 +7,7 @@ config = { pro_senders = ["telegram:42"] }
 
 from typing import Annotated, Literal
 
-from chatspan.sdk import (
-    Block,
-    Context,
-    ForModel,
-    InboundEvent,
-    Plugin,
-    SenderFields,
-    Settings,
-    ToolCall,
-    hooks,
-)
+from chatspan.sdk import Block, Context, ForModel, InboundEvent, Plugin, SenderFields, Settings, ToolCall, hooks
 
 
 class Billing(SenderFields, key="billing"):

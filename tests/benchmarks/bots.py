@@ -125,9 +125,7 @@ class Running:
             await (say or self.say)(number, 1000 + number % chats)
         began, fakes_cpu = time.perf_counter(), time.process_time()
         await self.until_sent(goal)
-        return Burst(
-            messages, time.perf_counter() - began, self.cpu_seconds() - cpu, time.process_time() - fakes_cpu
-        )
+        return Burst(messages, time.perf_counter() - began, self.cpu_seconds() - cpu, time.process_time() - fakes_cpu)
 
     async def say(self, number, user):
         await self.fake.say(f"Message number {number}, with a question for the bot", user=user)
@@ -167,19 +165,13 @@ async def started(bot, platform="telegram"):
                 )
             try:
                 running = Running(process, fake, model, folder)
-                await (
-                    fake.connected()
-                    if platform == "discord"
-                    else fake.until(lambda: fake.calls("getUpdates"), 60)
-                )
+                await (fake.connected() if platform == "discord" else fake.until(lambda: fake.calls("getUpdates"), 60))
                 await running.say(0, 999)
                 await running.until_sent(1, timeout=60)
                 running.first_reply_seconds = time.perf_counter() - began
                 yield running
             except TimeoutError:
-                raise RuntimeError(
-                    f"{bot.name} did not answer:\n{(folder / 'log').read_text()[-3000:]}"
-                ) from None
+                raise RuntimeError(f"{bot.name} did not answer:\n{(folder / 'log').read_text()[-3000:]}") from None
             finally:
                 if process.returncode is None:
                     process.terminate()

@@ -22,25 +22,17 @@ for hook in ("inbound_claim message_received before_dispatch reply_payload_sendi
 """
 OURS = Chatspan()
 HOOKED = Chatspan(
-    "chatspan, seven no-op hooks",
-    tables={"plugins": {"idle": {"path": "idle.py"}}},
-    files={"idle.py": NO_OP_PLUGIN},
+    "chatspan, seven no-op hooks", tables={"plugins": {"idle": {"path": "idle.py"}}}, files={"idle.py": NO_OP_PLUGIN}
 )
 AIOGRAM = Peer("aiogram", "aiogram_bot", ("aiogram==3.31.0", "uvloop"))
 CHAT_SDK = Peer("chat-sdk", "chatsdk_bot", ("chat-sdk[telegram]==0.4.41", "uvloop"))
 PTB = Peer("python-telegram-bot", "ptb_bot", ("python-telegram-bot==22.8",), messages=500)
 DISCORD_PY = Peer("discord.py", "discordpy_bot", ("discord.py==2.7.1", "uvloop"))
 NANOBOT = Peer(
-    "nanobot",
-    "nanobot_bot",
-    ("nanobot-ai==0.5.0", "python-telegram-bot==22.8", "discord.py==2.7.1"),
-    messages=200,
+    "nanobot", "nanobot_bot", ("nanobot-ai==0.5.0", "python-telegram-bot==22.8", "discord.py==2.7.1"), messages=200
 )
 FLOOR = Peer("aiohttp alone", "floor_bot", ("aiohttp", "uvloop"))
-BOTS = {
-    "telegram": [OURS, HOOKED, AIOGRAM, CHAT_SDK, PTB, NANOBOT, FLOOR],
-    "discord": [OURS, DISCORD_PY, NANOBOT],
-}
+BOTS = {"telegram": [OURS, HOOKED, AIOGRAM, CHAT_SDK, PTB, NANOBOT, FLOOR], "discord": [OURS, DISCORD_PY, NANOBOT]}
 COMMANDS = {
     "baseline": ["-c", "import click; from pydantic import BaseModel"],
     "help": ["-m", "chatspan", "--help"],
@@ -75,10 +67,7 @@ def report(samples, chart):
     print("\n| Platform | Bot | Messages/s | Range | CPU ms each | Fakes busy | First reply, s | Idle MB |")
     print("|---|---|--:|--:|--:|--:|--:|--:|")
     measured = [
-        (platform, bot)
-        for platform, bots in BOTS.items()
-        for bot in bots
-        if (platform, bot.name, "rate") in samples
+        (platform, bot) for platform, bots in BOTS.items() for bot in bots if (platform, bot.name, "rate") in samples
     ]
     for platform, bot in measured:
         rate, cpu, fakes, start, memory = (
@@ -102,12 +91,7 @@ def report(samples, chart):
         ("CPU with seven no-op hooks, times that without", 1 / against(HOOKED, "cpu"), "<=", 1.1),
         ("500 one-second turns, seconds", of(OURS, "slow500"), "<=", 1.5),
         ("5,000 one-second turns, seconds", of(OURS, "slow5000"), "<=", 6),
-        (
-            f"One at a time ({of(OURS, 'latency'):.1f} ms), times aiogram's",
-            against(AIOGRAM, "latency"),
-            "<=",
-            2,
-        ),
+        (f"One at a time ({of(OURS, 'latency'):.1f} ms), times aiogram's", against(AIOGRAM, "latency"), "<=", 2),
         ("First reply, times python-telegram-bot's", against(PTB, "start"), "<=", 3),
         ("Idle memory, times python-telegram-bot's", against(PTB, "memory"), "<=", 2),
         (
@@ -176,9 +160,7 @@ async def main():
         for platform, bot in chosen:
             print(f"Round {number + 1}: {bot.name} on {platform}", file=sys.stderr)
             await measure(
-                bot,
-                platform,
-                lambda figure, value, key=(platform, bot.name): samples[(*key, figure)].append(value),
+                bot, platform, lambda figure, value, key=(platform, bot.name): samples[(*key, figure)].append(value)
             )
         for name, arguments in list(COMMANDS.items()) * 3:
             began = time.perf_counter()

@@ -40,24 +40,18 @@ def as_markdown(node):
 
 
 def cpu_seconds(function, argument, runs):
-    return (
-        min(timeit.repeat(lambda: function(argument), timer=time.process_time, number=runs, repeat=3)) / runs
-    )
+    return min(timeit.repeat(lambda: function(argument), timer=time.process_time, number=runs, repeat=3)) / runs
 
 
 def main():
     for render in as_spans, as_markdown:
-        seconds = cpu_seconds(
-            lambda text, render=render: render(parse(text)), "Sure, see you at noon.", 20_000
-        )
+        seconds = cpu_seconds(lambda text, render=render: render(parse(text)), "Sure, see you at noon.", 20_000)
         print(f"no Markdown, parse + {render.__name__}: {seconds * 1e6:.1f} µs")
     print(f"{'CPU ms, best of 3':<22}{'parse':>10}{'spans':>10}{'markdown':>10}")
     for name, text in inputs():
         node, runs = parse(text), max(1, 50_000 // len(text))
         steps = (parse, text), (as_spans, node), (as_markdown, node)
-        print(
-            f"{name:<22}" + "".join(f"{cpu_seconds(*step, runs) * 1e3:>10.2f}" for step in steps), flush=True
-        )
+        print(f"{name:<22}" + "".join(f"{cpu_seconds(*step, runs) * 1e3:>10.2f}" for step in steps), flush=True)
 
 
 if __name__ == "__main__":

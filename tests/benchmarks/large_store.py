@@ -58,9 +58,7 @@ async def build(folder, count):
     async def refuse(to, part):
         raise Rejected("the bot was blocked")
 
-    async with Harness(
-        store=folder / "chatspan.db", config={"plugins": {"harness": {"enabled": False}}}
-    ) as bot:
+    async with Harness(store=folder / "chatspan.db", config={"plugins": {"harness": {"enabled": False}}}) as bot:
         await bot.say("What is the weather going to be like in the mountains this weekend?")
         bot.channel.send = refuse
         await bot.say("And next week?", "blocker")
@@ -126,14 +124,7 @@ async def main(count):
             async with aiohttp.ClientSession(bot.gateway.runtime.admin.url, cookie_jar=jar) as http:
                 (await http.post("/sign-in", data={"token": TOKEN}, allow_redirects=False)).release()
                 for path in (
-                    *(
-                        "",
-                        "?span=hour",
-                        "events",
-                        "events?target=busy",
-                        "events?target=unknown",
-                        f"trace?id={event}",
-                    ),
+                    *("", "?span=hour", "events", "events?target=busy", "events?target=unknown", f"trace?id={event}"),
                     *(
                         "sessions",
                         "sessions?after=test:3",
@@ -157,8 +148,6 @@ async def main(count):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--messages", type=int, default=1_000_000)
     sys.exit(asyncio.run(main(parser.parse_args().messages)))

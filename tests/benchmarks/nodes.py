@@ -90,9 +90,7 @@ async def cost(server):
             await answer(fake, 2 * CHATS, CHATS)
             before = await used()
             seconds = await answer(fake, messages, at_once)
-            database, of_nodes, commits, wal = (
-                (b - a) / messages for a, b in zip(before, await used(), strict=True)
-            )
+            database, of_nodes, commits, wal = ((b - a) / messages for a, b in zip(before, await used(), strict=True))
         print(
             f"{count} nodes, {at_once} at once: {messages / seconds:,.0f} messages/s. Each costs {database:.2f} ms of "
             f"PostgreSQL's CPU, {of_nodes:.2f} ms of the nodes', {commits:.2f} commits and {wal:.1f} kB of WAL, "

@@ -42,11 +42,7 @@ async def cpu_ms(running, messages, chats=None, say=None):
         goal, began = count("inbox") + messages, running.cpu_seconds()
         for number in range(messages):
             await (say or running.say)(number, 1000 + number % (chats or messages))
-        while (
-            count("inbox") < goal
-            or count("inbox WHERE state <> 'done'")
-            or count("outbox WHERE state <> 'done'")
-        ):
+        while count("inbox") < goal or count("inbox WHERE state <> 'done'") or count("outbox WHERE state <> 'done'"):
             assert not count("inbox WHERE state = 'dead'") + count("outbox WHERE state = 'dead'")
             await asyncio.sleep(0.05)
         assert not count("inbox WHERE outcome NOT IN ('answered', 'no mention')")
@@ -110,9 +106,7 @@ async def history(size):
 
 async def tools(size):
     """A turn with tools (calls)"""
-    async with started(
-        Chatspan(tables={"plugins": {"t": {"path": "t.py"}}}, files={"t.py": TOOL})
-    ) as running:
+    async with started(Chatspan(tables={"plugins": {"t": {"path": "t.py"}}}, files={"t.py": TOOL})) as running:
         calls = [ToolUse("add", {"n": n}) for n in range(size)]
         running.model.answer = lambda request: calls if request["messages"][-1]["role"] == "user" else "done"
         return await cpu_ms(running, 300)
@@ -148,10 +142,7 @@ async def webhook(size):
             event = {"message_id": number, "sender": {"id": user}, "chat": {"id": user, "kind": "direct"}}
             body = json.dumps(event | {"content": "hello"}).encode()
             headers = sign(secret, str(number), body)
-            async with (
-                at_once,
-                http.post(f"http://127.0.0.1:{port}/webhook", data=body, headers=headers) as answer,
-            ):
+            async with at_once, http.post(f"http://127.0.0.1:{port}/webhook", data=body, headers=headers) as answer:
                 assert answer.status == 202
 
         async def say(number, user):
@@ -181,9 +172,7 @@ SCENARIOS = {
 
 
 async def main():
-    print(
-        "| Traffic (what the size counts) | Size | CPU ms a message | Ten times the size |\n|---|--:|--:|--:|"
-    )
+    print("| Traffic (what the size counts) | Size | CPU ms a message | Ten times the size |\n|---|--:|--:|--:|")
     for scenario, size in SCENARIOS.items():
         if sys.argv[1:] in ([], [scenario.__name__]):
             usual, large = [median([await scenario(size * times) for _ in range(RUNS)]) for times in (1, 10)]

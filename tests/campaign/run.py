@@ -76,9 +76,7 @@ class Campaign:
 
     async def _live(self, number, way):
         rests = number % LIVES_PER_REST == 0
-        share = self._messages * (number + 1) // self._kills - sum(
-            map(len, self.platforms[0].written.values())
-        )
+        share = self._messages * (number + 1) // self._kills - sum(map(len, self.platforms[0].written.values()))
         if number:  # some come while the gateway is down
             await self._write(share // 5, 0)
             share -= share // 5
@@ -168,13 +166,9 @@ class Campaign:
         """Faults that were injected earlier are still about, so the gateway must get past them by itself."""
         waiting = [(platform, chat) for platform in self.platforms for chat in platform.chats]
         deadline = time.monotonic() + PATIENCE_SECONDS
-        while (
-            waiting := [each for each in waiting if not is_answered(*each)]
-        ) and time.monotonic() < deadline:
+        while (waiting := [each for each in waiting if not is_answered(*each)]) and time.monotonic() < deadline:
             await asyncio.sleep(0.05)
-        self.stuck += [
-            f"{platform.name}, chat {chat}: still unanswered in {when}" for platform, chat in waiting
-        ]
+        self.stuck += [f"{platform.name}, chat {chat}: still unanswered in {when}" for platform, chat in waiting]
 
     async def _finish(self):
         self._author.fault_share = 0
@@ -204,9 +198,7 @@ class Campaign:
             counts, details = judge(platform)
             for tag in filter(calls_a_tool, (tag for tags in platform.written.values() for tag in tags)):
                 runs = self._effects[tag]
-                counts[
-                    ("tool calls cut short", "tool calls run once", "tool calls run twice")[min(runs, 2)]
-                ] += 1
+                counts[("tool calls cut short", "tool calls run once", "tool calls run twice")[min(runs, 2)]] += 1
                 details += [f"the tool ran {runs} times for {tag}"] * (runs > 1)
             results[platform.name] = counts
             wrongs += details

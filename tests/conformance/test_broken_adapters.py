@@ -7,17 +7,7 @@ from uuid import uuid4
 
 import pytest
 
-from chatspan.sdk import (
-    Channel,
-    ChannelSettings,
-    Chat,
-    InboundEvent,
-    Limits,
-    NotSent,
-    Rejected,
-    Secret,
-    Sender,
-)
+from chatspan.sdk import Channel, ChannelSettings, Chat, InboundEvent, Limits, NotSent, Rejected, Secret, Sender
 from chatspan.testing.conformance import Driver, run_check
 
 

@@ -161,18 +161,11 @@ async def test_each_small_table_loses_its_stale_row_and_keeps_its_live_one():
                 store.write("INSERT INTO overheard VALUES ('s', ?, ?)", id, name.encode()),
                 store.write("INSERT INTO token_use VALUES (?, ?, 1)", name, int(at // DAY)),
                 store.write("INSERT INTO pairing VALUES (?, 'a', ?, NULL, ?)", name, name, at),
-                store.write(
-                    "INSERT INTO refusals VALUES (?, ?, 'a', NULL, NULL, NULL, ?)", len(name), at, name
-                ),
+                store.write("INSERT INTO refusals VALUES (?, ?, 'a', NULL, NULL, NULL, ?)", len(name), at, name),
             )
         injection = "INSERT INTO injections VALUES (?, 's', ?, NULL, ?, 0, ?, NULL)"
         old = first_id_at(now - 100 * DAY)
-        kinds = [
-            ("live", "open", None),
-            ("stale", "open", now - DAY),
-            ("stale", "done", None),
-            ("stale", "dead", None),
-        ]
+        kinds = [("live", "open", None), ("stale", "open", now - DAY), ("stale", "done", None), ("stale", "dead", None)]
         for offset, row in enumerate(kinds):
             await store.write(injection, old + offset, *row)
         await store.write("INSERT INTO journal VALUES (?, 'orphan', ?)", old, b"")
@@ -191,10 +184,7 @@ async def test_ten_thousand_chats_and_repeated_resets_leave_only_the_cache_in_me
 
     async def say(chats, text, number):
         await inbox.put(
-            *(
-                InboundEvent(message_id=number, sender=Sender(id), chat=Chat(id, "direct"), content=text)
-                for id in chats
-            )
+            *(InboundEvent(message_id=number, sender=Sender(id), chat=Chat(id, "direct"), content=text) for id in chats)
         )
         await gateway.runtime.settled()
 

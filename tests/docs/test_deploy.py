@@ -24,9 +24,7 @@ def test_compose_gives_both_nodes_all_that_their_settings_need(tmp_path):
     ports = [port for each in services.values() for port in each.get("ports", ())]
     assert len(ports) == 2 and all(port.startswith("127.0.0.1:") for port in ports)
 
-    (tmp_path / ".env").write_text(
-        "".join(f"{k}={v}\n" for k, v in services["node-a"]["environment"].items())
-    )
+    (tmp_path / ".env").write_text("".join(f"{k}={v}\n" for k, v in services["node-a"]["environment"].items()))
     setup = Gateway(config=shutil.copy(DEPLOY / "chatspan.toml", tmp_path)).setup
     assert list(setup.channels) == ["telegram"] and setup.config.store.startswith("postgresql://")
 

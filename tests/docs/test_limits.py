@@ -13,9 +13,7 @@ def test_the_table_gives_the_real_defaults():
 
     assert len(rows) > 20
     for figure, key in rows:
-        value = reduce(
-            lambda table, name: table[name] if name == "*" else getattr(table, name), key.split("."), config
-        )
+        value = reduce(lambda table, name: table[name] if name == "*" else getattr(table, name), key.split("."), config)
         assert value == int(figure.replace(",", "")), key
 
 

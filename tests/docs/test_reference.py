@@ -80,14 +80,9 @@ def test_the_schema_refuses_a_mistake(schema, text):
 @pytest.mark.parametrize("page", ["access", "sessions", "telemetry"])
 def test_the_settings_on_a_page_load(page, tmp_path):
     (block,) = toml_blocks(DOCS / f"{page}.md")
-    (tmp_path / ".env").write_text(
-        "".join(f"{name}=1:{'a' * 20}\n" for name in re.findall(r"\$\{(\w+)", block))
-    )
+    (tmp_path / ".env").write_text("".join(f"{name}=1:{'a' * 20}\n" for name in re.findall(r"\$\{(\w+)", block)))
     (tmp_path / "chatspan.toml").write_text(block)
-    assert (
-        tomllib.loads(block).keys()
-        <= Gateway(config=tmp_path / "chatspan.toml").setup.config.model_fields_set
-    )
+    assert tomllib.loads(block).keys() <= Gateway(config=tmp_path / "chatspan.toml").setup.config.model_fields_set
 
 
 @pytest.mark.parametrize("page", ["../README", *sorted(page.stem for page in DOCS.glob("*.md"))])

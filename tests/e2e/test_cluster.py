@@ -28,9 +28,7 @@ async def url():
 async def test_nothing_is_lost_when_one_node_is_killed_and_another_frozen_past_its_lease(tmp_path, url):
     async with nodes(tmp_path, url, 3, lease_seconds=2) as cluster:
         async with cluster.under_load():
-            await eventually(
-                lambda: (tmp_path / "ledger").exists() and len({pid for _, pid in cluster.ledger()}) == 3
-            )
+            await eventually(lambda: (tmp_path / "ledger").exists() and len({pid for _, pid in cluster.ledger()}) == 3)
             await cluster.kill_one_and_freeze_another()
         doubles = cluster.doubles()
     assert doubles["discord"] == 0
@@ -78,8 +76,7 @@ class Pair:
     @asynccontextmanager
     async def __call__(self, *plugins, channel=MemoryChannel, settings=None, **options):
         self.front, self.back = (
-            Harness(*plugins, channel=channel(**OPEN | (settings or {})), store=self.url, **options)
-            for _ in range(2)
+            Harness(*plugins, channel=channel(**OPEN | (settings or {})), store=self.url, **options) for _ in range(2)
         )
         async with self.front, self.back:
             await self.turns_on(self.back)
@@ -108,9 +105,7 @@ async def test_a_conversation_moves_between_nodes_with_all_its_history(pair):
         return "".join(each.content for each in turn.messages if each.role == "user") + turn.prompt
 
     async with pair(agent=agent) as (front, back):
-        for node, text in zip(
-            (back, front, back, back, front, back), ("a", "b", "c", "d", "/new", "e"), strict=True
-        ):
+        for node, text in zip((back, front, back, back, front, back), ("a", "b", "c", "d", "/new", "e"), strict=True):
             await pair.turns_on(node)
             await front.say(text)
     assert front.replies == ["a", "ab", "abc", "abcd", "Started a new conversation.", "e"]
@@ -154,10 +149,7 @@ async def test_an_approval_given_on_one_node_frees_a_call_on_another(pair):
         await front.put("pay", "member", "room")
         await eventually(lambda: front.replies)
         pair.worker = front
-        assert sorted(await front.say(front.channel.sent[0].part.keys[0][0].token, "owner")) == [
-            "Allowed.",
-            "paid",
-        ]
+        assert sorted(await front.say(front.channel.sent[0].part.keys[0][0].token, "owner")) == ["Allowed.", "paid"]
     assert (len(back.fired("after_tool_call")), front.fired("after_tool_call")) == (1, [])
 
 
@@ -196,11 +188,7 @@ async def test_attachments_and_previews_work_on_a_node_without_the_account(pair)
 
     async with pair(agent=agent, channel=Rich) as (front, back):
         await front.say("", attachments=(Attachment("video", "film"),))
-    assert calls == [
-        (back.channel, "typing"),
-        (back.channel, "send film"),
-        (front.channel, "edit 7 film read"),
-    ]
+    assert calls == [(back.channel, "typing"), (back.channel, "send film"), (front.channel, "edit 7 film read")]
 
 
 async def test_a_senders_rate_is_counted_over_all_nodes(pair, monkeypatch):
@@ -343,9 +331,7 @@ async def test_a_node_frozen_inside_a_transaction_is_cut_off_and_replaced(url):
     await frozen.execute(
         "INSERT INTO nodes VALUES ('frozen', -1, now()); INSERT INTO leases VALUES ('account', 'test', 'frozen')"
     )
-    await frozen.execute(
-        "BEGIN; UPDATE nodes SET expires_at = 'infinity'; UPDATE sessions SET updated_at = 0"
-    )
+    await frozen.execute("BEGIN; UPDATE nodes SET expires_at = 'infinity'; UPDATE sessions SET updated_at = 0")
     async with Harness(store=url, config={"limits": {"lease_seconds": 1}}) as bot:
         assert await bot.say("again") == ["again"]
     assert frozen.is_closed()

@@ -119,9 +119,7 @@ async def test_a_poisonous_message_gets_five_attempts_and_harms_no_other(tmp_pat
 
 
 @pytest.mark.parametrize(("attempts", "says"), [(4, "both done"), (5, "could not handle")])
-async def test_messages_that_shared_a_tool_turn_stay_together_to_the_end(
-    folder, telegram, model, attempts, says
-):
+async def test_messages_that_shared_a_tool_turn_stay_together_to_the_end(folder, telegram, model, attempts, says):
     model.script(ToolUse("act", {"what": "for the second"}), held := Held())
     await telegram.say("first")
     await telegram.say("second")
@@ -129,9 +127,7 @@ async def test_messages_that_shared_a_tool_turn_stay_together_to_the_end(
         await held.reached.wait()
     assert model.requests[0]["messages"][-1]["content"] == "first\n\nsecond"
     change(folder, f"UPDATE inbox SET attempt = {attempts} WHERE message_id = '1'")
-    model.answer = lambda request: (
-        "both done" if request.prompt == "done" else ToolUse("act", {"what": "again"})
-    )
+    model.answer = lambda request: "both done" if request.prompt == "done" else ToolUse("act", {"what": "again"})
 
     async with Child(folder) as second:
         await telegram.replies(42)

@@ -41,9 +41,7 @@ async def a_day_in_the_life(tmp_path):
         assert await bot.say("/research owls", "owner") == ["owls"]
 
         cron = bot.fired("gateway_start")[0].ctx.cron
-        await cron.add(
-            Job(schedule=Schedule(every_seconds=1000), message="Tea.", to=Address("test", "owner"))
-        )
+        await cron.add(Job(schedule=Schedule(every_seconds=1000), message="Tea.", to=Address("test", "owner")))
         bot.model.script("The disk is full.")
         await bot.advance(1801)
         assert {"Tea.", "The disk is full."} <= set(bot.replies)
@@ -59,9 +57,7 @@ async def an_install(tmp_path):
     (bot := tmp_path / "bot").mkdir()
     (bot / "witness.py").write_text(WITNESS)
     (tmp_path / "extra.py").write_text('from chatspan.sdk import Plugin\nplugin = Plugin("extra")\n')
-    write_config(
-        bot, plugins={"witness": {"path": "witness.py", "hooks": {"allow_conversation_access": True}}}
-    )
+    write_config(bot, plugins={"witness": {"path": "witness.py", "hooks": {"allow_conversation_access": True}}})
     code, out, err = await chatspan(bot, "plugins", "install", tmp_path / "extra.py")
     assert code == 0, err
     return {line.removeprefix("fired ") for line in out.splitlines() if line.startswith("fired ")}

@@ -43,8 +43,6 @@ async def test_a_stream_a_proactive_send_and_a_scheduled_run_arrive(platform, tm
             await shows(WORDS)
             await gateway.send(ctx.address, "proactive")
             await shows([*WORDS, "proactive"])
-            job = await ctx.cron.add(
-                Job(schedule=Schedule(every_seconds=3600), prompt="report", to=ctx.address)
-            )
+            job = await ctx.cron.add(Job(schedule=Schedule(every_seconds=3600), prompt="report", to=ctx.address))
             await ctx.cron.run(job.id)
             await shows([*WORDS, "proactive", "scheduled"])

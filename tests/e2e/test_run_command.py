@@ -181,9 +181,7 @@ async def test_ask_refuses_a_prompt_that_is_no_text(tmp_path, prompt):
 
 
 def test_a_low_limit_on_open_files_is_raised_for_the_turns(tmp_path):
-    agent = (
-        "import resource\nasync def agent(turn): return str(resource.getrlimit(resource.RLIMIT_NOFILE)[0])"
-    )
+    agent = "import resource\nasync def agent(turn): return str(resource.getrlimit(resource.RLIMIT_NOFILE)[0])"
     (tmp_path / "mine.py").write_text(agent)
     write_config(tmp_path, agents={"default": {"entry": "mine.py:agent"}})
     command = ["sh", "-c", 'ulimit -S -n 256; ulimit -H -n 1000; exec "$0" -m chatspan run', sys.executable]

@@ -21,27 +21,16 @@ async def port(tmp_path):
 
 
 def test_it_imports_only_the_public_sdk():
-    nodes = [
-        node for file in irc.PACKAGE.rglob("src/**/*.py") for node in ast.walk(ast.parse(file.read_text()))
-    ]
+    nodes = [node for file in irc.PACKAGE.rglob("src/**/*.py") for node in ast.walk(ast.parse(file.read_text()))]
     modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
     assert {name for name in modules if name.startswith("chatspan")} == {"chatspan.sdk"}
 
 
 async def test_one_class_and_one_entry_point_add_a_platform(port, tmp_path):
     python = environment(tmp_path / "environment", irc.PACKAGE)
-    account = {
-        "host": "127.0.0.1",
-        "port": port,
-        "tls": False,
-        "nick": "bot",
-        "join": ["#room"],
-        "owners": [ADA],
-    }
+    account = {"host": "127.0.0.1", "port": port, "tls": False, "nick": "bot", "join": ["#room"], "owners": [ADA]}
     write_config(tmp_path, channels={"irc": account})
-    with subprocess.Popen(
-        [python, "-m", "chatspan", "run"], cwd=tmp_path, env=clean_environment()
-    ) as gateway:
+    with subprocess.Popen([python, "-m", "chatspan", "run"], cwd=tmp_path, env=clean_environment()) as gateway:
         try:
             async with irc.user(port) as ada, asyncio.timeout(30):
                 await ada.wait_for_bot()
@@ -69,10 +58,7 @@ async def test_whoever_takes_a_nick_gets_neither_its_rights_nor_its_replies(port
         outcomes.put_nowait(event)
 
     account = irc.bot(port, owners=[ADA])
-    async with (
-        irc.user(port, login="other") as other,
-        running(tmp_path, account, plugins=[plugin]) as gateway,
-    ):
+    async with irc.user(port, login="other") as other, running(tmp_path, account, plugins=[plugin]) as gateway:
         await other.wait_for_bot()
         await gateway.send(Address("irc", ADA), "for the first holder")
         assert "someone else now has the nick" in (await outcomes.get()).error

@@ -40,9 +40,7 @@ class Pager(Channel):
         while True:
             id, user, text = await self.incoming.get()
             sender = Sender(id=user).extend(PagerSender(area="north"))
-            await inbox.put(
-                InboundEvent(message_id=id, sender=sender, chat=Chat(user, "direct"), content=text)
-            )
+            await inbox.put(InboundEvent(message_id=id, sender=sender, chat=Chat(user, "direct"), content=text))
 
     async def send(self, to, part):
         await self.outgoing.put(part.text)
@@ -81,10 +79,7 @@ async def test_twenty_lines_carry_a_long_stream_and_an_approval(tmp_path):
         while not parts or not parts[-1].endswith(words[-1]):
             parts.append(await pager.outgoing.get())
     assert max(map(len, parts)) <= 200
-    assert " ".join(parts[next(i for i, p in enumerate(parts) if "unlocked" in p) :]).split() == [
-        "unlocked",
-        *words,
-    ]
+    assert " ".join(parts[next(i for i, p in enumerate(parts) if "unlocked" in p) :]).split() == ["unlocked", *words]
 
 
 async def test_two_methods_get_restarts_retries_deduplication_access_and_order(tmp_path):
@@ -166,16 +161,10 @@ SEND = "    async def send(self, to, part): ...\n"
     [
         (HEAD + RECEIVE + SEND, 'Add: name = "toy"'),
         (HEAD + NAME + RECEIVE, r"Add: async def send\(self, to, part\)"),
-        (
-            HEAD + NAME + RECEIVE.replace("receive", "recieve") + SEND,
-            r"Add: async def receive\(self, inbox\)",
-        ),
+        (HEAD + NAME + RECEIVE.replace("receive", "recieve") + SEND, r"Add: async def receive\(self, inbox\)"),
         (HEAD + NAME + RECEIVE + SEND.replace("async ", ""), "Add: async def send"),
         (HEAD + NAME + RECEIVE + SEND.replace("to, part", "text"), r"Add: async def send\(self, to, part\)"),
-        (
-            HEAD + NAME + RECEIVE + SEND + "    async def edit(self, to, id, part): ...",
-            "both `edit` and `delete`",
-        ),
+        (HEAD + NAME + RECEIVE + SEND + "    async def edit(self, to, id, part): ...", "both `edit` and `delete`"),
         (HEAD + NAME + RECEIVE + SEND + "    def __init__(self): ...", r"super\(\).__init__\(\*\*settings\)"),
         (HEAD + NAME + RECEIVE + SEND + "    limits = 4000", r"Limits\(text="),
         (HEAD + NAME + RECEIVE + SEND + "    settings: dict", "subclass of ChannelSettings"),

@@ -29,18 +29,13 @@ def test_no_published_name_is_gone():
 
 def test_the_export_list_is_all_that_is_public():
     assert sorted(sdk.__all__) == sorted(name for name in vars(sdk) if not name.startswith("_"))
-    assert {name for name in sdk.__all__ if isinstance(getattr(sdk, name), ModuleType)} == {
-        "hooks",
-        "markdown",
-    }
+    assert {name for name in sdk.__all__ if isinstance(getattr(sdk, name), ModuleType)} == {"hooks", "markdown"}
 
 
 def test_importing_the_sdk_loads_no_gateway_and_no_client_library():
     script = "import sys, chatspan.sdk; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
-    assert not {"chatspan.core", "chatspan.bridges", "aiohttp", "httpx", "discord", "telegram"} & {
-        *loaded.split()
-    }
+    assert not {"chatspan.core", "chatspan.bridges", "aiohttp", "httpx", "discord", "telegram"} & {*loaded.split()}
 
 
 def test_the_pytest_plugin_loads_nothing_of_chatspan_until_it_is_used():

@@ -205,9 +205,7 @@ def test_two_owners_of_one_key_stop_the_start(plugin):
     class Shop(MemoryChannel):
         name, fields = "shop", (Billing,)
 
-    with pytest.raises(
-        SettingsError, match=r'"billing" has two owners: the plugin "crm" and the plugin "rival"'
-    ):
+    with pytest.raises(SettingsError, match=r'"billing" has two owners: the plugin "crm" and the plugin "rival"'):
         Gateway(plugins=[plugin, rival])
     with pytest.raises(SettingsError, match=r'the adapter "shop" and the plugin "crm"'):
         Gateway(channels=[Shop()], plugins=[plugin])

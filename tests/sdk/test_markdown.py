@@ -6,9 +6,7 @@ import pytest
 
 from chatspan.sdk.markdown import Node, Span, literal, measure, parse, split, to_markdown, to_plain, to_spans
 
-TABLE = (
-    "| Name | Qty | Note |\n|:--|--:|---|\n| 茶 | 2 | **hot** |\n| Coffee | 10 | a \\| b |\n| Milk | 1 | |"
-)
+TABLE = "| Name | Qty | Note |\n|:--|--:|---|\n| 茶 | 2 | **hot** |\n| Coffee | 10 | a \\| b |\n| Milk | 1 | |"
 
 
 def styled(node):
@@ -151,12 +149,7 @@ def test_a_half_written_stream_is_repaired(half, markdown):
 
 @pytest.mark.parametrize(
     "text",
-    [
-        "> " * 3000 + "x",
-        "- " * 3000 + "x",
-        "*_" * 3000 + "x" + "_*" * 3000,
-        "![" * 3000 + "x" + "](u)" * 3000,
-    ],
+    ["> " * 3000 + "x", "- " * 3000 + "x", "*_" * 3000 + "x" + "_*" * 3000, "![" * 3000 + "x" + "](u)" * 3000],
     ids=["quotes", "lists", "styles", "images"],
 )
 def test_deep_nesting_is_flattened(text):
@@ -189,9 +182,7 @@ def test_text_that_grows_when_escaped_is_split_by_its_rendering():
 
 
 def test_a_long_reply_keeps_every_link_and_line_of_code():
-    prose = "".join(
-        f"Point {n} 😀 is **bold**, see [page {n}](https://example.com/a_{n}).\n" for n in range(150)
-    )
+    prose = "".join(f"Point {n} 😀 is **bold**, see [page {n}](https://example.com/a_{n}).\n" for n in range(150))
     code = [f"    value_{n} = compute({n})" for n in range(100)]
     node = parse(prose + "```python\n" + "\n".join(code) + "\n```")
     parts = split(node, 4096, unit="utf16", markup="spans", max_spans=100)
@@ -220,11 +211,7 @@ def test_the_manual_example_runs():
 
 def test_a_row_of_flags_is_cut_between_flags():
     parts = split(parse("a" + "🇩🇪" * 500), 100, unit="utf16")
-    assert (
-        "".join(part.text for part in parts).count("🇩🇪")
-        == sum(part.text.count("🇩🇪") for part in parts)
-        == 500
-    )
+    assert "".join(part.text for part in parts).count("🇩🇪") == sum(part.text.count("🇩🇪") for part in parts) == 500
 
 
 def test_short_rows_under_a_wide_header_do_not_multiply_the_text():

@@ -99,16 +99,7 @@ def test_every_prefix_of_a_stream_renders(seed):
 @pytest.mark.parametrize("markup", RENDER)
 def test_earlier_parts_stay_put_while_a_stream_grows(markup):
     rng = random.Random(1)
-    pieces = [
-        "word ",
-        "**bold text** ",
-        "end. ",
-        "😀 ",
-        "\n",
-        "\n\n",
-        "`a_b` ",
-        "\n```py\nx = 1\ny = 2\n```\n",
-    ]
+    pieces = ["word ", "**bold text** ", "end. ", "😀 ", "\n", "\n\n", "`a_b` ", "\n```py\nx = 1\ny = 2\n```\n"]
     source = "".join(rng.choices(pieces, weights=[9, 2, 2, 1, 1, 1, 1, 1], k=250))
     final = split(parse(source), 120, markup=markup)
     assert len(final) > 8

@@ -33,11 +33,7 @@ from chatspan.testing.harness import Harness, MemoryChannel
 from chatspan.testing.model import Held, ToolUse
 
 CENTURY_DAYS = 36_500
-AGELESS = {
-    "max_age_hours": CENTURY_DAYS * 24,
-    "retention_days": CENTURY_DAYS,
-    "dead_letter_days": CENTURY_DAYS,
-}
+AGELESS = {"max_age_hours": CENTURY_DAYS * 24, "retention_days": CENTURY_DAYS, "dead_letter_days": CENTURY_DAYS}
 
 
 class Plan(SenderFields, key="plan"):
@@ -73,9 +69,7 @@ def bot_on(store):
 
     @plugin.command
     async def report(arguments, ctx):
-        return ReplyPayload(
-            f"first {'.' * 150}\n\nsecond {'.' * 150}", (Media(data=b"\x00\xff", filename="a.bin"),)
-        )
+        return ReplyPayload(f"first {'.' * 150}\n\nsecond {'.' * 150}", (Media(data=b"\x00\xff", filename="a.bin"),))
 
     @plugin.action
     async def ready(value, ctx):

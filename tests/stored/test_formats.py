@@ -17,15 +17,10 @@ async def test_a_stored_bot_carries_on(version, tmp_path):
     store = tmp_path / "db"
     with closing(sqlite3.connect(store)) as db:
         db.executescript(Path(__file__).with_name(f"format-{version}.sql").read_text("utf-8"))
-    ((approval,),), ((button,),) = (
-        rows(store, "SELECT id FROM approvals"),
-        rows(store, "SELECT token FROM buttons"),
-    )
+    ((approval,),), ((button,),) = (rows(store, "SELECT id FROM approvals"), rows(store, "SELECT token FROM buttons"))
 
     async with bot_on(store) as bot:
-        resumed = [
-            (to.chat_id, part.text[:10], [file.data for file in part.files]) for to, part in bot.channel.sent
-        ]
+        resumed = [(to.chat_id, part.text[:10], [file.data for file in part.files]) for to, part in bot.channel.sent]
         assert sorted(resumed) == [
             ("reader", "", [b"\x00\xff"]),
             ("reader", "second ...", []),

@@ -37,9 +37,7 @@ def model_tables(model, **agent):
 def clean_environment(**extra):
     """Without the variables that would point a gateway at a real service."""
     risky = ("_BOT_TOKEN", "OPENAI_", "CHATSPAN_", "_PROXY")
-    kept = {
-        name: value for name, value in os.environ.items() if not any(word in name.upper() for word in risky)
-    }
+    kept = {name: value for name, value in os.environ.items() if not any(word in name.upper() for word in risky)}
     return kept | extra
 
 

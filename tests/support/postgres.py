@@ -33,9 +33,7 @@ class Postgres:
             self.port = probe.getsockname()[1]
         self.url = f"postgresql://chatspan:{PASSWORD}@127.0.0.1:{self.port}/postgres"
         atexit.register(self.remove)
-        self._run(
-            "init", "-o", "-U chatspan --pwfile password -A scram-sha-256 -E UTF8 --no-locale --no-sync"
-        )
+        self._run("init", "-o", "-U chatspan --pwfile password -A scram-sha-256 -E UTF8 --no-locale --no-sync")
         fixed = (f"port = {self.port}", "listen_addresses = '127.0.0.1'", "unix_socket_directories = ''")
         with (self._folder / "data/postgresql.conf").open("a") as file:
             file.write("\n".join([*fixed, *settings, ""]))

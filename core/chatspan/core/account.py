@@ -76,16 +76,12 @@ class Account:
         return to.replace(chat_id=moved) if moved else to
 
     def paced_as(self, to: Address) -> str:
-        return (
-            f"{to.chat_id}/{to.thread_id}" if to.thread_id and self.channel.limits.per_thread else to.chat_id
-        )
+        return f"{to.chat_id}/{to.thread_id}" if to.thread_id and self.channel.limits.per_thread else to.chat_id
 
     async def pace(self, chat_id: str, direct: bool) -> Places:
         """Wait until a send may start."""
         await self.pacer.unthrottled(chat_id)
-        places = (
-            await self.pacer.take(self.channel.limits, chat_id, direct) if self.settings.rate_limit else []
-        )
+        places = await self.pacer.take(self.channel.limits, chat_id, direct) if self.settings.rate_limit else []
         await self._runtime.placement.confirm()
         if self._runtime.halted:
             raise asyncio.CancelledError  # a send cut short by the exit could show twice
@@ -98,9 +94,7 @@ class Account:
 
     async def download(self, attachment: Attachment) -> bytes:
         limit = int(self.settings.max_download_mb * 1_000_000)
-        too_large = AttachmentUnavailable(
-            f"it is larger than the limit of {self.settings.max_download_mb:g} MB"
-        )
+        too_large = AttachmentUnavailable(f"it is larger than the limit of {self.settings.max_download_mb:g} MB")
         if (attachment.size or 0) > limit:
             raise too_large
         if not isinstance(self.channel, sdk.Downloads):
@@ -127,9 +121,7 @@ class Account:
         try:
             await within(60, self.channel.set_commands(menu))
         except Exception as error:
-            log.warning(
-                "%s: the command menu was not updated: %s", self.id, self._runtime.secrets.describe(error)
-            )
+            log.warning("%s: the command menu was not updated: %s", self.id, self._runtime.secrets.describe(error))
         else:
             await self.inbox.remember("menu", digest)
 
@@ -148,9 +140,7 @@ class Account:
                 raise_if_cancelled(error)
                 problem = self._runtime.secrets.describe(error)
                 is_bug = not failures and isinstance(error, TypeError | AttributeError | NameError | KeyError)
-                log.log(
-                    logging.ERROR if is_bug else logging.DEBUG, "%s: receiving failed", self.id, exc_info=True
-                )
+                log.log(logging.ERROR if is_bug else logging.DEBUG, "%s: receiving failed", self.id, exc_info=True)
             if self.state in ("finished", "failed"):
                 self._runtime.account_ended.set()
                 self._runtime.progressed()

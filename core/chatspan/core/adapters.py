@@ -17,26 +17,17 @@ _ABILITIES = "Connects Edits Drafts Typing Reactions Pins Buttons Uploads Downlo
 
 def load_channels(config: Config, base_dir: Path, in_code: Sequence[Channel]) -> dict[str, Channel]:
     channels: dict[str, Channel] = {}
-    for channel in (
-        *in_code,
-        *(build_channel(name, table, base_dir) for name, table in config.channels.items()),
-    ):
+    for channel in (*in_code, *(build_channel(name, table, base_dir) for name, table in config.channels.items())):
         if not isinstance(channel, Channel):
             raise SettingsError(f"channels: {channel!r} is not an instance of a chatspan.sdk.Channel.")
         _check_adapter(type(channel), "channels")
         if not hasattr(channel, "account_id"):
-            raise SettingsError(
-                f"channels: {type(channel).__name__}.__init__ must call super().__init__(**settings)."
-            )
+            raise SettingsError(f"channels: {type(channel).__name__}.__init__ must call super().__init__(**settings).")
         _check_abilities(channel)
         if ":" in channel.account_id or channel.account_id.startswith("@"):
-            raise SettingsError(
-                f"channels.{channel.account_id}: an account's id holds no colon, and starts with no @."
-            )
+            raise SettingsError(f"channels.{channel.account_id}: an account's id holds no colon, and starts with no @.")
         if channels.setdefault(channel.account_id, channel) is not channel:
-            raise SettingsError(
-                f'Two accounts have the id "{channel.account_id}". Give one another `account_id`.'
-            )
+            raise SettingsError(f'Two accounts have the id "{channel.account_id}". Give one another `account_id`.')
     return channels
 
 
@@ -66,9 +57,7 @@ def _adapter_in(path: str, kind: str, base_dir: Path, key: str) -> Any:
     found = [each for each in found if each.__module__.startswith(module.__name__)]
     found = [each for each in found if getattr(each, "name", None) == kind] or found
     if len(found) != 1:
-        raise SettingsError(
-            f'{key}: {path} must define one subclass of Channel, or be written "{path}:ClassName".'
-        )
+        raise SettingsError(f'{key}: {path} must define one subclass of Channel, or be written "{path}:ClassName".')
     return found[0]
 
 
@@ -76,16 +65,12 @@ def _check_adapter(adapter: Any, key: str) -> None:
     if not (isinstance(adapter, type) and issubclass(adapter, Channel)):
         raise SettingsError(f"{key}: {adapter!r} is not a subclass of chatspan.sdk.Channel.")
     if not isinstance(getattr(adapter, "name", None), str):
-        raise SettingsError(
-            f'{key}: {adapter.__name__} needs a name. Add: name = "{adapter.__name__.lower()}"'
-        )
+        raise SettingsError(f'{key}: {adapter.__name__} needs a name. Add: name = "{adapter.__name__.lower()}"')
     for method, signature in (("receive", "self, inbox"), ("send", "self, to, part")):
         function = getattr(adapter, method)
         sound = inspect.iscoroutinefunction(function) and takes(function, *signature.split())
         if method in adapter.__abstractmethods__ or not sound:
-            raise SettingsError(
-                f"{key}: {adapter.__name__} is incomplete. Add: async def {method}({signature})"
-            )
+            raise SettingsError(f"{key}: {adapter.__name__} is incomplete. Add: async def {method}({signature})")
     for one, other in ("edit", "delete"), ("open", "close"):
         if hasattr(adapter, one) != hasattr(adapter, other):
             raise SettingsError(f"{key}: {adapter.__name__} needs both `{one}` and `{other}`, or neither.")
@@ -99,9 +84,7 @@ def _check_abilities(channel: Channel) -> None:
     for ability in (getattr(sdk, name) for name in _ABILITIES.split()):
         for name, wanted in inspect.getmembers(ability, inspect.iscoroutinefunction):
             method, parameters = getattr(channel, name, None), list(inspect.signature(wanted).parameters)
-            if callable(method) and not (
-                inspect.iscoroutinefunction(method) and takes(method, *parameters[1:])
-            ):
+            if callable(method) and not (inspect.iscoroutinefunction(method) and takes(method, *parameters[1:])):
                 raise SettingsError(
                     f"{key}.{name} is called as part of `{ability.__name__}`. Rename it, or write: "
                     f"async def {name}({', '.join(parameters)})"

@@ -284,9 +284,7 @@ class Cluster(Placement):
 
     async def _count(self) -> None:
         before, limit = self._backlog, self.runtime.setup.config.limits.chat_outbox
-        ((backlog,),), full = await asyncio.gather(
-            self._store.query(_BACKLOG), self._store.query(_FULL_CHATS, limit)
-        )
+        ((backlog,),), full = await asyncio.gather(self._store.query(_BACKLOG), self._store.query(_FULL_CHATS, limit))
         self._backlog += backlog - before  # what was put meanwhile stays counted
         self._full_chats = set(full)
         self.runtime.progressed()

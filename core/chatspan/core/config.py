@@ -27,9 +27,7 @@ def _known_zone(name: str) -> str:
 
 
 Command = Annotated[
-    tuple[str, ...],
-    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
-    Field(min_length=1),
+    tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value), Field(min_length=1)
 ]
 HookName = Annotated[str, AfterValidator(_known_hook)]
 TimeZone = Annotated[str, AfterValidator(_known_zone)]
@@ -39,16 +37,12 @@ TimeOfDay = Annotated[str, Field(pattern=r"^([01]?\d|2[0-3]):[0-5]\d$")]
 class ProviderSettings(Settings):
     """An OpenAI-compatible server."""
 
-    base_url: BaseUrl = Field(
-        default="https://api.openai.com/v1", description="The URL before `/chat/completions`."
-    )
+    base_url: BaseUrl = Field(default="https://api.openai.com/v1", description="The URL before `/chat/completions`.")
     api_key: Secret | None = Field(default=None, description="Sent as a bearer token.")
     headers: dict[str, Secret] = Field(default={}, description="More headers for every request.")
     proxy: Secret | None = Field(default=None, description="An HTTP proxy's URL.")
     context_window: int = Field(default=128_000, ge=256, description="The tokens that its models can take.")
-    timeout_seconds: float = Field(
-        default=300, gt=0, description="The deadline of one call, retries included."
-    )
+    timeout_seconds: float = Field(default=300, gt=0, description="The deadline of one call, retries included.")
     stall_seconds: float = Field(default=120, gt=0, description="The longest silence within a call.")
     retries: int = Field(default=2, ge=0, le=10, description="More tries after a failure that may pass.")
 
@@ -59,9 +53,7 @@ class ExecSettings(Settings):
     host: Literal["gateway", "sandbox", "node"] = Field(
         default="gateway", description="On this machine, in bubblewrap, or on another machine through ssh."
     )
-    node: str | None = Field(
-        default=None, description='The ssh destination of `host = "node"`, such as "bot@build".'
-    )
+    node: str | None = Field(default=None, description='The ssh destination of `host = "node"`, such as "bot@build".')
     ssh_options: tuple[str, ...] = Field(default=(), description="More arguments for ssh.")
     owner_only: bool = Field(default=True, description="Offer the tool only to owners.")
     approval: bool = Field(default=True, description="Ask an approver before each command.")
@@ -79,32 +71,20 @@ class AgentSettings(Settings):
     provider: str = Field(default="default", description="The name of a `[providers.*]` table.")
     entry: str | None = Field(default=None, description='Your own agent, as "file.py:name" or "module:name".')
     fallback_model: str | None = Field(default=None, description="Called when the model fails.")
-    fallback_provider: str | None = Field(
-        default=None, description="The fallback's provider, if it is another."
-    )
-    system_prompt: str = Field(
-        default="You are a helpful assistant.", description="The model's standing orders."
-    )
-    options: dict[str, Any] = Field(
-        default={}, description="More keys for each model request, such as `temperature`."
-    )
+    fallback_provider: str | None = Field(default=None, description="The fallback's provider, if it is another.")
+    system_prompt: str = Field(default="You are a helpful assistant.", description="The model's standing orders.")
+    options: dict[str, Any] = Field(default={}, description="More keys for each model request, such as `temperature`.")
     vision: bool = Field(default=True, description="Send images to the model.")
     queue: QueueMode = Field(default="collect", description="How messages are handled while a turn runs.")
-    context_tokens: int | None = Field(
-        default=None, ge=256, description="A cap below the provider's context window."
-    )
+    context_tokens: int | None = Field(default=None, ge=256, description="A cap below the provider's context window.")
     timeout_seconds: float = Field(default=1800, gt=0, description="The deadline of a whole turn.")
     tools: tuple[str, ...] = Field(default=(), description="The built-in tools that it may use.")
     share_workspace: bool = Field(
         default=False, description="Let every sender, not only owners, read, change and be sent its files."
     )
-    skills: tuple[str, ...] | None = Field(
-        default=None, description="Its skills, by name. Unset, it has all."
-    )
+    skills: tuple[str, ...] | None = Field(default=None, description="Its skills, by name. Unset, it has all.")
     max_steps: int = Field(default=20, ge=1, description="Rounds of tool calls in one turn.")
-    tool_timeout_seconds: float = Field(
-        default=120, gt=0, description="The deadline of a tool that sets none."
-    )
+    tool_timeout_seconds: float = Field(default=120, gt=0, description="The deadline of a tool that sets none.")
     max_tool_result_chars: int = Field(default=32_000, ge=100, description="A longer tool result is cut.")
     exec: ExecSettings = Field(default_factory=ExecSettings, description="The `exec` tool.")
 
@@ -129,21 +109,15 @@ class HookSettings(Settings):
     """What the operator allows a plugin's handlers."""
 
     timeout_ms: BudgetMs | None = Field(default=None, description="The budget of all its handlers.")
-    timeouts: dict[HookName, BudgetMs] = Field(
-        default={}, description="Budgets by hook; they beat `timeout_ms`."
-    )
-    allow_conversation_access: bool = Field(
-        default=False, description="Allow the hooks that see the conversation."
-    )
+    timeouts: dict[HookName, BudgetMs] = Field(default={}, description="Budgets by hook; they beat `timeout_ms`.")
+    allow_conversation_access: bool = Field(default=False, description="Allow the hooks that see the conversation.")
     allow_prompt_injection: bool = Field(default=True, description="Allow it to add to prompts.")
 
 
 class PluginSettings(Settings):
     """A plugin to load."""
 
-    path: Path | None = Field(
-        default=None, description="Its file. Without it, the installed entry point of this name."
-    )
+    path: Path | None = Field(default=None, description="Its file. Without it, the installed entry point of this name.")
     enabled: bool = Field(default=True, description="Whether it is loaded.")
     source: str | None = Field(
         default=None, description="Where `chatspan plugins install` got it, and `update` gets it again."
@@ -160,9 +134,7 @@ class McpSettings(Settings):
     url: BaseUrl | None = Field(default=None, description="A streamable HTTP endpoint.")
     headers: dict[str, Secret] = Field(default={}, description="Headers for `url`.")
     owner_only: bool = Field(default=False, description="Offer its tools only to owners.")
-    roles: tuple[Id, ...] = Field(
-        default=(), description="Offer its tools only to owners and holders of these roles."
-    )
+    roles: tuple[Id, ...] = Field(default=(), description="Offer its tools only to owners and holders of these roles.")
     agents: tuple[str, ...] = Field(default=(), description="Offer its tools only to these agents.")
 
     @model_validator(mode="after")
@@ -175,16 +147,11 @@ class McpSettings(Settings):
 class SessionSettings(Settings):
     """When a conversation starts afresh, and who shares one."""
 
-    idle_minutes: float | None = Field(
-        default=None, gt=0, description="End a session after this long a silence."
-    )
-    daily_at: TimeOfDay | None = Field(
-        default=None, description='End sessions each day at this time, such as "04:00".'
-    )
+    idle_minutes: float | None = Field(default=None, gt=0, description="End a session after this long a silence.")
+    daily_at: TimeOfDay | None = Field(default=None, description='End sessions each day at this time, such as "04:00".')
     timezone: TimeZone = Field(default="UTC", description="The time zone of `daily_at`.")
     links: dict[str, tuple[str, ...]] = Field(
-        default={},
-        description='People whose direct chats share a session: name = ["telegram:42", "discord:77"].',
+        default={}, description='People whose direct chats share a session: name = ["telegram:42", "discord:77"].'
     )
 
 
@@ -206,12 +173,9 @@ class SecuritySettings(Settings):
     approvers: tuple[str, ...] = Field(
         default=(), description='Who decides approvals, as "account:sender id". Without it, the owners.'
     )
-    media_dirs: tuple[Path, ...] = Field(
-        default=(), description="Folders whose files a reply may attach by path."
-    )
+    media_dirs: tuple[Path, ...] = Field(default=(), description="Folders whose files a reply may attach by path.")
     install_policy: Command | None = Field(
-        default=None,
-        description="A program that allows or blocks each install, or a list with its arguments.",
+        default=None, description="A program that allows or blocks each install, or a list with its arguments."
     )
     install_policy_seconds: float = Field(default=30, gt=0, description="How long it may take to answer.")
     install_max_mb: float = Field(
@@ -222,26 +186,16 @@ class SecuritySettings(Settings):
 class LimitSettings(Settings):
     """Bounds on work and on what is kept."""
 
-    concurrent_turns: int = Field(
-        default=2000, ge=1, description="Turns that run at once; the rest wait in line."
-    )
-    session_backlog: int = Field(
-        default=500, ge=1, description="Unanswered messages in a session; more are refused."
-    )
-    open_events: int = Field(
-        default=20_000, ge=1, description="Unanswered messages in all; past it, receiving waits."
-    )
-    chat_outbox: int = Field(
-        default=500, ge=1, description="Undelivered replies to a chat; past it, its senders wait."
-    )
+    concurrent_turns: int = Field(default=2000, ge=1, description="Turns that run at once; the rest wait in line.")
+    session_backlog: int = Field(default=500, ge=1, description="Unanswered messages in a session; more are refused.")
+    open_events: int = Field(default=20_000, ge=1, description="Unanswered messages in all; past it, receiving waits.")
+    chat_outbox: int = Field(default=500, ge=1, description="Undelivered replies to a chat; past it, its senders wait.")
     cached_sessions: int = Field(default=5000, ge=1, description="Idle sessions kept in memory.")
     cached_history_mb: float = Field(default=8, gt=0, description="Their history, in all.")
     max_age_hours: float = Field(
         default=48, gt=0, description="Older messages are skipped; older replies are given up."
     )
-    retention_days: float = Field(
-        default=7, gt=0, description="How long tombstones, traces and receipts are kept."
-    )
+    retention_days: float = Field(default=7, gt=0, description="How long tombstones, traces and receipts are kept.")
     dead_letter_days: float = Field(
         default=90, gt=0, description="How long dead letters, buttons and approvals are kept."
     )
@@ -251,9 +205,7 @@ class LimitSettings(Settings):
     lease_seconds: float = Field(
         default=10, ge=1, le=3600, description="On PostgreSQL, how long a silent node keeps its work."
     )
-    shutdown_seconds: float = Field(
-        default=3, ge=0, description="How long a stop waits for running turns and sends."
-    )
+    shutdown_seconds: float = Field(default=3, ge=0, description="How long a stop waits for running turns and sends.")
 
 
 class Destination(Settings):
@@ -316,9 +268,7 @@ class HeartbeatSettings(Settings):
         min_length=1,
         description="What the agent is asked. How to stay silent is added.",
     )
-    to: Destination | None = Field(
-        default=None, description="Where it speaks. Without it, it only uses tools."
-    )
+    to: Destination | None = Field(default=None, description="Where it speaks. Without it, it only uses tools.")
     active_hours: tuple[TimeOfDay, TimeOfDay] | None = Field(
         default=None, description='It runs only between these times, such as ["08:00", "22:00"].'
     )
@@ -370,12 +320,8 @@ class TelemetrySettings(Settings):
 class Config(Settings):
     """The whole of `chatspan.toml`."""
 
-    store: str = Field(
-        default="chatspan.db", description='A SQLite file, or "postgresql://..." for several nodes.'
-    )
-    workspace: Path = Field(
-        default=Path("workspace"), description="The folder that the file tools and `exec` work in."
-    )
+    store: str = Field(default="chatspan.db", description='A SQLite file, or "postgresql://..." for several nodes.')
+    workspace: Path = Field(default=Path("workspace"), description="The folder that the file tools and `exec` work in.")
     skills: Path = Field(default=Path("skills"), description="The folder that holds a folder for each skill.")
     providers: dict[str, ProviderSettings] = Field(default={}, description="Model servers, by name.")
     agents: dict[str, AgentSettings] = Field(
@@ -383,14 +329,11 @@ class Config(Settings):
     )
     routes: tuple[Route, ...] = Field(default=(), description="Which agent answers where.")
     channels: dict[str, dict[str, Any]] = Field(
-        default={},
-        description="Accounts, by id. `type` names the adapter if the id does not; `path` names its file.",
+        default={}, description="Accounts, by id. `type` names the adapter if the id does not; `path` names its file."
     )
     plugins: dict[str, PluginSettings] = Field(default={}, description="Plugins, by id, in load order.")
     mcp: dict[str, McpSettings] = Field(default={}, description="MCP servers, by name.")
-    sessions: SessionSettings = Field(
-        default_factory=SessionSettings, description="Expiry and identity links."
-    )
+    sessions: SessionSettings = Field(default_factory=SessionSettings, description="Expiry and identity links.")
     cron: CronSettings = Field(default_factory=CronSettings, description="Scheduled jobs.")
     heartbeat: dict[str, HeartbeatSettings] = Field(default={}, description="Heartbeats, by agent.")
     subagents: SubagentSettings = Field(default_factory=SubagentSettings, description="Child sessions.")

@@ -17,18 +17,13 @@ from .redaction import Secrets
 DEFAULT_FILE = Path("chatspan.toml")
 MAX_FILE_BYTES = 1 << 20
 _VARIABLE = re.compile(r"\$(\$?)\{\s*([A-Za-z_]\w*)\s*\}")
-_SHELL_VARIABLE = re.compile(
-    r"^\$([A-Z][A-Z0-9_]*_(?:TOKEN|KEY|SECRET|URL))$|(?<!\$)\$\{([A-Z][A-Z0-9_]*):[-?=]"
-)
+_SHELL_VARIABLE = re.compile(r"^\$([A-Z][A-Z0-9_]*_(?:TOKEN|KEY|SECRET|URL))$|(?<!\$)\$\{([A-Z][A-Z0-9_]*):[-?=]")
 _BOT_TOKEN = re.compile(r"([A-Z]+)_BOT_TOKEN")
 _TOKEN_KEY = re.compile(r"^channels\.(\w+)\.token:", re.MULTILINE)
 _CURLY_QUOTES = "“”„‘’«»"
 _SLIPS = (
     (r"^\s*(```|~~~)", "Remove the ``` lines that came along when it was copied."),
-    (
-        "[\xa0\u2000-\u200b\u202f\u3000\ufeff]",
-        "It holds an invisible or non-breaking space; type the line anew.",
-    ),
+    ("[\xa0\u2000-\u200b\u202f\u3000\ufeff]", "It holds an invisible or non-breaking space; type the line anew."),
     (f"[{_CURLY_QUOTES}]", 'It holds curly quotes; use straight ones, as in "value".'),
     (
         r'"[A-Za-z]:\\|"\.*\w*\\',
@@ -58,9 +53,7 @@ class ConfigFile:
         try:
             if self.path is None:
                 return validate_settings(Config, _from_environment(variables))
-            return validate_settings(
-                Config, _filled_in(_parsed(read_text(self.path)), variables, secrets, "")
-            )
+            return validate_settings(Config, _filled_in(_parsed(read_text(self.path)), variables, secrets, ""))
         except RecursionError:
             raise self.blame("its tables or lists are nested too deeply.") from None
         except SettingsError as error:
@@ -83,12 +76,8 @@ class ConfigFile:
             for binding in parse_stream(io.StringIO(read_text(dotenv))):
                 if binding.error or (binding.value or "").startswith(tuple(_CURLY_QUOTES)):
                     text, line = binding.original
-                    line += text.count(
-                        "\n", 0, len(text) - len(text.lstrip())
-                    )  # it begins with the blank lines
-                    raise SettingsError(
-                        f".env: line {line} is not NAME=value. {_advice(text, 'Check its quotes.')}"
-                    )
+                    line += text.count("\n", 0, len(text) - len(text.lstrip()))  # it begins with the blank lines
+                    raise SettingsError(f".env: line {line} is not NAME=value. {_advice(text, 'Check its quotes.')}")
                 found.append((binding.key or "", binding.value))
         if environment:
             found += os.environ.items()
@@ -118,9 +107,7 @@ def _parsed(text: str) -> dict[str, Any]:
         line = text.split("\n")[int(place[1]) - 1] if place else text.rstrip().rpartition("\n")[2]
         key = re.match(r"\s*([a-z_.]+)\s*[=:]", line)
         repeated = re.search("overwrite|twice", str(error))
-        usual = (
-            "It is given twice; keep one." if repeated else 'Text goes in straight quotes, as key = "value".'
-        )
+        usual = "It is given twice; keep one." if repeated else 'Text goes in straight quotes, as key = "value".'
         where = f"{key[1]}: " if key else ""
         raise SettingsError(f"{where}it is not valid TOML: {error}. {_advice(line, usual)}") from None
 
@@ -133,15 +120,12 @@ def _filled_in(value: Any, variables: Mapping[str, str], secrets: Secrets, key: 
     """Replace `${NAME}` within strings, so that a value can never change the file's structure."""
     if isinstance(value, dict):
         return {
-            name: _filled_in(inner, variables, secrets, f"{key}.{name}".lstrip("."))
-            for name, inner in value.items()
+            name: _filled_in(inner, variables, secrets, f"{key}.{name}".lstrip(".")) for name, inner in value.items()
         }
     if isinstance(value, list):
         return [_filled_in(inner, variables, secrets, key) for inner in value]
     if isinstance(value, str) and (slip := _SHELL_VARIABLE.search(value)):
-        raise SettingsError(
-            f"{key}: write the variable as ${{{slip[1] or slip[2]}}}, in braces and with no default."
-        )
+        raise SettingsError(f"{key}: write the variable as ${{{slip[1] or slip[2]}}}, in braces and with no default.")
 
     def look_up(match: re.Match[str]) -> str:
         escaped, name = match.groups()
@@ -159,9 +143,7 @@ def _filled_in(value: Any, variables: Mapping[str, str], secrets: Secrets, key: 
 
 def _from_environment(variables: Mapping[str, str]) -> dict[str, Any]:
     """`NAME_BOT_TOKEN` turns on the installed adapter of that name."""
-    tokens = {
-        match[1].lower(): value for name, value in variables.items() if (match := _BOT_TOKEN.fullmatch(name))
-    }
+    tokens = {match[1].lower(): value for name, value in variables.items() if (match := _BOT_TOKEN.fullmatch(name))}
     channels: dict[str, Any] = {}
     if tokens:
         from importlib.metadata import entry_points
@@ -172,9 +154,7 @@ def _from_environment(variables: Mapping[str, str]) -> dict[str, Any]:
     if model := variables.get("CHATSPAN_MODEL"):
         given = {"base_url": variables.get("OPENAI_BASE_URL"), "api_key": variables.get("OPENAI_API_KEY")}
         if not any(given.values()):
-            raise SettingsError(
-                "CHATSPAN_MODEL is set, but no server is. Set OPENAI_API_KEY or OPENAI_BASE_URL."
-            )
+            raise SettingsError("CHATSPAN_MODEL is set, but no server is. Set OPENAI_API_KEY or OPENAI_BASE_URL.")
         settings["providers"] = {"default": {key: value for key, value in given.items() if value}}
         settings["agents"] = {"default": {"model": model}}
     return settings

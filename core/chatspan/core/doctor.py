@@ -71,8 +71,7 @@ async def attempt(check: Check, secrets: Secrets) -> list[Finding]:
 
 def scrubbed(findings: Sequence[Finding], secrets: Secrets) -> list[Finding]:
     return [
-        each.replace(message=secrets.scrub(each.message), fix=each.fix and secrets.scrub(each.fix))
-        for each in findings
+        each.replace(message=secrets.scrub(each.message), fix=each.fix and secrets.scrub(each.fix)) for each in findings
     ]
 
 
@@ -146,9 +145,7 @@ def _load(
     if not faults:
         faults.append(Finding("ok", f"Read from {source.path or 'the environment'}."))
     if not config.channels:
-        faults.append(
-            Finding("warning", "With no account, it chats in the terminal.", "Run `chatspan init`.")
-        )
+        faults.append(Finding("warning", "With no account, it chats in the terminal.", "Run `chatspan init`."))
     return channels, setup
 
 
@@ -199,9 +196,7 @@ async def _check_mcp(setup: Setup) -> list[Finding]:
 
 
 def _risky_access(config: Config, channels: Mapping[str, Channel]) -> Iterator[Finding]:
-    open_ids = [
-        id for id, each in channels.items() if "open" in (each.settings.dm_policy, each.settings.group_policy)
-    ]
+    open_ids = [id for id, each in channels.items() if "open" in (each.settings.dm_policy, each.settings.group_policy)]
     for name, agent in config.agents.items():
         routes = [route for route in config.routes if route.agent == name and not route.sender]
         reached = [id for id in open_ids if name == "default" or any(r.account in (None, id) for r in routes)]

@@ -18,9 +18,7 @@ if TYPE_CHECKING:
 
 _CLAIM = "UPDATE {table} SET holder = ?, claims = claims + 1 WHERE {unclaimed} RETURNING {columns}"
 _UNCLAIMED = "state <> 'done' AND state = 'open' AND holder <> ?"  # the first test picks the partial index
-_FORGIVE = (
-    "UPDATE inbox SET attempt = 1 WHERE state <> 'done' AND state = 'open' AND holder = ? AND attempt > 1"
-)
+_FORGIVE = "UPDATE inbox SET attempt = 1 WHERE state <> 'done' AND state = 'open' AND holder = ? AND attempt > 1"
 
 
 class Placement:

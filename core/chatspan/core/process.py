@@ -25,9 +25,7 @@ def own_the_process(on_stop: Callable[[], None], on_hang_up: Callable[[], None])
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < _OPEN_FILES:
         with suppress(ValueError, OSError):
-            resource.setrlimit(
-                resource.RLIMIT_NOFILE, (min(hard, _OPEN_FILES) if hard >= 0 else _OPEN_FILES, hard)
-            )
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, _OPEN_FILES) if hard >= 0 else _OPEN_FILES, hard))
     # libuv aborts if it is given the number of a standard stream that the parent left closed.
     while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass

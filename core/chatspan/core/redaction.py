@@ -14,8 +14,7 @@ MASK = "***"
 _SHORTEST = 6  # masking a shorter value would garble ordinary words
 # Not every key is a secret: masking a `project_key` would garble the results of tools.
 _SECRET_NAME = re.compile(
-    r"(token|secret|password|passwd|credentials?|(^|api|access|auth|private|secret|signing)[_-]?key)$",
-    re.IGNORECASE,
+    r"(token|secret|password|passwd|credentials?|(^|api|access|auth|private|secret|signing)[_-]?key)$", re.IGNORECASE
 )
 _URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/\s]+)@|[?&]password=([^&\s]+)")
 

@@ -86,9 +86,7 @@ class Reloader:
                     f"{key}: this cannot change while the gateway runs. Put it back, or stop and start the process."
                 )
         if old.config.channels != new.config.channels == {"terminal": {}}:
-            raise SettingsError(
-                "channels: no account is left. To run without one, stop and start the process."
-            )
+            raise SettingsError("channels: no account is left. To run without one, stop and start the process.")
 
     def _stays(self, account: Account, new: Setup) -> bool:
         """Its adapter and the adapter's own settings are the same, so it can keep its connection."""
@@ -135,9 +133,7 @@ class Reloader:
         old, gone = runtime.setup, [each for id, each in runtime.accounts.items() if id not in kept]
         for account in kept.values():
             # In place, since the adapter's parts hold this object too.
-            vars(account.settings).update(
-                {key: getattr(new.channels[account.id].settings, key) for key in _LIVE_KEYS}
-            )
+            vars(account.settings).update({key: getattr(new.channels[account.id].settings, key) for key in _LIVE_KEYS})
             new.channels[account.id] = account.channel
         runtime.accounts = {id: kept.get(id) or Account(runtime, each) for id, each in new.channels.items()}
         for account in runtime.accounts.values():
@@ -179,9 +175,7 @@ class Reloader:
             try:
                 await within(_OPEN_SECONDS, each.close())
             except Exception as error:
-                log.warning(
-                    "Could not close %s: %s", type(each).__name__, self._runtime.secrets.describe(error)
-                )
+                log.warning("Could not close %s: %s", type(each).__name__, self._runtime.secrets.describe(error))
             self.unclosed = [other for other in self.unclosed if other is not each]
 
 

@@ -49,9 +49,7 @@ async def keep_sweeping(runtime: "Runtime") -> None:
 async def sweep(store: Store, config: Config) -> None:
     async def remove(table: str, key: str, below: Any, condition: str, *params: Any) -> None:
         async for span in _spans(store, table, key, below):
-            await store.write(
-                f"DELETE FROM {table} WHERE {key} BETWEEN ? AND ? AND {condition}", *span, *params
-            )
+            await store.write(f"DELETE FROM {table} WHERE {key} BETWEEN ? AND ? AND {condition}", *span, *params)
 
     now, limits = time.time(), config.limits
     # An event that comes again after its tombstone has gone is by then too old to be answered.

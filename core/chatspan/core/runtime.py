@@ -59,9 +59,7 @@ TaskKind = Callable[[Session, Work, Task, Journal], Awaitable[None]]
 
 
 class Runtime:
-    def __init__(
-        self, setup: Setup, store: Store, secrets: Secrets, raw_stream: "RawStream | None" = None
-    ) -> None:
+    def __init__(self, setup: Setup, store: Store, secrets: Secrets, raw_stream: "RawStream | None" = None) -> None:
         self.setup, self.store, self.secrets, self.raw_stream = setup, store, secrets, raw_stream
         self.resumed_at = time.time()
         """When it started or last reloaded."""
@@ -91,9 +89,7 @@ class Runtime:
         self.sender_limits = SenderLimits(store)
         self.accounts = {id: Account(self, channel) for id, channel in setup.channels.items()}
         self.learnt_windows: dict[tuple[str, str], int] = {}
-        self.task_kinds: dict[str, TaskKind] = dict.fromkeys(
-            ("reset", "delete", "note", "stop"), lifecycle.do_task
-        )
+        self.task_kinds: dict[str, TaskKind] = dict.fromkeys(("reset", "delete", "note", "stop"), lifecycle.do_task)
         self.on_seen: list[Callable[[str, InboundEvent, Commit], object]] = []
         """Told of each event of an account, admitted or not, before the commit that stores it."""
         self.on_finished: list[Callable[[Work, str], object]] = []
@@ -182,11 +178,7 @@ class Runtime:
     async def announce_start(self, reason: Literal["start", "restart"] = "start") -> None:
         if self.setup.agents["default"].function is echo:
             # The variable is read only where there is no settings file.
-            fix = (
-                "Add a `model` to [agents.default]"
-                if self.source
-                else "Set CHATSPAN_MODEL, or run `chatspan init`"
-            )
+            fix = "Add a `model` to [agents.default]" if self.source else "Set CHATSPAN_MODEL, or run `chatspan init`"
             log.warning("No model is configured, so the echo agent answers. %s.", fix)
         for handler in self.setup.registry.stream_holders:
             log.info(
@@ -263,9 +255,7 @@ class Runtime:
         self.closing = self.halted = True
         groups = (self.receivers, self.sessions.tasks, self.outbox.tasks, self.background, self.chores)
         await asyncio.gather(*(tasks.close() for tasks in groups))
-        closers = [
-            each.channel.close() for each in self.accounts.values() if isinstance(each.channel, Connects)
-        ]
+        closers = [each.channel.close() for each in self.accounts.values() if isinstance(each.channel, Connects)]
         closing = Tasks()
         for closer in (*closers, self.setup.close(), *(each.close() for each in self.reloader.unclosed)):
             closing.spawn(closer)

@@ -42,9 +42,7 @@ class Scope(HookRunner):
     def context(self, facts: Context | None = None, **changes: Any) -> Context:
         """A context served by this scope."""
         trace = self.trace
-        return (facts or Context()).replace(
-            host=self, trace_id=trace.trace_id, span_id=trace.root_span_id, **changes
-        )
+        return (facts or Context()).replace(host=self, trace_id=trace.trace_id, span_id=trace.root_span_id, **changes)
 
     def part(self, name: str, ctx: Context, origin: Origin = "plugin") -> Context:
         """A context for a step that a rerun may skip. It counts its own sends, so the others' keys stay put."""
@@ -86,9 +84,7 @@ class Scope(HookRunner):
     async def send(self, ctx: Context, to: Address | None, reply: Reply) -> SendResult:
         to = to or ctx.address
         if not isinstance(to, Address):
-            raise ValueError(
-                "there is no chat to send to here: use ctx.send(Address(account_id, chat_id), ...)"
-            )
+            raise ValueError("there is no chat to send to here: use ctx.send(Address(account_id, chat_id), ...)")
         origin = "plugin" if ctx.call_depth else self.origin
         message = Dispatch(checked(to), (as_payload(reply),), origin)
         commit = self.runtime.store.commit()
@@ -107,12 +103,7 @@ class Scope(HookRunner):
         await self._extensions().set(_session_of(ctx), ctx.plugin_id or "", model.__name__, value)
 
     async def enqueue_next_turn_injection(
-        self,
-        ctx: Context,
-        text: str,
-        session_key: str | None,
-        idempotency_key: str | None,
-        ttl_ms: int | None,
+        self, ctx: Context, text: str, session_key: str | None, idempotency_key: str | None, ttl_ms: int | None
     ) -> bool:
         if not self.setup.may_inject(ctx.plugin_id or ""):
             return False

@@ -75,7 +75,5 @@ class Server:
             raise web.HTTPRequestTimeout from None
         if len(body) > max_bytes:
             raise web.HTTPRequestEntityTooLarge(max_bytes, len(body))
-        answer = await handler(
-            HttpRequest({name.lower(): value for name, value in request.headers.items()}, body)
-        )
+        answer = await handler(HttpRequest({name.lower(): value for name, value in request.headers.items()}, body))
         return web.Response(status=answer.status, text=answer.body)

@@ -120,26 +120,18 @@ class Setup:
         return loaded.settings.hooks.allow_prompt_injection if loaded else not plugin_id
 
     def menu(self) -> list[MenuEntry]:
-        return [MenuEntry(each.name, each.description) for each in self.commands.values() if each.listed][
-            :MAX_MENU
-        ]
+        return [MenuEntry(each.name, each.description) for each in self.commands.values() if each.listed][:MAX_MENU]
 
     @cached_property
     def public_config(self) -> Mapping[str, Any]:
         """For `ctx.config`."""
         plugins = {name: {**dict(each), "config": {}} for name, each in self.config.plugins.items()}
         channels = {name: channel.settings for name, channel in self.channels.items()}
-        masked: Mapping[str, Any] = self._secrets.masked(
-            dict(self.config, plugins=plugins, channels=channels)
-        )
+        masked: Mapping[str, Any] = self._secrets.masked(dict(self.config, plugins=plugins, channels=channels))
         return masked
 
     def _plugin_tools(self) -> list[Tool]:
-        declared = [
-            (each, id)
-            for id, loaded in self.registry.plugins.items()
-            for each in loaded.plugin.declared.tools
-        ]
+        declared = [(each, id) for id, loaded in self.registry.plugins.items() for each in loaded.plugin.declared.tools]
         if not declared:
             return []
         from .agent.tools.function import FunctionTool
@@ -151,9 +143,7 @@ class Setup:
         people = {f"sessions.links.{name}": members for name, members in config.sessions.links.items()}
         named = [(f"routes.{index}.account", route.account) for index, route in enumerate(config.routes)]
         for table, entries in (("cron.jobs", config.cron.jobs), ("heartbeat", config.heartbeat)):
-            named += [
-                (f"{table}.{id}.to.account", each.to.account) for id, each in entries.items() if each.to
-            ]
+            named += [(f"{table}.{id}.to.account", each.to.account) for id, each in entries.items() if each.to]
         for key, members in (people | {"security.approvers": config.security.approvers}).items():
             for member in members:
                 if ":" not in member:
@@ -161,9 +151,7 @@ class Setup:
                 named.append((key, member.partition(":")[0]))
         for key, account_id in named:
             if account_id and account_id not in self.channels:
-                raise SettingsError(
-                    f'{key}: there is no account "{account_id}". {nearest(account_id, self.channels)}'
-                )
+                raise SettingsError(f'{key}: there is no account "{account_id}". {nearest(account_id, self.channels)}')
 
 
 def _function(name: str, settings: AgentSettings, base_dir: Path, in_code: Agent | None) -> Agent | None:

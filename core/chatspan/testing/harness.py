@@ -10,20 +10,7 @@ from typing import Any, NamedTuple, Self
 from unittest import mock
 
 from chatspan.core import Gateway
-from chatspan.sdk import (
-    Address,
-    Agent,
-    Channel,
-    Chat,
-    Context,
-    Hook,
-    InboundEvent,
-    Inbox,
-    Part,
-    Plugin,
-    Sender,
-    hooks,
-)
+from chatspan.sdk import Address, Agent, Channel, Chat, Context, Hook, InboundEvent, Inbox, Part, Plugin, Sender, hooks
 
 from .model import FakeModel
 
@@ -90,9 +77,7 @@ class Harness:
             )
         defaults = {"dm_policy": "open", "group_policy": "open", "owners": [OWNER], "messages_per_minute": 0}
         self.channel = (
-            channel
-            if isinstance(channel, MemoryChannel)
-            else MemoryChannel(**{**defaults, **(channel or {})})
+            channel if isinstance(channel, MemoryChannel) else MemoryChannel(**{**defaults, **(channel or {})})
         )
         self.model = FakeModel()
         self.hooks: list[Fired] = []
@@ -143,17 +128,9 @@ class Harness:
         inbox = self.gateway.runtime.accounts[self.channel.account_id].inbox
         await inbox.put(InboundEvent(sender=sender, chat=chat, content=text, **fields))
 
-    async def press(
-        self, label: str, sender: Sender | str = "user", chat: Chat | str | None = None
-    ) -> list[str]:
+    async def press(self, label: str, sender: Sender | str = "user", chat: Chat | str | None = None) -> list[str]:
         """Press the latest button with this label."""
-        tokens = [
-            key.token
-            for _, part in self.channel.sent
-            for row in part.keys
-            for key in row
-            if key.label == label
-        ]
+        tokens = [key.token for _, part in self.channel.sent for row in part.keys for key in row if key.label == label]
         if not tokens or not tokens[-1]:
             raise LookupError(f"no button that can be pressed is labelled {label!r}")
         return await self.say(tokens[-1], sender, chat, kind="action", event_id=uuid.uuid4().hex)
@@ -167,9 +144,7 @@ class Harness:
         if not self._skipped:
             for name in ("time", "monotonic"):
                 real = getattr(time, name)
-                self._stack.enter_context(
-                    mock.patch.object(time, name, lambda real=real: real() + self._skipped)
-                )
+                self._stack.enter_context(mock.patch.object(time, name, lambda real=real: real() + self._skipped))
         self._skipped += seconds
         await asyncio.sleep(0.01)  # one round of the loop's timers
         if settle:
@@ -185,9 +160,7 @@ class Harness:
     def _build(self) -> Gateway:
         config = self._config
         provider = {"base_url": self.model.base_url, "retries": 0}
-        providers = {
-            name: provider | each for name, each in {"default": {}, **config.get("providers", {})}.items()
-        }
+        providers = {name: provider | each for name, each in {"default": {}, **config.get("providers", {})}.items()}
         agents = {
             name: each if "entry" in each else {"model": "test-model", **each}
             for name, each in {"default": {}, **config.get("agents", {})}.items()

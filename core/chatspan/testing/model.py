@@ -165,9 +165,7 @@ class FakeModel(FakeServer):
         self._check_key(http)
         body = await http.json()
         if not (body.get("model") and body.get("voice") and 0 < len(body.get("input", "")) <= 4096):
-            return _refuse(
-                Failure(400, "`model`, `voice` and an `input` of 1 to 4096 characters are required.")
-            )
+            return _refuse(Failure(400, "`model`, `voice` and an `input` of 1 to 4096 characters are required."))
         self.spoken.append(body["input"])
         self.changed()
         magic = b"OggS" if body.get("response_format") == "opus" else b"ID3"

@@ -18,18 +18,10 @@ from ._abilities import (
     Uploads,
 )
 from ._channel import Channel, HttpRequest, HttpResponse, Inbox, RouteHandler
-from ._context import Context, Requester, Host, Trigger
+from ._context import Context, Host, Requester, Trigger
 from ._conversation import Message, ToolKind, ToolRequest, ToolResult, ToolSpec, Usage, UsageState
 from ._cron import Cron, DeliveryStatus, Job, JobState, Schedule
-from ._errors import (
-    AttachmentUnavailable,
-    ChannelFatal,
-    InvalidEvent,
-    MarkupRejected,
-    NotSent,
-    Rejected,
-    SettingsError,
-)
+from ._errors import AttachmentUnavailable, ChannelFatal, InvalidEvent, MarkupRejected, NotSent, Rejected, SettingsError
 from ._events import (
     AgentEnd,
     AgentFinalize,
@@ -74,18 +66,7 @@ from ._inbound import Attachment, InboundEvent, MediaKind, ReplyTo
 from ._part import File, Key, Limits, Part, Rate
 from ._plugin import MAX_BUDGET_MS, Plugin
 from ._record import Record
-from ._reply import (
-    Address,
-    Button,
-    Delivery,
-    Media,
-    Origin,
-    Presentation,
-    Reply,
-    ReplyPayload,
-    SendResult,
-    Suppression,
-)
+from ._reply import Address, Button, Delivery, Media, Origin, Presentation, Reply, ReplyPayload, SendResult, Suppression
 from ._results import (
     AddContext,
     Block,

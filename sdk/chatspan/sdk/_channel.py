@@ -61,9 +61,7 @@ class Inbox(Protocol):
     def set_aside(self, reason: str, *, chat_id: str | None = None, message_id: str | None = None) -> None:
         """Record, for `chatspan why`, that something arrived and was not put. Give no message text."""
 
-    def alive(
-        self, *, bot_id: str | None = None, link: str | None = None, within: float | None = None
-    ) -> None:
+    def alive(self, *, bot_id: str | None = None, link: str | None = None, within: float | None = None) -> None:
         """A poll or heartbeat has just completed; the next is due `within` so many seconds.
 
         Events whose sender is `bot_id` are dropped as echoes. `link` opens a chat with the bot.
@@ -72,9 +70,7 @@ class Inbox(Protocol):
     def trouble(self, problem: str) -> None:
         """Log a problem that the adapter is riding out, and show it as the account's health until `alive`."""
 
-    def route(
-        self, path: str, handler: RouteHandler, *, max_bytes: int = 1 << 20
-    ) -> AbstractAsyncContextManager[None]:
+    def route(self, path: str, handler: RouteHandler, *, max_bytes: int = 1 << 20) -> AbstractAsyncContextManager[None]:
         """Serve POSTs to `path` on the gateway's HTTP server for the length of an `async with`."""
 
     async def settled(self) -> None:
@@ -105,9 +101,7 @@ class Channel(ABC):
     @classmethod
     def settings_model(cls) -> type[ChannelSettings]:
         """The class that `settings` is annotated with."""
-        owner = next(
-            (base for base in cls.__mro__ if "settings" in getattr(base, "__annotations__", ())), None
-        )
+        owner = next((base for base in cls.__mro__ if "settings" in getattr(base, "__annotations__", ())), None)
         if owner is None:
             return ChannelSettings
         # Only this one annotation is resolved, since others may name imports made for type checkers.

@@ -27,16 +27,9 @@ class Host(Protocol):
     def cron(self, ctx: "Context") -> Cron: ...
     async def send(self, ctx: "Context", to: Address | None, reply: Reply) -> SendResult: ...
     async def get_session_extension(self, ctx: "Context", model: type[State]) -> State | None: ...
-    async def set_session_extension(
-        self, ctx: "Context", model: type[State], value: State | None
-    ) -> None: ...
+    async def set_session_extension(self, ctx: "Context", model: type[State], value: State | None) -> None: ...
     async def enqueue_next_turn_injection(
-        self,
-        ctx: "Context",
-        text: str,
-        session_key: str | None,
-        idempotency_key: str | None,
-        ttl_ms: int | None,
+        self, ctx: "Context", text: str, session_key: str | None, idempotency_key: str | None, ttl_ms: int | None
     ) -> bool: ...
     async def spawn_subagent(
         self, ctx: "Context", task: str, agent_id: str | None, model: str | None, thread: bool
@@ -152,11 +145,7 @@ class Context(Record, kw_only=True):
         await self.host.set_session_extension(self, model, None)
 
     async def enqueue_next_turn_injection(
-        self,
-        text: str,
-        session_key: str | None = None,
-        idempotency_key: str | None = None,
-        ttl_ms: int | None = None,
+        self, text: str, session_key: str | None = None, idempotency_key: str | None = None, ttl_ms: int | None = None
     ) -> bool:
         """Put text before the prompt of exactly one later turn. False for a repeated key, or if the operator
         has turned this plugin's injections off."""

@@ -9,9 +9,7 @@ from ._inbound import Attachment
 from ._record import Record
 from ._reply import Address, Origin, ReplyPayload
 
-SessionEndReason = Literal[
-    "new", "reset", "idle", "daily", "compaction", "deleted", "shutdown", "restart", "unknown"
-]
+SessionEndReason = Literal["new", "reset", "idle", "daily", "compaction", "deleted", "shutdown", "restart", "unknown"]
 SubagentOutcome = Literal["ok", "error", "timeout", "killed", "reset", "deleted"]
 CleanupReason = Literal["reset", "delete", "disable", "restart"]
 ExecHost = Literal["gateway", "sandbox", "node"]

@@ -51,9 +51,7 @@ class ExtensionFields(BaseModel):
     @classmethod
     def _read(cls, holder: "Sender | Chat | None", kind: type) -> Self | None:
         if holder is not None and not isinstance(holder, kind):
-            raise TypeError(
-                f"{cls.__name__}.of takes ctx.{kind.__name__.lower()}, not a {type(holder).__name__}"
-            )
+            raise TypeError(f"{cls.__name__}.of takes ctx.{kind.__name__.lower()}, not a {type(holder).__name__}")
         stored = holder.extensions.get(cls.extension_key) if holder else None
         if stored is None:
             return None
@@ -62,9 +60,7 @@ class ExtensionFields(BaseModel):
         except ValidationError as error:
             for fault in error.errors():
                 field = ".".join(map(str, (cls.extension_key, *fault["loc"])))
-                log.warning(
-                    "The stored extension field %s does not fit %s: %s", field, cls.__name__, fault["msg"]
-                )
+                log.warning("The stored extension field %s does not fit %s: %s", field, cls.__name__, fault["msg"])
             return None
 
 

@@ -64,9 +64,7 @@ class Plugin(Generic[Config]):
 
     def settings(self, ctx: Context) -> Config:
         """This plugin's validated settings."""
-        self._require(
-            ctx.plugin_id == self.id, "settings() needs a context given to one of its own functions"
-        )
+        self._require(ctx.plugin_id == self.id, "settings() needs a context given to one of its own functions")
         return cast(Config, ctx.plugin_config)
 
     # fmt: off
@@ -89,9 +87,7 @@ class Plugin(Generic[Config]):
         streaming: bool = False,
     ) -> Callable[[Any], Any]:
         """Handle a hook. Higher priorities run first. `streaming` says that the handler can judge a preview."""
-        self._require(
-            isinstance(hook, Hook | str), "@plugin.on needs a hook: @plugin.on(hooks.message_received)"
-        )
+        self._require(isinstance(hook, Hook | str), "@plugin.on needs a hook: @plugin.on(hooks.message_received)")
         found = hooks.find(hook) if isinstance(hook, str) else hook
         observes = found.kind == "observe"
         self._require_budget(timeout_ms, found.name)
@@ -149,15 +145,11 @@ class Plugin(Generic[Config]):
         """
         self._require_budget(timeout_ms, "tool")
         self._require(function is None or callable(function), f"write @plugin.tool(name={function!r})")
-        self._require(
-            not isinstance(roles, str) and not isinstance(agents, str), "roles and agents are lists"
-        )
+        self._require(not isinstance(roles, str) and not isinstance(agents, str), "roles and agents are lists")
 
         def declare(function: Function) -> Function:
             called = name or function.__name__
-            self._require(
-                re.fullmatch(r"[A-Za-z0-9_-]{1,64}", called), f'tool "{called}": use 1 to 64 of A-Za-z0-9_-'
-            )
+            self._require(re.fullmatch(r"[A-Za-z0-9_-]{1,64}", called), f'tool "{called}": use 1 to 64 of A-Za-z0-9_-')
             about = inspect.getdoc(function) or ""
             self.declared.tools.append(
                 ToolDeclaration(function, called, about, owner_only, tuple(roles), tuple(agents), timeout_ms)
@@ -169,9 +161,7 @@ class Plugin(Generic[Config]):
     @overload
     def command(self, name: Command) -> Command: ...
     @overload
-    def command(
-        self, name: str | None = None, *, owner_only: bool = False
-    ) -> Callable[[Command], Command]: ...
+    def command(self, name: str | None = None, *, owner_only: bool = False) -> Callable[[Command], Command]: ...
     def command(self, name: Any = None, *, owner_only: bool = False) -> Any:
         """Add a chat command: `async def name(arguments: str, ctx)` returns the reply. The first line of its
         docstring describes it in the menu."""
@@ -180,18 +170,14 @@ class Plugin(Generic[Config]):
     @overload
     def action(self, name: Command) -> Command: ...
     @overload
-    def action(
-        self, name: str | None = None, *, owner_only: bool = False
-    ) -> Callable[[Command], Command]: ...
+    def action(self, name: str | None = None, *, owner_only: bool = False) -> Callable[[Command], Command]: ...
     def action(self, name: Any = None, *, owner_only: bool = False) -> Any:
         """Receive presses of `Button(label, action=name, value=...)`: `async def name(value: str, ctx)`."""
         return self._declare_command(self.declared.actions, name, owner_only)
 
     def trusted_tool_policy(self, id: str) -> Callable[[Policy], Policy]:
         """Judge tool calls before every `before_tool_call` handler, and again if one changes the parameters."""
-        self._require(
-            id in self.contracts, f'declare policy "{id}" first: Plugin("{self.id}", contracts=["{id}"])'
-        )
+        self._require(id in self.contracts, f'declare policy "{id}" first: Plugin("{self.id}", contracts=["{id}"])')
         self._require(id not in self.declared.policies, f'it has two policies with the id "{id}"')
 
         def declare(function: Policy) -> Policy:
@@ -201,9 +187,7 @@ class Plugin(Generic[Config]):
 
         return declare
 
-    def session_extension(
-        self, model: type[BaseModel], cleanup: Handler[Cleanup, None] | None = None
-    ) -> None:
+    def session_extension(self, model: type[BaseModel], cleanup: Handler[Cleanup, None] | None = None) -> None:
         """Declare state kept per session, under the model's name, for `ctx.get_session_extension(model)`."""
         self._require(_is_model(model), "a session extension is a subclass of pydantic's BaseModel")
         self.declared.session_extensions[model.__name__] = model
@@ -235,9 +219,7 @@ class Plugin(Generic[Config]):
 
     def _require_async(self, function: Callable[..., Any], where: str, parameters: int = 2) -> None:
         label = f"{where}: {getattr(function, '__name__', function)}"
-        self._require(
-            inspect.iscoroutinefunction(function), f"{label} must be written `async def`, without yield"
-        )
+        self._require(inspect.iscoroutinefunction(function), f"{label} must be written `async def`, without yield")
         try:
             inspect.signature(function).bind(*range(parameters))
         except TypeError:

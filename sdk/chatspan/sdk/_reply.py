@@ -65,9 +65,7 @@ class ReplyPayload(Record):
 
 
 Reply = ReplyPayload | str
-Origin = Literal[
-    "agent", "claim", "command", "action", "tool", "cron", "heartbeat", "subagent", "notice", "plugin"
-]
+Origin = Literal["agent", "claim", "command", "action", "tool", "cron", "heartbeat", "subagent", "notice", "plugin"]
 
 
 class Suppression(Record):

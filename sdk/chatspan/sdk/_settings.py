@@ -48,62 +48,45 @@ class Settings(BaseModel):
 class Rule(Settings):
     """What differs in one server, category, chat or thread. An unset key falls through to the wider place."""
 
-    allow: bool | None = Field(
-        default=None, description="Admit this place, or shut it although a wider one is open."
-    )
+    allow: bool | None = Field(default=None, description="Admit this place, or shut it although a wider one is open.")
     allow_senders: tuple[Id, ...] | None = Field(default=None, description="Admit only these senders here.")
-    allow_roles: tuple[Id, ...] | None = Field(
-        default=None, description="Admit only holders of these roles here."
-    )
-    require_mention: bool | None = Field(
-        default=None, description="Overrides the account's `require_mention`."
-    )
+    allow_roles: tuple[Id, ...] | None = Field(default=None, description="Admit only holders of these roles here.")
+    require_mention: bool | None = Field(default=None, description="Overrides the account's `require_mention`.")
 
 
 class ChannelSettings(Settings):
     """The keys that every account takes. Subclass it to add an adapter's own."""
 
-    owners: tuple[Id, ...] = Field(
-        default=(), description="Senders who may use owner commands and approve tools."
-    )
+    owners: tuple[Id, ...] = Field(default=(), description="Senders who may use owner commands and approve tools.")
     dm_policy: Literal["pairing", "allowlist", "open"] = Field(
-        default="pairing",
-        description="Who may write directly: paired and listed senders, only listed ones, or all.",
+        default="pairing", description="Who may write directly: paired and listed senders, only listed ones, or all."
     )
     allow_senders: tuple[Id, ...] = Field(default=(), description="Senders who may write directly.")
     group_policy: Literal["allowlist", "open"] = Field(
         default="allowlist", description="Which groups are admitted: the listed ones, or all."
     )
     allow_chats: tuple[Id, ...] = Field(
-        default=(),
-        description="Groups, channels, categories or servers that are admitted, with their members.",
+        default=(), description="Groups, channels, categories or servers that are admitted, with their members."
     )
     rules: dict[Id, Rule] = Field(
         default={}, description='Rules by the id of a server, category or chat, or by "chat/thread".'
     )
-    require_mention: bool = Field(
-        default=True, description="In groups, answer only what is addressed to the bot."
-    )
+    require_mention: bool = Field(default=True, description="In groups, answer only what is addressed to the bot.")
     overhear: int = Field(
         default=20, ge=0, le=200, description="How many recent unaddressed group messages the agent is given."
     )
     allow_bots: bool = Field(default=False, description="Treat other bots like any other sender.")
     max_bot_turns: int = Field(default=5, ge=1, description="Turns in a row that bots may start in one chat.")
     messages_per_minute: int | None = Field(
-        default=None,
-        ge=0,
-        description="Per sender, owners aside. 30 when a policy is open, else none; 0 is none.",
+        default=None, ge=0, description="Per sender, owners aside. 30 when a policy is open, else none; 0 is none."
     )
-    tokens_per_day: int = Field(
-        default=0, ge=0, description="Model tokens per sender and UTC day; 0 is no limit."
-    )
+    tokens_per_day: int = Field(default=0, ge=0, description="Model tokens per sender and UTC day; 0 is no limit.")
     streaming: bool = Field(default=True, description="Show a reply while it is being written.")
     typing: bool = Field(default=True, description="Show that the bot is at work.")
     rate_limit: bool = Field(default=True, description="Pace sends under the platform's limits.")
     tables: Literal["code", "list"] = Field(default="code", description="How a Markdown table is shown.")
     resend_unknown: bool = Field(
-        default=True,
-        description="Repeat a send that may have arrived. Off, it becomes a dead letter instead.",
+        default=True, description="Repeat a send that may have arrived. Off, it becomes a dead letter instead."
     )
     max_download_mb: float = Field(default=20, gt=0, description="The largest attachment that is downloaded.")
 

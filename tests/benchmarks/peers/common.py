@@ -21,16 +21,8 @@ socket.getaddrinfo = _loopback_only
 
 
 def request(text):
-    messages = [
-        {"role": "system", "content": "You are a helpful assistant."},
-        {"role": "user", "content": text},
-    ]
-    return {
-        "model": "fake-model",
-        "messages": messages,
-        "stream": True,
-        "stream_options": {"include_usage": True},
-    }
+    messages = [{"role": "system", "content": "You are a helpful assistant."}, {"role": "user", "content": text}]
+    return {"model": "fake-model", "messages": messages, "stream": True, "stream_options": {"include_usage": True}}
 
 
 def text_in(line):

@@ -5,10 +5,7 @@ from common import SETTINGS, ask, model_session, point_discord_at_the_fake
 
 async def main():
     point_discord_at_the_fake()
-    client, model = (
-        discord.Client(intents=discord.Intents.default(), guild_ready_timeout=0.05),
-        model_session(),
-    )
+    client, model = (discord.Client(intents=discord.Intents.default(), guild_ready_timeout=0.05), model_session())
 
     @client.event
     async def on_message(message):

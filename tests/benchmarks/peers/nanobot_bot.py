@@ -29,9 +29,7 @@ else:
     discord.Message.add_reaction = mock.AsyncMock()
 
 config = {
-    "agents": {
-        "defaults": {"model": "fake-model", "provider": "custom", "workspace": str(Path("work").absolute())}
-    },
+    "agents": {"defaults": {"model": "fake-model", "provider": "custom", "workspace": str(Path("work").absolute())}},
     "providers": {"custom": {"apiKey": "unused", "apiBase": SETTINGS["model_url"]}},
     "channels": {SETTINGS["platform"]: channel, "websocket": {"enabled": False}},
     "gateway": {"port": SETTINGS["free_port"], "heartbeat": {"enabled": False}},

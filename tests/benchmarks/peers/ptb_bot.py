@@ -12,8 +12,6 @@ async def answer(update, context):
 
 
 builder = Application.builder().token(SETTINGS["token"]).base_url(SETTINGS["api_url"] + "/bot")
-application = (
-    builder.concurrent_updates(True).pool_timeout(120).read_timeout(120).connect_timeout(120).build()
-)
+application = builder.concurrent_updates(True).pool_timeout(120).read_timeout(120).connect_timeout(120).build()
 application.add_handler(MessageHandler(filters.TEXT, answer))
 application.run_polling()

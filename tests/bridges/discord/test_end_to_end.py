@@ -11,17 +11,7 @@ from pathlib import Path
 import pytest
 
 from chatspan.bridges.discord import Discord, DiscordChat, DiscordSender
-from chatspan.sdk import (
-    AttachmentUnavailable,
-    Button,
-    Cancel,
-    Media,
-    Plugin,
-    Presentation,
-    Rate,
-    ReplyPayload,
-    hooks,
-)
+from chatspan.sdk import AttachmentUnavailable, Button, Cancel, Media, Plugin, Presentation, Rate, ReplyPayload, hooks
 from chatspan.testing.discord import FakeDiscord
 from support.gateway import Child, clean_environment, rows, running, stored_text, write_config
 
@@ -45,9 +35,7 @@ def account(dc, **settings):
 def bot(dc, tmp_path):
     @asynccontextmanager
     async def bot(agent=echo, *plugins, config=(), **settings):
-        async with running(
-            tmp_path, account(dc, **settings), agent=agent, plugins=plugins, **dict(config)
-        ) as it:
+        async with running(tmp_path, account(dc, **settings), agent=agent, plugins=plugins, **dict(config)) as it:
             await dc.connected()
             yield it
 
@@ -135,9 +123,7 @@ async def test_hooks_know_the_place_and_the_member(dc, bot):
         seen.append(ctx)
         return Cancel("muted") if ctx.chat_id == muted else None
 
-    async with bot(
-        echo, plugin, allow_chats=[int(category)], rules={category: {"allow_senders": [user]}}
-    ) as it:
+    async with bot(echo, plugin, allow_chats=[int(category)], rules={category: {"allow_senders": [user]}}) as it:
         await dc.say("outside", chat=dc.add_channel(), mention=True, user=user)
         await dc.say("rounded id", chat=thread, mention=True, user=int(float(user)))
         await dc.say("hush", chat=muted, mention=True, user=user)

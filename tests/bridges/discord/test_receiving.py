@@ -20,17 +20,9 @@ async def test_a_thread_message_names_its_channel_category_server_and_member(dc,
         user = {"id": 1234567890123456789, "username": "ada"}
         await dc.say("ask <@7> please", user=user, chat=thread, mention=True, roles=["5"], nick="Countess")
         [event] = await inbox.got(1)
-    assert (event.chat.id, event.thread_id, event.chat.parent_ids) == (
-        channel,
-        thread,
-        (category, dc.guild_id),
-    )
+    assert (event.chat.id, event.thread_id, event.chat.parent_ids) == (channel, thread, (category, dc.guild_id))
     assert (event.content, event.addressed, event.chat.kind) == ("ask @user7 please", True, "group")
-    assert (event.sender.id, event.sender.name, event.sender.roles) == (
-        "1234567890123456789",
-        "Countess",
-        ("5",),
-    )
+    assert (event.sender.id, event.sender.name, event.sender.roles) == ("1234567890123456789", "Countess", ("5",))
     assert DiscordSender.of(event.sender).nickname == "Countess"
     where = DiscordChat.of(event.chat)
     assert (where.guild_name, where.thread_name, where.private_thread) == ("Test server", "Billing", True)
@@ -40,12 +32,7 @@ async def test_what_counts_as_addressed(dc, inbox, receiving):
     channel = dc.add_channel()
     own = dc.api.post(dc.chat(channel), dc.api.bot, {"content": "earlier"})["id"]
     async with receiving(message_content=True):
-        for text in (
-            f"<@!{dc.bot_id}> old",
-            f"<@&{int(dc.guild_id) + 1}> role",
-            "@everyone all",
-            "<@&9> other",
-        ):
+        for text in (f"<@!{dc.bot_id}> old", f"<@&{int(dc.guild_id) + 1}> role", "@everyone all", "<@&9> other"):
             await dc.say(text, chat=channel)
         await dc.say("quiet reply", chat=channel, reply_to=own, mentions=[])
         events = await inbox.got(5)
@@ -99,12 +86,7 @@ async def test_attachments_are_handles_that_outlive_their_links(dc, inbox, recei
         await dc.say("", files={"v.ogg": b"sound"}, flags=1 << 13)
         event, voice = await inbox.got(2)
         image, text, sticker, animation = event.attachments
-        assert [a.kind for a in (image, text, sticker, *voice.attachments)] == [
-            "image",
-            "document",
-            "sticker",
-            "voice",
-        ]
+        assert [a.kind for a in (image, text, sticker, *voice.attachments)] == ["image", "document", "sticker", "voice"]
         assert b"http" not in msgspec.json.encode(event) and animation.unavailable
         assert await channel.download(sticker, 99) == b"sticker"
         dc.signature = "renewed"
@@ -129,9 +111,7 @@ async def test_attachments_are_handles_that_outlive_their_links(dc, inbox, recei
         ({"auto_thread": True, "message_content": False}, True, False),
     ],
 )
-async def test_the_privileged_intent_is_asked_for_only_when_it_is_of_use(
-    dc, receiving, settings, portal, asked
-):
+async def test_the_privileged_intent_is_asked_for_only_when_it_is_of_use(dc, receiving, settings, portal, asked):
     dc.sockets.message_content = portal
     async with receiving(**settings):
         intents = dc.sockets.identifies[0]["intents"]
@@ -194,13 +174,7 @@ async def test_shards_are_added_when_discord_asks_and_each_catches_up(dc, inbox,
     async with receiving():
         await inbox.got(4)
     assert [inbox.texts(channel) for channel in channels] == [["live", "missed"]] * 2
-    assert sorted(login["shard"] for login in dc.sockets.identifies) == [
-        [0, 1],
-        [0, 2],
-        [0, 2],
-        [1, 2],
-        [1, 2],
-    ]
+    assert sorted(login["shard"] for login in dc.sockets.identifies) == [[0, 1], [0, 2], [0, 2], [1, 2], [1, 2]]
 
 
 async def test_no_log_holds_a_token_or_a_message(dc, inbox, receiving, caplog):
@@ -217,11 +191,7 @@ async def test_no_log_holds_a_token_or_a_message(dc, inbox, receiving, caplog):
 async def test_the_check_names_each_fix_and_opens_no_session(dc, opened):
     async with opened() as channel:
         [fine] = await channel.check()
-    assert (
-        fine.level == "ok"
-        and f"client_id={dc.bot_id}" in fine.link
-        and "permissions=274878024768" in fine.link
-    )
+    assert fine.level == "ok" and f"client_id={dc.bot_id}" in fine.link and "permissions=274878024768" in fine.link
     dc.sockets.message_content = False
     for settings, level, names in [
         ({"token": "wrong"}, "fault", "`token`"),

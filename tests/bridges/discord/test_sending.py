@@ -91,11 +91,7 @@ async def test_a_refusal_names_the_permission_or_the_block(dc, opened):
     dc.deny(chat, "send")
     dc.deny(dc.dm(), "send")
     async with opened() as channel:
-        for target, why in [
-            (chat, "Send Messages"),
-            (dc.dm(), "blocked"),
-            ("../users/@me", "not a Discord id"),
-        ]:
+        for target, why in [(chat, "Send Messages"), (dc.dm(), "blocked"), ("../users/@me", "not a Discord id")]:
             with pytest.raises(Rejected, match=why):
                 await channel.send(at(target), part("hi"))
 
@@ -148,9 +144,7 @@ async def use_every_ability(dc, inbox, receiving):
         await channel.typing(at(to.chat_id, asked))
         await channel.send(at(to.chat_id, asked), part("threaded"))
         keys = ((Key("Yes", "token"), Key("😀" * 99, url="https://example.com")),)
-        sent = await channel.send_buttons(
-            to, part("Sure?", keys=keys, nonce="n", quote_id=asked, silent=True)
-        )
+        sent = await channel.send_buttons(to, part("Sure?", keys=keys, nonce="n", quote_id=asked, silent=True))
         await dc.press(to.chat_id, sent, "Yes")
         await channel.set_commands([MenuEntry("help", "List the commands")])
         await dc.slash("help", "me")
@@ -178,12 +172,7 @@ async def test_every_ability_has_its_effect(dc, inbox, receiving):
     assert (edited.text, edited.buttons, files.files) == ("Done", [], {"a___.txt": b"data"})
     assert (dc.chat(chat).pinned, dc.chat(chat).reactions[0][1], dc.texts(42)) == ([sent], "party:99", [])
     press, slash = inbox.events[1:3]
-    assert (press.kind, press.content, press.message_id, slash.content) == (
-        "action",
-        "token",
-        sent,
-        "/help me",
-    )
+    assert (press.kind, press.content, press.message_id, slash.content) == ("action", "token", sent, "/help me")
     assert [request.status for request in dc.calls("acknowledge")] == [204, 204]
 
 
@@ -208,6 +197,4 @@ async def test_requests_fit_the_api_description(dc, inbox, receiving):
         schema = operation["requestBody"]["content"]["application/json"]["schema"]
         jsonschema.Draft202012Validator(schema | {"components": spec["components"]}).validate(request.body)
         if "$ref" in schema:  # the description lets unknown keys pass, and so would hide a misspelt one
-            assert set(request.body) <= set(
-                spec["components"]["schemas"][schema["$ref"].split("/")[-1]]["properties"]
-            )
+            assert set(request.body) <= set(spec["components"]["schemas"][schema["$ref"].split("/")[-1]]["properties"])

@@ -158,9 +158,7 @@ async def test_a_press_survives_a_restart_and_is_neither_a_strangers_nor_forged(
     @plugin.command
     async def ask(arguments, ctx):
         """Ask."""
-        return ReplyPayload(
-            "Tea?", presentation=Presentation((Button("Yes", action="vote", value="é" * 99),))
-        )
+        return ReplyPayload("Tea?", presentation=Presentation((Button("Yes", action="vote", value="é" * 99),)))
 
     @plugin.action
     async def vote(value, ctx):
@@ -229,7 +227,4 @@ async def test_an_album_reaches_the_model_whole_and_the_token_reaches_nothing(tg
     [asked] = map(str, model.requests)
     for expected in ("compare", "Zmlyc3Q=", "c2Vjb25k", "the notes", "it is gone", "larger than the limit"):
         assert expected in asked
-    assert (
-        tg.token.partition(":")[2]
-        not in f"{asked}{events}{caplog.text}{stored_text(tmp_path / 'chatspan.db')}"
-    )
+    assert tg.token.partition(":")[2] not in f"{asked}{events}{caplog.text}{stored_text(tmp_path / 'chatspan.db')}"

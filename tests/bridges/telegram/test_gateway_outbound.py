@@ -10,17 +10,13 @@ from support.gateway import rows
 
 GROUP = -1001
 CODE = "\n".join(f"    value_{n} = compute({n}) < limit  # **not bold**" for n in range(100))
-PROSE = "\n\n".join(
-    f"Point {n} 😀👍🏽 is **bold**, with [a link](https://a.example/p_{n}_x)." for n in range(110)
-)
+PROSE = "\n\n".join(f"Point {n} 😀👍🏽 is **bold**, with [a link](https://a.example/p_{n}_x)." for n in range(110))
 LONG = f"{PROSE}\n\n```python\n{CODE}\n```\n\nThe end."
 
 
 def shown(tg, text):
     """Wait until a preview has carried this text."""
-    return tg.until(
-        lambda: any(r.status == 200 and text in r.params.get("text", "") for r in tg.requests),
-    )
+    return tg.until(lambda: any(r.status == 200 and text in r.params.get("text", "") for r in tg.requests))
 
 
 def says(reply):
@@ -43,9 +39,7 @@ def under(message, kind):
     return [units[2 * start : 2 * end].decode("utf-16-le") for start, end in spans]
 
 
-@pytest.mark.parametrize(
-    ("chat", "preview"), [(42, None), (42, "sendMessageDraft"), (GROUP, "editMessageText")]
-)
+@pytest.mark.parametrize(("chat", "preview"), [(42, None), (42, "sendMessageDraft"), (GROUP, "editMessageText")])
 async def test_a_reply_of_12000_characters_arrives_whole(tg, serve, chat, preview):
     async def streaming(turn):
         done = 0

@@ -41,9 +41,7 @@ async def test_after_kill_9_every_message_is_answered_in_order(tg, tmp_path):
 async def test_the_example_makes_an_owner_and_answers(tg, tmp_path):
     env = clean_environment(TELEGRAM_BOT_TOKEN=tg.token, TELEGRAM_API_URL=tg.url)
     pipe = asyncio.subprocess.PIPE
-    process = await asyncio.create_subprocess_exec(
-        sys.executable, EXAMPLE, cwd=tmp_path, env=env, stderr=pipe
-    )
+    process = await asyncio.create_subprocess_exec(sys.executable, EXAMPLE, cwd=tmp_path, env=env, stderr=pipe)
     try:
         await process.stderr.readuntil(b"one-time code")
         code = re.search(r"\w+$", (await process.stderr.readline()).decode())[0]

@@ -52,9 +52,7 @@ async def test_a_hidden_link_is_spelt_out(read):
 
 
 async def test_an_anonymous_admin_is_the_group_and_not_the_shared_placeholder(tg, read):
-    event = await read(
-        "hi", chat=GROUP, user={"id": 1087968824, "is_bot": True}, sender_chat=tg.chat(GROUP).wire
-    )
+    event = await read("hi", chat=GROUP, user={"id": 1087968824, "is_bot": True}, sender_chat=tg.chat(GROUP).wire)
     assert (event.sender.id, event.sender.is_bot) == (str(GROUP), False)
     assert TelegramSender.of(event.sender).is_chat
 
@@ -66,9 +64,7 @@ async def test_a_topic_that_the_bot_made_is_no_reply_to_the_bot(read):
 
 async def test_a_chain_of_replies_is_no_topic(read):
     first = await read("one two", chat=GROUP, user=5)
-    event = await read(
-        "yes", chat=GROUP, reply_to=first.message_id, message_thread_id=1, quote={"text": "two"}
-    )
+    event = await read("yes", chat=GROUP, reply_to=first.message_id, message_thread_id=1, quote={"text": "two"})
     assert event.thread_id is None
     assert (event.reply_to.body, event.reply_to.is_quote, event.reply_to.sender.id) == ("two", True, "5")
 
@@ -96,11 +92,7 @@ async def test_edits_and_reactions_are_events_of_their_own(tg, inbox, read):
     await tg.edit(42, first.message_id, "three")
     await tg.react(42, first.message_id, "👍")
     events = await inbox.received(4)
-    assert [(e.kind, e.content) for e in events[1:]] == [
-        ("edit", "two"),
-        ("edit", "three"),
-        ("reaction", "👍"),
-    ]
+    assert [(e.kind, e.content) for e in events[1:]] == [("edit", "two"), ("edit", "three"), ("reaction", "👍")]
     assert len({event.event_id for event in events}) == 4
 
 

@@ -47,20 +47,7 @@ async def test_markdown_goes_as_entities_and_a_deleted_question_still_gets_its_a
 
 @pytest.mark.parametrize("seed", range(10))
 async def test_any_markdown_is_taken_and_shows_every_word(tg, bridge, seed):
-    marks = [
-        "**",
-        "*",
-        "~~",
-        "||",
-        "`",
-        "\n```\n",
-        "\n> ",
-        "\n# ",
-        "\n- ",
-        "\n\n",
-        "[",
-        "](https://a.example)",
-    ]
+    marks = ["**", "*", "~~", "||", "`", "\n```\n", "\n> ", "\n# ", "\n- ", "\n\n", "[", "](https://a.example)"]
     pick, limits = random.Random(seed).choice, bridge.limits
     words = [f"w{number}😀" for number in range(1500)]
     tree = parse("".join(pick([*marks, " ", " ", " "]) + pick(["", " "]) + word for word in words))
@@ -126,9 +113,7 @@ async def test_files_go_by_the_method_that_takes_them(tg, bridge, files, kinds):
     first = await bridge.send_files(TO, part("**look**", files=tuple(files)))
     messages = tg.messages(42)
     assert [message.kind for message in messages] == kinds
-    assert [(m.file.name, m.file.data) for m in messages] == [
-        (f.url or f.filename, f.data or b"") for f in files
-    ]
+    assert [(m.file.name, m.file.data) for m in messages] == [(f.url or f.filename, f.data or b"") for f in files]
     assert (messages[0].id, messages[0].text, len(messages[0].entities)) == (first, "look", 1)
 
 

@@ -11,17 +11,7 @@ import pytest
 from aiohttp import web
 
 from chatspan.bridges.webhook import Webhook, sign, verify
-from chatspan.sdk import (
-    Address,
-    NotSent,
-    Part,
-    Plugin,
-    Rejected,
-    SenderFields,
-    SettingsError,
-    hooks,
-    markdown,
-)
+from chatspan.sdk import Address, NotSent, Part, Plugin, Rejected, SenderFields, SettingsError, hooks, markdown
 from support.gateway import rows, running
 from support.programs import require
 from support.webhook import SECRET, Peer, event
@@ -76,9 +66,7 @@ async def test_the_manuals_event_brings_its_fields_and_gets_the_manuals_reply(tm
 async def test_the_manuals_shell_commands_sign_an_event(tmp_path, peer):
     require("curl"), require("openssl")
     async with serving(tmp_path, peer) as url:
-        script = re.search(r"```sh\n(.*?)```", MANUAL, re.DOTALL)[1].replace(
-            "http://127.0.0.1:8080/webhook", url
-        )
+        script = re.search(r"```sh\n(.*?)```", MANUAL, re.DOTALL)[1].replace("http://127.0.0.1:8080/webhook", url)
         assert url in script
         shell = await asyncio.create_subprocess_shell(
             script, env={"PATH": os.environ["PATH"], "WEBHOOK_SECRET": SECRET}
@@ -104,9 +92,7 @@ async def test_a_replay_is_refused_and_a_retry_is_answered_once_even_after_a_res
     body = json.dumps(event(1, "hi")).encode()
     headers = sign(SECRET, "first", body)
     async with serving(tmp_path, peer) as url:
-        statuses = [
-            (await peer.post(url, body, each))[0] for each in (headers, headers, sign(SECRET, "retry", body))
-        ]
+        statuses = [(await peer.post(url, body, each))[0] for each in (headers, headers, sign(SECRET, "retry", body))]
     assert statuses == [202, 409, 202]
     async with serving(tmp_path, peer) as url:
         await peer.post(url, body, headers)
@@ -152,8 +138,7 @@ async def test_a_bad_body_is_refused_with_its_cause(tmp_path, peer):
             answer = await peer.post(url, body)
             assert answer[0] == status and cause in answer[1], answer
         lenient = (
-            b"\xef\xbb\xbf"
-            + json.dumps(event(7, None, sender={"id": 42, "name": None}) | {"content": "x"}).encode()
+            b"\xef\xbb\xbf" + json.dumps(event(7, None, sender={"id": 42, "name": None}) | {"content": "x"}).encode()
         )
         assert (await peer.post(url, lenient))[0] == 202
     assert [reply["text"] for reply in peer.replies] == ["42 None []"]

@@ -63,9 +63,7 @@ async def test_a_signed_in_browser_cannot_be_made_to_act_by_another_site(operato
     await bot.say("hello")
     signed_in = await post(operator, "/sign-in", 303, token=TOKEN, back="//elsewhere.example/")
     assert signed_in.headers["Location"] == "/"
-    assert (
-        "HttpOnly" in signed_in.headers["Set-Cookie"] and "SameSite=Strict" in signed_in.headers["Set-Cookie"]
-    )
+    assert "HttpOnly" in signed_in.headers["Set-Cookie"] and "SameSite=Strict" in signed_in.headers["Set-Cookie"]
     proof = re.search('name="proof" value="(.*?)"', await operator.page("/"))[1]
 
     await post(operator, "/do/outbox.drop", 403, id="all")
@@ -73,17 +71,13 @@ async def test_a_signed_in_browser_cannot_be_made_to_act_by_another_site(operato
     await post(operator, "/do/outbox.drop", 403, {"Sec-Fetch-Site": "same-site"}, id="all", proof=proof)
     await post(operator, "/api/outbox.drop?id=all", 401)
     await operator.page(f"/do/outbox.drop?id=all&proof={proof}", 404)
-    async with operator.http.get(
-        "/api/outbox.drop?id=all", headers={"Authorization": f"Bearer {TOKEN}"}
-    ) as response:
+    async with operator.http.get("/api/outbox.drop?id=all", headers={"Authorization": f"Bearer {TOKEN}"}) as response:
         assert response.status == 405
     assert len(await operator.api("outbox.list")) == 1
 
     await post(operator, "/sign-out", 303, proof=proof)
     async with operator.http.get("/", cookies=signed_in.cookies) as response:
-        assert (
-            response.status == 401 and "frame-ancestors 'none'" in response.headers["Content-Security-Policy"]
-        )
+        assert response.status == 401 and "frame-ancestors 'none'" in response.headers["Content-Security-Policy"]
 
 
 async def test_bad_parameters_are_named(operator):

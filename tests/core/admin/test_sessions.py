@@ -35,9 +35,7 @@ class Elsewhere(Unreliable):
 
 def with_plugin_file(operator):
     (operator.folder / "billing.py").write_text(WITNESS)
-    operator.configure(
-        plugins={"billing": {"path": "billing.py", "hooks": {"allow_conversation_access": True}}}
-    )
+    operator.configure(plugins={"billing": {"path": "billing.py", "hooks": {"allow_conversation_access": True}}})
 
 
 @BOTH
@@ -52,19 +50,10 @@ async def test_a_listing_shows_the_model_really_in_use_and_the_extensions(operat
     for sender in ("c", "a", "b"):
         await bot.say("hello", sender)
     listed = await operator.json("sessions", "list", "-n", "2")
-    assert [(each["key"], each["model"]) for each in listed] == [
-        ("test:b", "large"),
-        ("test:a", "test-model"),
-    ]
+    assert [(each["key"], each["model"]) for each in listed] == [("test:b", "large"), ("test:a", "test-model")]
     assert listed[0]["plugin_extensions"] == {"billing": {"Plan": {"tier": "free", "seats": 1}}}
-    assert [each["key"] for each in await operator.json("sessions", "list", "--all")] == [
-        "test:a",
-        "test:b",
-        "test:c",
-    ]
-    assert [each["key"] for each in await operator.api("sessions.list", after="test:a", limit=1)] == [
-        "test:b"
-    ]
+    assert [each["key"] for each in await operator.json("sessions", "list", "--all")] == ["test:a", "test:b", "test:c"]
+    assert [each["key"] for each in await operator.api("sessions.list", after="test:a", limit=1)] == ["test:b"]
     assert "large at default" in await operator.run("sessions", "show", "test:b")
 
 
@@ -132,9 +121,7 @@ async def test_with_no_gateway_it_takes_effect_at_once_and_touches_nothing_else(
     with_plugin_file(operator)
     assert "test:user." in await operator.run("sessions", command, "test:user")
     assert (operator.folder / "ended").read_text() == f"test:user {reason}"
-    left = [
-        (each["message_count"], each["plugin_extensions"]) for each in await operator.json("sessions", "list")
-    ]
+    left = [(each["message_count"], each["plugin_extensions"]) for each in await operator.json("sessions", "list")]
     assert left == ([(0, {})] if command == "reset" else [])
     assert await operator.json("outbox", "list", "--waiting") == unfinished != []
     if not str(operator.store).startswith("postgres"):

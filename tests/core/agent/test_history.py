@@ -157,9 +157,7 @@ def injector():
     @plugin.command
     async def inject(arguments, ctx):
         ttl = 1000 if arguments == "brief" else None
-        return str(
-            await ctx.enqueue_next_turn_injection(f"NOTE {arguments}", idempotency_key=arguments, ttl_ms=ttl)
-        )
+        return str(await ctx.enqueue_next_turn_injection(f"NOTE {arguments}", idempotency_key=arguments, ttl_ms=ttl))
 
     @plugin.on(hooks.before_agent_run)
     async def guard(event, ctx):
@@ -170,11 +168,7 @@ def injector():
 
 async def test_an_injection_enters_exactly_one_completed_turn(tmp_path):
     async with Harness(injector(), store=tmp_path / "db") as bot:
-        assert [await bot.say(f"/inject {key}") for key in ("a", "a", "brief")] == [
-            ["True"],
-            ["False"],
-            ["True"],
-        ]
+        assert [await bot.say(f"/inject {key}") for key in ("a", "a", "brief")] == [["True"], ["False"], ["True"]]
         await bot.advance(2)
         await bot.say("zebra")
         bot.model.script(held := Held("never"), "ok")

@@ -100,9 +100,7 @@ async def test_overlapping_turns_never_see_each_others_sender():
 
 async def test_a_blocked_run_keeps_nothing(tmp_path, caplog):
     caplog.set_level(logging.DEBUG)
-    plugin = returning(
-        before_agent_run=lambda e: Block("giraffe", "Not that.") if e.prompt == "zebra" else None
-    )
+    plugin = returning(before_agent_run=lambda e: Block("giraffe", "Not that.") if e.prompt == "zebra" else None)
     async with Harness(plugin, store=tmp_path / "db") as bot:
         assert await bot.say("zebra", message_id="1") == ["Not that."]
         await bot.restart()
@@ -141,10 +139,7 @@ async def test_contributions_are_merged_and_history_keeps_only_the_prompt():
         await bot.say("next")
     first, second = bot.model.requests
     assert (first["model"], bot.fired("llm_input")[0].event.provider) == ("first", "other")
-    assert [each["content"] for each in first["messages"]] == [
-        "pre\n\none\n\npost",
-        "a\n\nb\n\npin ####\n\ny\n\nz",
-    ]
+    assert [each["content"] for each in first["messages"]] == ["pre\n\none\n\npost", "a\n\nb\n\npin ####\n\ny\n\nz"]
     assert second["messages"][1]["content"] == "pin ####"
 
 
@@ -193,9 +188,7 @@ async def test_a_failed_model_gives_the_chat_a_notice_and_the_operator_the_detai
 
 
 async def test_the_fallback_answers_and_status_shows_it():
-    async with Harness(
-        config={"agents": {"default": {"fallback_model": "spare", "context_tokens": 4000}}}
-    ) as bot:
+    async with Harness(config={"agents": {"default": {"fallback_model": "spare", "context_tokens": 4000}}}) as bot:
         bot.model.script(Failure(500))
         assert await bot.say("hi") == ["hi"]
         assert "Model: spare" in (await bot.say("/status"))[0]
@@ -225,9 +218,7 @@ async def test_a_turn_has_a_deadline():
     assert bot.replies[0].startswith("Sorry")
 
 
-@pytest.mark.parametrize(
-    ("reply", "sent"), [(None, []), ("", []), ("a\ud83d", ["a\ufffd"]), (7, ["Sorry, I c"])]
-)
+@pytest.mark.parametrize(("reply", "sent"), [(None, []), ("", []), ("a\ud83d", ["a\ufffd"]), (7, ["Sorry, I c"])])
 async def test_whatever_an_own_agent_returns_has_an_outcome(reply, sent):
     async def agent(turn):
         return reply
@@ -240,15 +231,9 @@ async def test_whatever_an_own_agent_returns_has_an_outcome(reply, sent):
 @pytest.mark.parametrize(
     ("attachment", "told"),
     [
-        (
-            Attachment("document", filename="a.txt", data=b"\xef\xbb\xbfnotes"),
-            'name="a.txt">notes</attachment>',
-        ),
+        (Attachment("document", filename="a.txt", data=b"\xef\xbb\xbfnotes"), 'name="a.txt">notes</attachment>'),
         (Attachment("document", filename="a.txt", data="notes".encode("utf-16")), "not saved as UTF-8"),
-        (
-            Attachment("document", filename="a.zip", data=b"PK"),
-            'unavailable="application/zip cannot be given',
-        ),
+        (Attachment("document", filename="a.zip", data=b"PK"), 'unavailable="application/zip cannot be given'),
         (Attachment("image", ref="x", size=25_000_000), 'unavailable="it is larger than the limit of 20 MB"'),
         (Attachment("video", unavailable="it is gone"), 'unavailable="it is gone"'),
     ],

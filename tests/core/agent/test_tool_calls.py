@@ -131,9 +131,7 @@ async def test_calls_run_side_by_side_and_steps_are_limited():
         return "met"
 
     async with Harness(plugin, config={"agents": {"default": {"max_steps": 2}}}) as bot:
-        bot.model.answer = lambda request: (
-            [ToolUse("meet"), ToolUse("meet")] if request.tool_names else "enough"
-        )
+        bot.model.answer = lambda request: [ToolUse("meet"), ToolUse("meet")] if request.tool_names else "enough"
         assert await bot.say("hi") == ["enough"]
     assert len(bot.fired("after_tool_call")) == 4
 
@@ -159,9 +157,7 @@ async def test_a_result_is_withheld_if_its_guard_fails(tmp_path):
     assert "paid 5" not in stored_text(tmp_path / "db")
 
 
-@pytest.mark.parametrize(
-    "dropped", [lambda m: m.role == "tool", lambda m: m.tool_calls, lambda m: m.role == "user"]
-)
+@pytest.mark.parametrize("dropped", [lambda m: m.role == "tool", lambda m: m.tool_calls, lambda m: m.role == "user"])
 async def test_history_stays_paired_whatever_is_dropped_from_it(dropped):
     plugin = bank()
 
@@ -223,15 +219,11 @@ async def test_an_approval_shows_the_final_parameters_outlives_a_restart_and_is_
         assert sorted(await bot.press("Allow once", "owner", "room")) == ["Allowed.", "paid 500"]
         assert "already been decided" in (await bot.press("Deny", "owner", "room"))[0]
     assert plugin.paid == [500] and resolutions == ["allow-once"] and bot.replies.count(question) == 1
-    assert rows(tmp_path / "db", "SELECT decision, decided_by FROM approvals") == [
-        ("allow-once", "test:owner")
-    ]
+    assert rows(tmp_path / "db", "SELECT decision, decided_by FROM approvals") == [("allow-once", "test:owner")]
 
 
 async def test_a_request_from_a_direct_chat_is_asked_in_the_approvers():
-    async with Harness(
-        plugin := bank(RequireApproval("Pay?", allowed_decisions=("allow-once", "deny")))
-    ) as bot:
+    async with Harness(plugin := bank(RequireApproval("Pay?", allowed_decisions=("allow-once", "deny")))) as bot:
         await bot.say("hello", "owner")
         await ask_to_pay(bot, "member")
         to, part = bot.channel.sent[-1]

@@ -39,13 +39,8 @@ async def test_a_healthy_bot_passes_and_is_left_as_it_was(doctor, tmp_path):
     async with FakeTelegram() as tg, FakeDiscord() as discord, FakeModel() as model:
         await tg.say("waiting")
         channels = {"telegram": tg.channel_settings(), "discord": discord.channel_settings()}
-        code, findings = await doctor(
-            channels=channels, plugins={"notes": {"path": "notes.py"}}, **model_tables(model)
-        )
-        assert tg.updates.pending and {each.method.lower() for each in tg.requests} == {
-            "getme",
-            "getwebhookinfo",
-        }
+        code, findings = await doctor(channels=channels, plugins={"notes": {"path": "notes.py"}}, **model_tables(model))
+        assert tg.updates.pending and {each.method.lower() for each in tg.requests} == {"getme", "getwebhookinfo"}
         assert len(discord.requests) == 2
     parts = {line.partition(":")[0] for line in findings}
     names = ("settings", "plugins.notes", "store", "channels.telegram", "channels.discord", "agents.default")
@@ -109,10 +104,7 @@ async def test_postgresql_is_reached_with_the_password_of_the_environment(doctor
 
 
 async def test_settings_that_cannot_be_read_are_a_fault(doctor):
-    assert await doctor(stroe="x") == (
-        1,
-        ['fault settings: chatspan.toml: stroe: unknown key. Did you mean "store"? '],
-    )
+    assert await doctor(stroe="x") == (1, ['fault settings: chatspan.toml: stroe: unknown key. Did you mean "store"? '])
 
 
 @pytest.mark.parametrize(

@@ -19,8 +19,7 @@ def test_each_kind_installs_type_checks_and_passes_its_tests(tmp_path):
     for name in PROJECTS.values():
         project = tmp_path / name
         assert (
-            " passed"
-            in run(python, "-m", "pytest", "-Werror::pytest.PytestAssertRewriteWarning", cwd=project).stdout
+            " passed" in run(python, "-m", "pytest", "-Werror::pytest.PytestAssertRewriteWarning", cwd=project).stdout
         )
         mypy = sys.executable, "-m", "mypy", "--python-executable", python, "--cache-dir", tmp_path / "cache"
         run(*mypy, cwd=project)

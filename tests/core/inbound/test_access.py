@@ -31,12 +31,7 @@ async def test_a_strangers_event_reaches_no_hook_no_model_and_no_row(kind, chat,
 
 @pytest.mark.parametrize(
     ("sender", "admitted"),
-    [
-        (Sender("421"), True),
-        (Sender("42"), False),
-        (Sender("4210"), False),
-        (Sender("9", "421", "421"), False),
-    ],
+    [(Sender("421"), True), (Sender("42"), False), (Sender("4210"), False), (Sender("9", "421", "421"), False)],
 )
 async def test_only_the_exact_id_is_admitted(sender, admitted):
     async with Harness(agent=echo, channel=CLOSED | {"allow_senders": [421]}) as bot:
@@ -102,11 +97,7 @@ async def test_an_owner_admits_a_group_and_nobody_else_can(tmp_path):
     ],
 )
 async def test_the_nearest_rule_decides(chat, thread, roles, addressed, answered):
-    rules = {
-        "general/open": {"require_mention": False},
-        "shut": {"allow": False},
-        "staff": {"allow_roles": ["mod"]},
-    }
+    rules = {"general/open": {"require_mention": False}, "shut": {"allow": False}, "staff": {"allow_roles": ["mod"]}}
     async with Harness(agent=echo, channel=CLOSED | {"allow_chats": ["server"], "rules": rules}) as bot:
         place = Chat(chat, "group", parent_ids=("category", "server"))
         replies = await bot.say("hi", Sender("1", roles=roles), place, thread_id=thread, addressed=addressed)
@@ -127,9 +118,7 @@ async def test_bots_are_ignored_or_else_capped():
     async with Harness(agent=echo) as bot:
         assert await bot.say("hi", other, "room") == []
     async with Harness(agent=echo, channel={"allow_bots": True, "max_bot_turns": 2}) as bot:
-        counts = [
-            len(await bot.say("hi", sender, "room")) for sender in (other, other, other, "human", other)
-        ]
+        counts = [len(await bot.say("hi", sender, "room")) for sender in (other, other, other, "human", other)]
     assert counts == [1, 1, 0, 1, 1]
 
 

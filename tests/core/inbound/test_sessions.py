@@ -46,8 +46,7 @@ async def test_collect_merges_one_senders_consecutive_messages():
         held.release()
         await bot.settled()
     turns = [
-        [word for word in ("two", "three", "four", "five") if word in each.prompt]
-        for each in bot.model.requests[1:]
+        [word for word in ("two", "three", "four", "five") if word in each.prompt] for each in bot.model.requests[1:]
     ]
     assert turns == [["two", "three"], ["four"], ["five"]]
 
@@ -181,9 +180,7 @@ async def test_an_album_is_one_event_before_any_hook_or_gate():
     async with Harness() as bot:
         for index, caption in enumerate(("", "look", "")):
             photo = Attachment("image", data=bytes([index]))
-            await bot.put(
-                caption, "user", "room", group_id="g", attachments=(photo,), addressed=bool(caption)
-            )
+            await bot.put(caption, "user", "room", group_id="g", attachments=(photo,), addressed=bool(caption))
         await bot.settled()
     (received,) = bot.fired("message_received")
     assert received.event.content == "look" and len(received.event.attachments) == 3
@@ -241,11 +238,7 @@ async def test_an_evicted_session_is_read_back_whole():
             await bot.say(f"fact {number}", f"user{number}")
         assert len(list(bot.gateway.runtime.sessions)) == 2
         await bot.say("again", "user0")
-    assert [each["content"] for each in bot.model.requests[-1]["messages"][1:]] == [
-        "fact 0",
-        "fact 0",
-        "again",
-    ]
+    assert [each["content"] for each in bot.model.requests[-1]["messages"][1:]] == ["fact 0", "fact 0", "again"]
 
 
 async def test_plugin_commands_run_and_unknown_or_forwarded_ones_go_to_the_agent():
@@ -406,9 +399,7 @@ async def test_a_turn_stopped_in_line_is_no_success():
         await begin_slow_turn(bot)
         await bot.put("second")
         await bot.say("/stop")
-    assert [(end.event.success, end.event.error) for end in bot.fired("agent_end")] == [
-        (False, "stopped")
-    ] * 2
+    assert [(end.event.success, end.event.error) for end in bot.fired("agent_end")] == [(False, "stopped")] * 2
 
 
 async def test_a_flood_of_stops_in_one_chat_does_not_block_receiving_for_others():

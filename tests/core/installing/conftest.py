@@ -42,9 +42,7 @@ class Site:
         return {path: path.is_file() and path.read_bytes() for path in paths}
 
     def run(self, *arguments):
-        result = CliRunner().invoke(
-            main, [*map(str, arguments), "-c", str(self.file)], catch_exceptions=False
-        )
+        result = CliRunner().invoke(main, [*map(str, arguments), "-c", str(self.file)], catch_exceptions=False)
         return result.exit_code, result.output
 
     def ok(self, *arguments):

@@ -54,12 +54,8 @@ class Environment:
                 (borrowed / each.name).symlink_to(each)
         (self.packages / "borrowed.pth").write_text(f"import site; site.addsitedir({str(borrowed)!r})\n")
         self.links.mkdir()
-        (site.root / "uv.toml").write_text(
-            f'no-index = true\noffline = true\nfind-links = ["{self.links}"]\n'
-        )
-        self.env = {
-            name: value for name, value in clean_environment().items() if name[:3] not in ("PIP", "UV_")
-        }
+        (site.root / "uv.toml").write_text(f'no-index = true\noffline = true\nfind-links = ["{self.links}"]\n')
+        self.env = {name: value for name, value in clean_environment().items() if name[:3] not in ("PIP", "UV_")}
         self.env |= {
             "PIP_CONFIG_FILE": os.devnull,
             "PIP_NO_INDEX": "1",
@@ -85,9 +81,7 @@ class Environment:
         log = self.site.root / "asked"
         requests = [json.loads(line) for line in log.read_text().splitlines()]
         log.unlink()
-        return [
-            (each["target_name"], each["mode"], each.get("dependency_of"), each["ran"]) for each in requests
-        ]
+        return [(each["target_name"], each["mode"], each.get("dependency_of"), each["ran"]) for each in requests]
 
 
 @pytest.fixture
@@ -110,16 +104,11 @@ def test_a_package_and_its_dependency_pass_the_gates_before_any_of_them_runs(sit
     source = site.sources / "project"
     wheel(source, "packed", 3, PLUGIN, ["helper"], ENTRY_POINT)
     wheel(links, "backend", 1, run + BACKEND)
-    (source / "pyproject.toml").write_text(
-        '[build-system]\nrequires = ["backend"]\nbuild-backend = "backend"\n'
-    )
+    (source / "pyproject.toml").write_text('[build-system]\nrequires = ["backend"]\nbuild-backend = "backend"\n')
     (site.root / "ran").unlink()
     (environment.packages / "packed.py").write_text("broken since")
     site.ok("plugins", "update", "packed", source)
-    assert environment.asked() == [
-        ("project", "update", None, False),
-        ("backend", "install", "project", False),
-    ]
+    assert environment.asked() == [("project", "update", None, False), ("backend", "install", "project", False)]
     assert environment.installed() == ["helper-1", "packed-3"]
 
     site.ok("plugins", "remove", "packed")
@@ -135,9 +124,7 @@ def test_a_package_and_its_dependency_pass_the_gates_before_any_of_them_runs(sit
         ([], PLUGIN, "No module named 'helper'"),
     ],
 )
-def test_a_refused_or_broken_package_leaves_the_environment_as_it_was(
-    site, environment, requires, code, problem
-):
+def test_a_refused_or_broken_package_leaves_the_environment_as_it_was(site, environment, requires, code, problem):
     wheel(environment.links, "helper", 1, requires=["banned"])
     wheel(environment.links, "banned", 1)
     file = wheel(site.sources, "packed", 1, code, requires, ENTRY_POINT)
@@ -170,6 +157,4 @@ def test_a_wheel_that_is_no_plugin_is_refused_without_an_installer(
     site, monkeypatch, name, version, entry_points, problem
 ):
     monkeypatch.delattr("chatspan.core.plugins.installing.installer.Installer._run")
-    assert problem in site.refused(
-        "plugins", "install", wheel(site.sources, name, version, "", (), entry_points)
-    )
+    assert problem in site.refused("plugins", "install", wheel(site.sources, name, version, "", (), entry_points))

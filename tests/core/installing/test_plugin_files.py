@@ -48,9 +48,7 @@ async def start_once(site):
 
 
 def test_a_file_is_installed_updated_and_removed_and_comments_stay(site):
-    before = (
-        '\ufeff# My bot\r\nstore = "x.db"  # here\r\n\r\n# Bounds\r\n[limits]\r\nchat_outbox = 5\r\n'.encode()
-    )
+    before = '\ufeff# My bot\r\nstore = "x.db"  # here\r\n\r\n# Bounds\r\n[limits]\r\nchat_outbox = 5\r\n'.encode()
     site.file.write_bytes(before)
     site.file.chmod(0o600)
     source = site.source("download (1).py", GREETER)
@@ -138,10 +136,7 @@ def test_a_folder_of_a_repository_is_installed_at_a_tag(site):
     assert "git ended with code" in site.refused("plugins", "install", f"{url}@v9")
     assert "no folder" in site.refused("plugins", "install", f"{url}#subdirectory=../..")
     site.ok("plugins", "install", f"{url}@v1#subdirectory=inner")
-    assert sorted(path.name for path in (site.folder / "plugins/greeter").iterdir()) == [
-        "__init__.py",
-        "main.py",
-    ]
+    assert sorted(path.name for path in (site.folder / "plugins/greeter").iterdir()) == ["__init__.py", "main.py"]
 
 
 @pytest.mark.parametrize(
@@ -162,9 +157,7 @@ def test_a_policy_that_does_not_allow_blocks_before_any_code_runs(site, policy, 
     site.policy(policy, "install_policy_seconds = 0.3" if "finish" in problem else "")
     if policy is None:
         (site.folder / "policy.py").unlink()
-    assert problem in site.refused(
-        "plugins", "install", site.source("greeter.py", site.marks_its_run + GREETER)
-    )
+    assert problem in site.refused("plugins", "install", site.source("greeter.py", site.marks_its_run + GREETER))
     assert not (site.root / "ran").exists()
 
 
@@ -194,9 +187,7 @@ def test_before_install_comes_after_the_policy_and_is_a_guard(site):
 def test_what_a_handler_sends_from_the_command_waits_in_the_outbox(site):
     asyncio.run(start_once(site))
     (site.folder / "scanner.py").write_text(SCANNER)
-    site.file.write_text(
-        '[channels.terminal]\n[plugins.scanner]\npath = "scanner.py"\nconfig = { tell = true }\n'
-    )
+    site.file.write_text('[channels.terminal]\n[plugins.scanner]\npath = "scanner.py"\nconfig = { tell = true }\n')
     site.ok("plugins", "install", site.source("greeter.py", GREETER))
     assert rows(site.folder / "chatspan.db", "SELECT account_id, state FROM outbox") == [("terminal", "open")]
 
@@ -226,9 +217,7 @@ def test_a_missing_source_or_settings_file_is_named(site):
 
 def test_a_plugin_removed_while_down_is_told_before_its_code_goes(site):
     told = str(site.root / "told")
-    cleanup = (
-        f"@plugin.cleanup\nasync def clean(event, ctx):\n    open({told!r}, 'a').write(event.reason + ' ')"
-    )
+    cleanup = f"@plugin.cleanup\nasync def clean(event, ctx):\n    open({told!r}, 'a').write(event.reason + ' ')"
     site.ok("plugins", "install", site.source("greeter.py", GREETER + cleanup))
     asyncio.run(start_once(site))
     site.ok("plugins", "remove", "greeter")

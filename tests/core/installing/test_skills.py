@@ -23,10 +23,7 @@ async def test_the_agent_is_told_of_skills_and_reads_them_on_demand(site):
         {"name": "tea"},
         {"name": "tea", "path": "references/long.md"},
         {"name": "tea", "path": "references/long.md", "offset": 140},
-        *(
-            {"name": "tea", "path": path}
-            for path in ("../coffee/SKILL.md", str(site.file), "link", ".env", "\0")
-        ),
+        *({"name": "tea", "path": path} for path in ("../coffee/SKILL.md", str(site.file), "link", ".env", "\0")),
         {"name": "coffee"},
     ]
     results = []
@@ -66,10 +63,7 @@ def test_a_skill_is_installed_updated_and_removed_through_the_gates(site):
     assert "Updated tea" in site.ok("skills", "install", file)
     assert (site.folder / "skills/tea/SKILL.md").read_text().endswith("milk.")
     asked = map(json.loads, (site.root / "asked").read_text().splitlines())
-    assert [(each["target_type"], each["mode"]) for each in asked] == [
-        ("skill", "install"),
-        *[("skill", "update")] * 2,
-    ]
+    assert [(each["target_type"], each["mode"]) for each in asked] == [("skill", "install"), *[("skill", "update")] * 2]
 
     assert "no skill" in site.refused("skills", "remove", "../skills")
     site.ok("skills", "remove", "tea")

@@ -23,21 +23,14 @@ pytestmark = [pytest.mark.skipif(not GGUF, reason="CHATSPAN_TEST_GGUF is not set
 async def bot():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    argv = [
-        require("llama-server"),
-        "-m",
-        GGUF,
-        *f"--host 127.0.0.1 --port {port} -c {WINDOW} -np 1 --jinja".split(),
-    ]
+    argv = [require("llama-server"), "-m", GGUF, *f"--host 127.0.0.1 --port {port} -c {WINDOW} -np 1 --jinja".split()]
     server = subprocess.Popen(argv)
     settings = {"base_url": f"http://127.0.0.1:{port}/v1"}
     probe = Provider("llama", ProviderSettings(**settings, retries=0))
     try:
         while server.poll() is None:
             try:
-                await probe.complete(
-                    ModelRequest("m", "", [], [Message("user", "Hi")], options={"max_tokens": 1})
-                )
+                await probe.complete(ModelRequest("m", "", [], [Message("user", "Hi")], options={"max_tokens": 1}))
                 break
             except ModelError:
                 await asyncio.sleep(0.2)

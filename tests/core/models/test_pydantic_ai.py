@@ -23,15 +23,11 @@ class Script:
 
     def next(self, messages):
         self.requests.append(messages)
-        return (
-            self.answers.pop(0) if self.answers else [" | ".join(str(p.content) for p in messages[-1].parts)]
-        )
+        return self.answers.pop(0) if self.answers else [" | ".join(str(p.content) for p in messages[-1].parts)]
 
     async def whole(self, messages, info):
         pieces = self.next(messages)
-        return ai.ModelResponse(
-            [ai.TextPart(p) if isinstance(p, str) else ai.ToolCallPart(*p) for p in pieces]
-        )
+        return ai.ModelResponse([ai.TextPart(p) if isinstance(p, str) else ai.ToolCallPart(*p) for p in pieces])
 
     async def stream(self, messages, info):
         for index, piece in enumerate(self.next(messages)):
@@ -89,12 +85,7 @@ async def test_its_own_tools_and_the_gateways_each_pass_the_hooks_once():
         assert reply.startswith("Wait.\n\nuser has 9 | paid 50 | Not that. | Wrong parameters. amount")
         assert paid == [("user", 50)]
         for hook in (hooks.before_tool_call, hooks.after_tool_call):
-            assert sorted(each.event.tool_name for each in bot.fired(hook)) == [
-                "balance",
-                "pay",
-                "pay",
-                "pay",
-            ]
+            assert sorted(each.event.tool_name for each in bot.fired(hook)) == ["balance", "pay", "pay", "pay"]
 
 
 async def test_its_own_tool_waits_for_approval():

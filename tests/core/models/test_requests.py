@@ -19,9 +19,7 @@ def result(id, content="found"):
 async def test_only_wire_fields_are_sent(model, provider):
     turn = [Message("user", "hi", sender_id="42", blocked_by="guard"), asks("a"), result("a")]
     tools = [ToolSpec("look", "Looks.", {"type": "object"}, "mcp")]
-    await provider.complete(
-        ModelRequest("m", "Rules.", [], turn, tools, options={"temperature": 0, "model": "x"})
-    )
+    await provider.complete(ModelRequest("m", "Rules.", [], turn, tools, options={"temperature": 0, "model": "x"}))
     call = {"id": "a", "type": "function", "function": {"name": "look", "arguments": "{}"}}
     function = {"name": "look", "description": "Looks.", "parameters": {"type": "object"}}
     assert model.requests[0] == {
@@ -40,12 +38,7 @@ async def test_only_wire_fields_are_sent(model, provider):
 
 
 async def test_a_broken_history_is_repaired(model, provider):
-    history = [
-        result("gone"),
-        Message("user", "one"),
-        asks("a", "b", name="no such", arguments="{"),
-        result("b"),
-    ]
+    history = [result("gone"), Message("user", "one"), asks("a", "b", name="no such", arguments="{"), result("b")]
     history += [Message("user", "two"), Message("assistant", "")]
     await provider.complete(ModelRequest("m", "", history, [Message("user", "three")]))
     sent = model.requests[0]["messages"]
@@ -55,14 +48,7 @@ async def test_a_broken_history_is_repaired(model, provider):
 
 async def test_any_history_makes_a_valid_request(model, provider):
     chance = random.Random(2)
-    pool = [
-        Message("user", "u"),
-        Message("assistant", "a"),
-        asks("a"),
-        asks("a", "b"),
-        result("a"),
-        result("b"),
-    ]
+    pool = [Message("user", "u"), Message("assistant", "a"), asks("a"), asks("a", "b"), result("a"), result("b")]
     for _ in range(150):
         history = chance.choices(pool, k=chance.randrange(9))
         answer = await provider.complete(ModelRequest("m", "", history, [Message("user", "end")]))
@@ -80,9 +66,7 @@ async def test_images_go_with_the_turns_prompt(model, provider):
 
 
 async def test_audio_and_the_list_of_models(model, provider):
-    assert (
-        await provider.transcribe("ears", File("audio", "v.ogg", "audio/ogg", b"sound")) == model.transcript
-    )
+    assert await provider.transcribe("ears", File("audio", "v.ogg", "audio/ogg", b"sound")) == model.transcript
     assert model.transcribed == [b"sound"]
     assert await provider.speak("mouth", "alloy", "Hi") == b"OggSHi"
     assert await provider.list_models() == ["fake-model"]
@@ -103,9 +87,6 @@ USER = {"role": "user", "content": "hi"}
 )
 async def test_the_fake_refuses_an_invalid_request(model, fault):
     body = {"model": "m", "messages": [USER], **fault}
-    async with (
-        aiohttp.ClientSession() as http,
-        http.post(f"{model.base_url}/chat/completions", json=body) as reply,
-    ):
+    async with aiohttp.ClientSession() as http, http.post(f"{model.base_url}/chat/completions", json=body) as reply:
         assert reply.status == 400
     assert len(model.violations) == 1

@@ -83,14 +83,7 @@ async def test_a_thought_with_no_opening_tag_is_taken_back_and_then_expected(mod
 
 @pytest.mark.parametrize(
     "ending",
-    [
-        Cut(),
-        Cut(cleanly=False),
-        Failure(),
-        b'error: {"code": 500}\n\n',
-        [b'data: {"choi', Cut()],
-        Finish("error"),
-    ],
+    [Cut(), Cut(cleanly=False), Failure(), b'error: {"code": 500}\n\n', [b'data: {"choi', Cut()], Finish("error")],
 )
 async def test_half_an_answer_is_started_over_and_never_returned(model, connect, ending):
     model.script(["Half", ending], "Whole", ["Half", ending])
@@ -114,19 +107,11 @@ async def test_a_finished_answer_stands_whatever_follows(model, provider, ending
     "fragments",
     [
         [ToolUse("a", '{"x":1}'), ToolUse("b", "")],
-        [
-            fragment("a", '{"x"', index=0, id="1"),
-            fragment("b", index=1, id="2"),
-            fragment(None, ":1}", index=0),
-        ],
+        [fragment("a", '{"x"', index=0, id="1"), fragment("b", index=1, id="2"), fragment(None, ":1}", index=0)],
         [fragment("a", '{"x":1}', index=0, id="1"), fragment("b", "{}", index=0, id="2")],
         [fragment("a", '{"x"', id="1"), fragment(None, ":1}"), fragment("b", "{}", id="2")],
         [fragment("a", {"x": 1}), fragment("b", {})],
-        [
-            fragment("a", '{"x"', index=0, id="1"),
-            fragment("a", ":1}", index=0, id="1"),
-            fragment("b", index=1, id="1"),
-        ],
+        [fragment("a", '{"x"', index=0, id="1"), fragment("a", ":1}", index=0, id="1"), fragment("b", index=1, id="1")],
     ],
 )
 async def test_tool_calls_are_joined_from_every_servers_fragments(model, provider, fragments):
@@ -156,9 +141,7 @@ async def test_reasoning_goes_back_beside_its_tool_calls(model, provider):
     assert model.requests[1]["messages"][2]["reasoning_content"] == "I wonder"
 
 
-@pytest.mark.parametrize(
-    "flood", [[b"data: " + b"x" * (9 << 20)], ["x" * (1 << 20)] * 5, [ToolUse("a")] * 129]
-)
+@pytest.mark.parametrize("flood", [[b"data: " + b"x" * (9 << 20)], ["x" * (1 << 20)] * 5, [ToolUse("a")] * 129])
 async def test_an_endless_answer_is_refused(model, provider, flood):
     model.script([flood, Held()])
     with pytest.raises(ModelError, match=r"too large|more than 128"):

@@ -58,13 +58,7 @@ async def test_hooks_run_once_before_splitting_and_not_again_on_a_retry():
     assert [fired.event.content for fired in bot.fired("message_sending")] == [THREE_PARTS]
     (sent,) = bot.fired("message_sent")
     assert sent.event.success and len(sent.event.message_ids) == 3
-    assert [part.nonce == channel.attempts[1].nonce for part in channel.attempts] == [
-        False,
-        True,
-        True,
-        True,
-        False,
-    ]
+    assert [part.nonce == channel.attempts[1].nonce for part in channel.attempts] == [False, True, True, True, False]
     assert [bool(part.maybe_sent_since) for part in channel.attempts] == [False, False, False, True, False]
 
 
@@ -202,9 +196,7 @@ async def test_a_press_reaches_its_action_after_a_restart_and_cannot_be_forged(t
         await bot.restart()
         assert await bot.press("Yes", "other", "room") == ["other voted y"]
         assert await bot.press("Yes", "other", "another room") == ["That button no longer works."]
-        assert await bot.say("poll:vote", chat="room", kind="action", event_id="x") == [
-            "That button no longer works."
-        ]
+        assert await bot.say("poll:vote", chat="room", kind="action", event_id="x") == ["That button no longer works."]
 
 
 async def test_a_path_is_attached_only_from_inside_a_media_folder(tmp_path):
@@ -212,15 +204,11 @@ async def test_a_path_is_attached_only_from_inside_a_media_folder(tmp_path):
     (allowed / "chart.png").write_bytes(b"png")
     (tmp_path / "secret.txt").write_text("secret")
     (allowed / "link.txt").symlink_to(tmp_path / "secret.txt")
-    media = [
-        Media(str(path)) for path in (allowed / "chart.png", allowed / "../secret.txt", allowed / "link.txt")
-    ]
+    media = [Media(str(path)) for path in (allowed / "chart.png", allowed / "../secret.txt", allowed / "link.txt")]
     config = {"security": {"media_dirs": [allowed]}}
     async with Harness(agent=saying(ReplyPayload("See", media)), config=config, store=tmp_path / "db") as bot:
         await bot.say("hi")
-    assert [(file.kind, file.data) for _, part in bot.channel.sent for file in part.files] == [
-        ("image", b"png")
-    ]
+    assert [(file.kind, file.data) for _, part in bot.channel.sent for file in part.files] == [("image", b"png")]
     assert "[secret.txt could not be attached]\n[link.txt could not be attached]" in bot.replies
     assert rows(tmp_path / "db", "SELECT * FROM files") == []
 
@@ -230,10 +218,7 @@ VOICE = {"voice": {"speech_model": "tts", "transcribe_model": "stt"}}
 
 @pytest.mark.parametrize(
     ("reply", "written"),
-    [
-        (ReplyPayload(spoken_text="pin 1234"), [""]),
-        (ReplyPayload("hello", spoken_text="pin 1234"), ["hello", ""]),
-    ],
+    [(ReplyPayload(spoken_text="pin 1234"), [""]), (ReplyPayload("hello", spoken_text="pin 1234"), ["hello", ""])],
 )
 async def test_speech_passes_the_redactor_and_never_becomes_a_caption(reply, written):
     plugin = Plugin("p")

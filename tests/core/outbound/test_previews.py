@@ -83,14 +83,8 @@ def on_sending(judge, **options):
 
 async def test_previews_roll_over_and_become_exactly_the_final_text():
     async with Harness(channel=Screen()) as bot:
-        held = await begin(
-            bot, "first part of it\n\nsecond part ", "of it\n\nthe end of it", shows="second part"
-        )
-        assert await finish(bot, held) == {
-            "1": "first part of it",
-            "2": "second part of it",
-            "3": "the end of it",
-        }
+        held = await begin(bot, "first part of it\n\nsecond part ", "of it\n\nthe end of it", shows="second part")
+        assert await finish(bot, held) == {"1": "first part of it", "2": "second part of it", "3": "the end of it"}
     (sent,) = bot.fired("message_sent")
     assert sent.event.message_ids == ("1", "2", "3")
 
@@ -142,18 +136,13 @@ async def test_a_reply_that_goes_elsewhere_takes_its_preview_away(hook):
 async def test_a_guarded_preview_ends_at_a_word_so_that_half_a_secret_never_shows():
     plugin = on_sending(lambda e: e.replace(content=e.content.replace("hunter2", "[x]")), streaming=True)
     async with Harness(plugin, channel=Screen()) as bot:
-        assert await finish(bot, await begin(bot, "it is hunt", "er2 ok", shows="it is")) == {
-            "1": "it is [x] ok"
-        }
+        assert await finish(bot, await begin(bot, "it is hunt", "er2 ok", shows="it is")) == {"1": "it is [x] ok"}
     assert "hunt" not in str(bot.channel.ever)
 
 
 @pytest.mark.parametrize(
     "plugin",
-    [
-        on_sending(lambda event: None),
-        on_sending(lambda event: 1 / 0 if event.partial else None, streaming=True),
-    ],
+    [on_sending(lambda event: None), on_sending(lambda event: 1 / 0 if event.partial else None, streaming=True)],
 )
 async def test_nothing_shows_that_a_hook_has_not_passed(plugin):
     async def agent(turn):
@@ -166,9 +155,7 @@ async def test_nothing_shows_that_a_hook_has_not_passed(plugin):
     assert bot.channel.ever == ["half and half"]
 
 
-@pytest.mark.parametrize(
-    ("chat", "refuses", "messages"), [(None, False, 0), (None, True, 1), ("room", False, 1)]
-)
+@pytest.mark.parametrize(("chat", "refuses", "messages"), [(None, False, 0), (None, True, 1), ("room", False, 1)])
 async def test_drafts_are_for_direct_chats_and_give_way_to_edits(chat, refuses, messages):
     async with Harness(channel=Drafting()) as bot:
         bot.channel.refuses = refuses

@@ -26,10 +26,7 @@ def handler(hook, arguments="", signature="async def h(event, ctx)"):
         (handler("'before_agent_start'"), '"before_model_resolve" and "before_prompt_build"'),
         (handler("'subagent_spawning'"), 'Use "subagent_spawned"'),
         (handler("'deactivate'"), 'Use "gateway_stop"'),
-        (
-            handler("'message_sent'", signature="def h(event, ctx)"),
-            "message_sent: h must be written `async def`",
-        ),
+        (handler("'message_sent'", signature="def h(event, ctx)"), "message_sent: h must be written `async def`"),
         (handler("'message_sent'", signature="async def h(event)"), r"must take \(event, ctx\)"),
         (handler("'message_sent'", ", timeout_ms=600001"), "from 1 to 600000"),
         (handler("'message_sending'", ", background=True"), "cannot be background"),
@@ -85,8 +82,6 @@ async def test_prompt_injection_can_be_turned_off():
     async def inject(event, ctx):
         accepted.append(await ctx.enqueue_next_turn_injection("injected"))
 
-    async with Harness(
-        plugin, config={"plugins": {"p": {"hooks": {"allow_prompt_injection": False}}}}
-    ) as bot:
+    async with Harness(plugin, config={"plugins": {"p": {"hooks": {"allow_prompt_injection": False}}}}) as bot:
         assert await bot.say("hi") == ["hi"]
     assert accepted == [False]

@@ -16,10 +16,7 @@ pytestmark = pytest.mark.skipif(os.name != "posix", reason="`exec` needs a POSIX
 def config(tmp_path):
     (tmp_path / "work").mkdir()
     os.mkfifo(tmp_path / "work" / "pipe")
-    return {
-        "workspace": tmp_path / "work",
-        "agents": {"default": {"tools": ["exec"], "exec": {"approval": False}}},
-    }
+    return {"workspace": tmp_path / "work", "agents": {"default": {"tools": ["exec"], "exec": {"approval": False}}}}
 
 
 async def start(bot, config, chat=None, **params):
@@ -54,9 +51,7 @@ async def test_its_output_passes_the_hook_that_guards_tool_results(config, sent)
 
     @plugin.on(hooks.tool_result_persist)
     async def redact(event, ctx):
-        return event.replace(
-            message=event.message.replace(content=event.message.content.replace("1234", "x"))
-        )
+        return event.replace(message=event.message.replace(content=event.message.content.replace("1234", "x")))
 
     async with Harness(plugin, sent.plugin, config=config) as bot:
         with await start(bot, config) as pipe:

@@ -28,11 +28,7 @@ async def add(bot, sender="ann", chat=None, **params):
 
 def guarded_tools():
     plugin = Plugin("tools")
-    for name, limits in {
-        "anyones": {},
-        "owners": {"owner_only": True},
-        "staffs": {"roles": ["staff"]},
-    }.items():
+    for name, limits in {"anyones": {}, "owners": {"owner_only": True}, "staffs": {"roles": ["staff"]}}.items():
 
         async def tool() -> str:
             """A tool."""
@@ -51,9 +47,7 @@ async def test_a_reminder_for_tomorrow_at_nine_comes_once_and_is_gone():
         await bot.advance((nine - now).total_seconds() - 30)
         assert bot.replies == []
         await bot.advance(31)
-        assert [(to, part.text) for to, part in bot.channel.sent] == [
-            (Address("test", "ann"), "Call the dentist")
-        ]
+        assert [(to, part.text) for to, part in bot.channel.sent] == [(Address("test", "ann"), "Call the dentist")]
         assert json.loads(await use(bot, action="list"))["jobs"] == []
 
 
@@ -61,19 +55,11 @@ async def test_the_tool_edits_pauses_runs_and_removes():
     async with Harness(config=WITH_CRON) as bot:
         id = await add(bot, message="Stretch")
         edited = json.loads(await use(bot, action="edit", id=id, prompt="Nag me", enabled=False))["edited"]
-        assert edited == {
-            "id": id,
-            "prompt": "Nag me",
-            "enabled": False,
-            "every_seconds": 3600,
-            "timezone": "UTC",
-        }
+        assert edited == {"id": id, "prompt": "Nag me", "enabled": False, "every_seconds": 3600, "timezone": "UTC"}
         await bot.advance(7200)
         assert bot.replies == []
         await use(bot, action="run", id=id)
-        assert [
-            fired.ctx.job_id for fired in bot.fired(hooks.message_sent) if fired.event.content == "Nag me"
-        ] == [id]
+        assert [fired.ctx.job_id for fired in bot.fired(hooks.message_sent) if fired.event.content == "Nag me"] == [id]
         assert json.loads(await use(bot, action="remove", id=id))["jobs"] == []
 
 
@@ -157,10 +143,7 @@ async def test_a_former_owners_job_loses_the_owners_tools(tmp_path):
 
 
 async def test_an_operators_job_gets_owners_tools_only_if_asked_and_never_the_cron_tool():
-    jobs = {
-        "a": {"every_seconds": 60, "prompt": "a"},
-        "b": {"every_seconds": 60, "prompt": "b", "as_owner": True},
-    }
+    jobs = {"a": {"every_seconds": 60, "prompt": "a"}, "b": {"every_seconds": 60, "prompt": "b", "as_owner": True}}
     async with Harness(guarded_tools(), config=WITH_CRON | {"cron": {"jobs": jobs}}) as bot:
         await bot.advance(61)
         offered = {request.prompt: set(request.tool_names) for request in bot.model.requests}

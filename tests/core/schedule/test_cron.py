@@ -42,27 +42,13 @@ async def test_a_job_reports_all_six_actions_with_its_snapshot():
         await cron_of(bot).remove(job.id)
         await bot.advance(3600)
 
-        assert changes(bot) == [
-            "added",
-            "scheduled",
-            "updated",
-            "scheduled",
-            "started",
-            "finished",
-            "removed",
-        ]
+        assert changes(bot) == ["added", "scheduled", "updated", "scheduled", "started", "finished", "removed"]
         (end,) = finished(bot)
         assert (end.delivery_status, end.job.state.last_run_status) == ("delivered", "ok")
         assert end.job.state.next_run_at_ms == job.state.next_run_at_ms + 3_600_000
         assert bot.fired(hooks.cron_changed)[-1].event.job.name == "news"
         ctx = bot.fired(hooks.before_agent_run)[0].ctx
-        assert (ctx.trigger, ctx.job_id, ctx.sender, ctx.chat, ctx.is_owner) == (
-            "cron",
-            job.id,
-            None,
-            None,
-            False,
-        )
+        assert (ctx.trigger, ctx.job_id, ctx.sender, ctx.chat, ctx.is_owner) == ("cron", job.id, None, None, False)
         assert len(bot.replies) == 1
 
 
@@ -141,9 +127,7 @@ class Flaky(MemoryChannel):
         return await super().send(to, part)
 
 
-@pytest.mark.parametrize(
-    ("error", "status"), [(Rejected("kicked"), "not-delivered"), (OSError("cut"), "unknown")]
-)
+@pytest.mark.parametrize(("error", "status"), [(Rejected("kicked"), "not-delivered"), (OSError("cut"), "unknown")])
 async def test_a_failed_delivery_is_reported_and_keeps_a_one_time_job(error, status):
     channel = Flaky(resend_unknown=False)
     channel.error = error

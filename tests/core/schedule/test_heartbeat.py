@@ -24,10 +24,7 @@ async def test_it_speaks_with_the_plugins_contribution_and_the_chat_remembers():
         assert bot.replies == ["Free some space!"]
         assert bot.model.requests[0].prompt.startswith("The disk is 97% full.")
         await bot.say("How?", "ann")
-        assert [each["content"] for each in bot.model.requests[-1]["messages"][1:]] == [
-            "Free some space!",
-            "How?",
-        ]
+        assert [each["content"] for each in bot.model.requests[-1]["messages"][1:]] == ["Free some space!", "How?"]
         ((_, _, ctx),) = bot.fired(hooks.heartbeat_prompt_contribution)
         assert (ctx.trigger, ctx.sender, ctx.chat, ctx.job_id) == ("heartbeat", None, None, None)
         assert (bot.fired(hooks.cron_changed), await ctx.cron.list()) == ([], [])
@@ -42,15 +39,11 @@ async def test_with_nothing_to_say_it_is_silent_and_keeps_nothing(answer):
         assert (bot.replies, [len(each["messages"]) for each in bot.model.requests]) == ([], [2, 2])
 
 
-@pytest.mark.parametrize(
-    ("hours", "runs"), [(["08:00", "11:00"], [8, 9, 10]), (["22:00", "1:00"], [0, 22, 23])]
-)
+@pytest.mark.parametrize(("hours", "runs"), [(["08:00", "11:00"], [8, 9, 10]), (["22:00", "1:00"], [0, 22, 23])])
 async def test_it_keeps_to_its_active_hours(hours, runs):
     async with Harness(config=beating(every_minutes=60, active_hours=hours, timezone="Asia/Tokyo")) as bot:
         seen = []
-        bot.model.answer = lambda request: (
-            seen.append((time.gmtime(time.time()).tm_hour + 9) % 24) or "NO_REPLY"
-        )
+        bot.model.answer = lambda request: seen.append((time.gmtime(time.time()).tm_hour + 9) % 24) or "NO_REPLY"
         await bot.advance(2 * 3600 - time.time() % 3600 + 1800)
         seen.clear()
         for _ in range(24):

@@ -80,31 +80,14 @@ async def test_a_kill_around_the_due_time_neither_loses_nor_repeats_on_discord(t
 
 
 async def test_the_command_manages_jobs_and_the_gateway_hears_of_it(tmp_path, cron):
-    options = (
-        "--cron",
-        "0 9 * * mon-fri",
-        "--prompt",
-        "[red]News\x1b[2J",
-        "--to",
-        "test:ann",
-        "--thread",
-        "7",
-    )
+    options = ("--cron", "0 9 * * mon-fri", "--prompt", "[red]News\x1b[2J", "--to", "test:ann", "--thread", "7")
     job = json.loads(await cron("add", *options, "--json"))
-    assert (job["schedule"]["timezone"], job["enabled"], job["to"]["thread_id"]) == (
-        "Europe/Berlin",
-        True,
-        "7",
-    )
+    assert (job["schedule"]["timezone"], job["enabled"], job["to"]["thread_id"]) == ("Europe/Berlin", True, "7")
     listing = await cron("list")
     assert "[red]News" in listing and "\x1b" not in listing and "T09:00:00+0" in listing
     assert "disabled" in await cron("edit", job["id"], "--every", "15m", "--message", "Hello", "--disable")
     (edited,) = json.loads(await cron("list", "--json"))
-    assert (edited["schedule"]["every_seconds"], edited["schedule"]["cron"], edited["prompt"]) == (
-        900,
-        None,
-        None,
-    )
+    assert (edited["schedule"]["every_seconds"], edited["schedule"]["cron"], edited["prompt"]) == (900, None, None)
     await cron("run", job["id"])
     async with Harness(store=tmp_path / "chatspan.db") as bot:
         assert bot.replies == ["Hello"]

@@ -54,11 +54,7 @@ async def test_the_result_goes_to_the_requester_whoever_wrote_last(sent, ended):
         await sent.reach(2)
         held.release()
         await bot.settled()
-        assert (sent[2].content, sent[2].to, sent[2].origin) == (
-            "The result",
-            Address("test", "ann"),
-            "subagent",
-        )
+        assert (sent[2].content, sent[2].to, sent[2].origin) == ("The result", Address("test", "ann"), "subagent")
         ((_, spawned, _),) = bot.fired(hooks.subagent_spawned)
         assert (spawned.resolved_model, spawned.resolved_provider) == ("test-model", "default")
         assert [(end.target_session_key, end.outcome, end.send_farewell) for end in ended] == [
@@ -69,9 +65,7 @@ async def test_the_result_goes_to_the_requester_whoever_wrote_last(sent, ended):
 
 
 async def test_the_address_stays_when_a_linked_person_moves_on(sent):
-    async with Harness(
-        sent.plugin, config=config() | {"sessions": {"links": {"ann": ["test:a1", "test:a2"]}}}
-    ) as bot:
+    async with Harness(sent.plugin, config=config() | {"sessions": {"links": {"ann": ["test:a1", "test:a2"]}}}) as bot:
         held = await started(bot, sent, "a1")
         await bot.put("hi", "a2")
         await sent.reach(2)
@@ -141,16 +135,11 @@ async def test_a_bound_child_answers_in_its_thread_where_the_talk_goes_on():
     async with Harness(config=config(), channel=threaded()) as bot:
         delegate(bot, "The result", thread=True)
         await bot.say("Delegate", "ann", "club")
-        assert [to for to, part in bot.channel.sent if part.text == "The result"] == [
-            Address("test", "club", "topic")
-        ]
+        assert [to for to, part in bot.channel.sent if part.text == "The result"] == [Address("test", "club", "topic")]
         assert bot.fired(hooks.subagent_spawned)[0].event.thread_id == "topic"
         assert bot.fired(hooks.subagent_delivery_target) == []
         await bot.say("More?", "ann", "club", thread_id="topic")
-        assert [each["content"] for each in bot.model.requests[-1]["messages"][1:3]] == [
-            "Research",
-            "The result",
-        ]
+        assert [each["content"] for each in bot.model.requests[-1]["messages"][1:3]] == ["Research", "The result"]
 
 
 async def test_where_no_thread_can_be_opened_it_answers_in_the_chat():
@@ -160,9 +149,7 @@ async def test_where_no_thread_can_be_opened_it_answers_in_the_chat():
         assert {to for to, _ in bot.channel.sent} == {Address("test", "no-threads")}
 
 
-@pytest.mark.parametrize(
-    ("command", "outcome"), [("/stop", "killed"), ("/reset", "reset"), ("/new", "reset")]
-)
+@pytest.mark.parametrize(("command", "outcome"), [("/stop", "killed"), ("/reset", "reset"), ("/new", "reset")])
 async def test_stopping_or_resetting_the_parent_ends_it(sent, ended, command, outcome):
     async with Harness(sent.plugin, ended.plugin, config=config()) as bot:
         await started(bot, sent)

@@ -20,9 +20,7 @@ async def agent(turn):
 async def test_a_discord_thread(tmp_path, sent):
     async with FakeDiscord() as dc:
         chat = dc.add_channel()
-        async with running(
-            tmp_path, Discord(**dc.channel_settings() | OPEN), agent=agent, plugins=[sent.plugin]
-        ):
+        async with running(tmp_path, Discord(**dc.channel_settings() | OPEN), agent=agent, plugins=[sent.plugin]):
             await dc.connected()
             await dc.say("Delegate", chat=chat)
             await sent.reach()
@@ -33,9 +31,7 @@ async def test_a_discord_thread(tmp_path, sent):
 
 async def test_a_telegram_topic(tmp_path, sent):
     async with FakeTelegram() as tg:
-        async with running(
-            tmp_path, Telegram(**tg.channel_settings() | OPEN), agent=agent, plugins=[sent.plugin]
-        ):
+        async with running(tmp_path, Telegram(**tg.channel_settings() | OPEN), agent=agent, plugins=[sent.plugin]):
             await tg.say("Delegate", chat=FORUM, thread=7)
             await sent.reach()
             await tg.say("Again?", chat=FORUM, thread=(topic := sent[0].to.thread_id))

@@ -11,9 +11,7 @@ def ms(text):
 
 
 @pytest.mark.parametrize("hour", range(24))
-@pytest.mark.parametrize(
-    "zone", ["Europe/Berlin", "America/New_York", "Australia/Lord_Howe", "America/Santiago"]
-)
+@pytest.mark.parametrize("zone", ["Europe/Berlin", "America/New_York", "Australia/Lord_Howe", "America/Santiago"])
 def test_a_daily_job_is_due_once_on_every_day_of_a_year(zone, hour):
     schedule, days = Schedule(cron=f"15 {hour} * * *", timezone=zone), []
     due = ms("2030-01-01T00:00Z")

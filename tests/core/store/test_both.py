@@ -117,11 +117,7 @@ async def test_a_migration_that_fails_halfway_changes_nothing(place, monkeypatch
 )
 async def test_a_store_that_is_newer_damaged_or_foreign_is_refused_untouched(place, change, message):
     async def contents():
-        return (
-            await place.sql("SELECT * FROM nodes")
-            if place.shared
-            else (place.folder / "chatspan.db").read_bytes()
-        )
+        return await place.sql("SELECT * FROM nodes") if place.shared else (place.folder / "chatspan.db").read_bytes()
 
     async with place.store():
         pass

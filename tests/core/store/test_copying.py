@@ -44,9 +44,7 @@ async def test_a_copy_has_every_row_and_the_gateway_goes_on_from_it(file, server
     code, output = await command(file, "store", "copy", server.location)
     assert (code, output.startswith("Copied")) == (0, True)
     for table in set(schema.tables()) - {"inbox", "outbox"}:
-        assert set(await server.sql(f"SELECT * FROM {table}")) == set(
-            await file.sql(f"SELECT * FROM {table}")
-        )
+        assert set(await server.sql(f"SELECT * FROM {table}")) == set(await file.sql(f"SELECT * FROM {table}"))
     async with Harness(agent=remembering, store=server.location) as bot:
         assert bot.replies == ["one two"]
         assert await bot.say("one", message_id="1") == []
@@ -89,18 +87,12 @@ async def test_a_backup_under_load_is_one_instant_and_can_be_run(place):
         assert writing.cancel()
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
     assert [each.name for each in place.folder.glob("*backup*")] == ["backup.db"]
-    assert (
-        set(rows(path, "SELECT * FROM blocked"))
-        == set(rows(path, "SELECT sender_key FROM token_use"))
-        != set()
-    )
+    assert set(rows(path, "SELECT * FROM blocked")) == set(rows(path, "SELECT sender_key FROM token_use")) != set()
     async with Harness(agent=remembering, store=path) as bot:
         assert bot.replies == ["one two"]
 
 
-@pytest.mark.parametrize(
-    ("name", "message"), [("chatspan.db", "exists already"), ("absent/a.db", "No such file")]
-)
+@pytest.mark.parametrize(("name", "message"), [("chatspan.db", "exists already"), ("absent/a.db", "No such file")])
 async def test_a_backup_to_a_wrong_place_is_refused(file, name, message):
     async with file.store():
         code, output = await command(file, "backup", file.folder / name)

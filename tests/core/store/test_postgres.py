@@ -118,9 +118,7 @@ async def test_a_wrong_url_is_explained_without_its_password(server, old, new, m
 async def test_a_database_that_cannot_hold_every_character_is_refused(server):
     await server.sql("CREATE DATABASE latin ENCODING LATIN1 TEMPLATE template0")
     with pytest.raises(SettingsError, match="ENCODING UTF8"):
-        await store_at(
-            server.location.replace("/postgres?", "/latin?"), server.folder, serving=True
-        ).__aenter__()
+        await store_at(server.location.replace("/postgres?", "/latin?"), server.folder, serving=True).__aenter__()
 
 
 async def test_a_statement_that_outlasts_the_wait_for_a_stalled_server_gets_longer(server, monkeypatch):

@@ -12,9 +12,7 @@ def overwritten_in_the_middle(data):
     return data[:200_000] + b"\xff" * 20_000 + data[220_000:]
 
 
-@pytest.mark.parametrize(
-    "damage", [overwritten_in_the_middle, lambda data: data[:200_000], lambda _: b"notes\n" * 99]
-)
+@pytest.mark.parametrize("damage", [overwritten_in_the_middle, lambda data: data[:200_000], lambda _: b"notes\n" * 99])
 async def test_a_damaged_file_is_refused_untouched(file, damage):
     async with file.store() as store:
         commit = store.commit()

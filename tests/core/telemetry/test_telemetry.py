@@ -44,10 +44,7 @@ async def scrape(bot, token=TOKEN):
             return response.status
         families = text_string_to_metric_families(await response.text())
     return {
-        (
-            each.name.removeprefix("chatspan_"),
-            *(value for _, value in sorted(each.labels.items())),
-        ): each.value
+        (each.name.removeprefix("chatspan_"), *(value for _, value in sorted(each.labels.items()))): each.value
         for family in families
         for each in family.samples
     }
@@ -67,11 +64,7 @@ async def test_spans_carry_exactly_the_ids_that_handlers_saw():
     exported = {span.span_id.hex(): span for span in spans}
     for name, _, ctx in bot.hooks:
         span = exported[ctx.span_id]
-        assert (span.name, span.trace_id.hex(), span.parent_span_id.hex()) == (
-            name,
-            ctx.trace_id,
-            ctx.parent_span_id,
-        )
+        assert (span.name, span.trace_id.hex(), span.parent_span_id.hex()) == (name, ctx.trace_id, ctx.parent_span_id)
 
     own = [span for span in spans if span.trace_id.hex() == bot.fired("agent_end")[0].ctx.trace_id]
     assert [span.name for span in own if not span.parent_span_id] == ["event"]
@@ -85,10 +78,7 @@ async def test_a_failed_model_call_is_an_error_span():
     async with collector() as (url, spans, _), Harness(config={"telemetry": {"otlp_url": url}}) as bot:
         bot.model.script(Failure(400))
         await bot.say("hello")
-    assert {span.name for span in spans if span.status.code == span.status.STATUS_CODE_ERROR} == {
-        "model",
-        "event",
-    }
+    assert {span.name for span in spans if span.status.code == span.status.STATUS_CODE_ERROR} == {"model", "event"}
 
 
 async def test_a_collector_that_hangs_holds_up_neither_a_reply_nor_the_stop(monkeypatch):

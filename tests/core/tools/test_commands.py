@@ -56,9 +56,7 @@ async def test_nothing_outlives_a_killed_gateway(witness):
         "shell = Shell(('sh', '-s'), os.environ, None);"
         "asyncio.run(run_command(shell, sys.argv[1], {}, seconds=60, max_output_bytes=100))"
     )
-    gateway = await asyncio.create_subprocess_exec(
-        sys.executable, "-c", program, f"{witness.command}; sleep 60"
-    )
+    gateway = await asyncio.create_subprocess_exec(sys.executable, "-c", program, f"{witness.command}; sleep 60")
     await witness.born()
     gateway.kill()
     await gateway.wait()

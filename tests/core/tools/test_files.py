@@ -10,9 +10,7 @@ from chatspan.core.config import AgentSettings
 from chatspan.sdk import Address, Context, SettingsError
 
 AGENT = AgentSettings(
-    tools=["read_file", "write_file", "patch_file", "send_message"],
-    share_workspace=True,
-    max_tool_result_chars=160,
+    tools=["read_file", "write_file", "patch_file", "send_message"], share_workspace=True, max_tool_result_chars=160
 )
 TOOLS = {tool.spec.name: tool for tool in builtin_tools("default", AGENT)}
 

@@ -37,9 +37,7 @@ async def test_the_signature_is_the_schema_and_arguments_arrive_typed():
     assert (await run(book, to={"city": "Oslo"}, on="2030-01-01")).content == "trips 7 Oslo Tuesday 1"
 
 
-@pytest.mark.parametrize(
-    ("wrong", "named"), [({"seats": 0}, "seats"), ({"to": {}}, "to.city"), ({"who": 1}, "who")]
-)
+@pytest.mark.parametrize(("wrong", "named"), [({"seats": 0}, "seats"), ({"to": {}}, "to.city"), ({"who": 1}, "who")])
 async def test_a_wrong_parameter_is_named(wrong, named):
     with pytest.raises(ToolError, match=named):
         await run(book, **{"to": {"city": "Oslo"}, "on": "2030-01-01", **wrong})

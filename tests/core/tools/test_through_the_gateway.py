@@ -92,8 +92,7 @@ async def test_exec_waits_for_approval_and_gets_the_filtered_environment(tmp_pat
         bot.model.script(ToolUse("exec", {"command": f'echo "$ASKED_BY$LD_PRELOAD" | tee {tmp_path}/ran'}))
         [question] = await bot.say("run it", "owner")
         assert (
-            "Environment: ASKED_BY" in question
-            and "LD_PRELOAD" not in question.split("Environment")[1].split("\n")[0]
+            "Environment: ASKED_BY" in question and "LD_PRELOAD" not in question.split("Environment")[1].split("\n")[0]
         )
         assert not (tmp_path / "ran").exists()
         await bot.press("Allow once", "owner")

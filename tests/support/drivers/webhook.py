@@ -46,9 +46,7 @@ class WebhookDriver(Driver):
         return [reply["text"] for reply in self.peer.replies]
 
     async def extras(self):
-        return Extras(
-            files=[base64.b64decode(f["data"]) for reply in self.peer.replies for f in reply["files"]]
-        )
+        return Extras(files=[base64.b64decode(f["data"]) for reply in self.peer.replies for f in reply["files"]])
 
     async def refuse(self, how):
         busy = web.Response(status=429, headers={"Retry-After": "7"})

@@ -44,9 +44,7 @@ async def check(rest: Rest, settings: DiscordSettings) -> list[Finding]:
     findings = [Finding("ok", f"Logged in as {me['username']}.", link=link)]
     if not _content_allowed(application):
         if needing := settings.content_needed_by:
-            findings.append(
-                Finding("fault", f"`{needing}` needs the Message Content intent.", f"{_INTENT_FIX}.")
-            )
+            findings.append(Finding("fault", f"`{needing}` needs the Message Content intent.", f"{_INTENT_FIX}."))
         elif settings.content_wanted:
             problem = "Without the Message Content intent, the agent overhears nothing in servers."
             findings.append(Finding("warning", problem, f"{_INTENT_FIX}, or set `overhear = 0`."))

@@ -47,9 +47,7 @@ class Directory:
     def note(self, data: Json) -> None:
         """Take in a server, a channel, a thread or a list of threads."""
         if "roles" in data:
-            own = (
-                role["id"] for role in data["roles"] if (role.get("tags") or {}).get("bot_id") == self.bot_id
-            )
+            own = (role["id"] for role in data["roles"] if (role.get("tags") or {}).get("bot_id") == self.bot_id)
             self.guilds[data["id"]] = Guild(data.get("name"), next(own, None))
         for place in (data,) if "type" in data else (*data.get("channels", ()), *data.get("threads", ())):
             self.places[place["id"]] = msgspec.convert(place, Place)

@@ -43,9 +43,7 @@ class Files:
         channel, message_id, file_id = ref.split("/")
         message = await self._rest.read(f"/channels/{channel}/messages/{message_id}") or {}
         bodies = (message, *(forward["message"] for forward in message.get("message_snapshots", ())))
-        return next(
-            (f["url"] for body in bodies for f in body.get("attachments", ()) if f["id"] == file_id), None
-        )
+        return next((f["url"] for body in bodies for f in body.get("attachments", ()) if f["id"] == file_id), None)
 
     async def _fetch(self, link: str | None, max_bytes: int) -> bytes | None:
         if link is None:

@@ -205,9 +205,7 @@ def _readable(message: Json, own: tuple[str | None, ...]) -> str:
     if text.startswith("/"):
         return text
     names = {user["id"]: user.get("global_name") or user["username"] for user in message.get("mentions", ())}
-    return _MENTION.sub(
-        lambda found: f"@{names[found[1]]}{found[2]}" if found[1] in names else found[0], text
-    )
+    return _MENTION.sub(lambda found: f"@{names[found[1]]}{found[2]}" if found[1] in names else found[0], text)
 
 
 def _time(key: str) -> float:

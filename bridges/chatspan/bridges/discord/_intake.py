@@ -37,13 +37,7 @@ class Intake:
     """The cursor stands still while catching up, so after a crash the same gap is fetched again."""
 
     def __init__(
-        self,
-        inbox: Inbox,
-        rest: Rest,
-        directory: Directory,
-        reader: Reader,
-        catch_up: CatchUp,
-        cursor: Cursor,
+        self, inbox: Inbox, rest: Rest, directory: Directory, reader: Reader, catch_up: CatchUp, cursor: Cursor
     ) -> None:
         self._inbox, self._rest, self._directory, self._reader = inbox, rest, directory, reader
         self._catch_up, self._cursor = catch_up, cursor
@@ -102,24 +96,18 @@ class Intake:
             self._connected.add(shard)
         if name in ("READY", "RESUMED", "HEARTBEAT") and len(self._connected) == len(self._cursor.shards):
             bot_id = self._directory.bot_id
-            self._inbox.alive(
-                bot_id=bot_id, link=f"https://discord.com/users/{bot_id}", within=SILENCE_SECONDS
-            )
+            self._inbox.alive(bot_id=bot_id, link=f"https://discord.com/users/{bot_id}", within=SILENCE_SECONDS)
         return False
 
     async def _put_live(self, frames: list[Frame], advance: bool) -> None:
         """A channel with a live event is fetched first, so that what it missed is put ahead of that event."""
         if behind := self._catch_up.behind:
-            missed = await self._catch_up.fetch(
-                {f.data.get("channel_id", "") for f in frames} & behind.keys()
-            )
+            missed = await self._catch_up.fetch({f.data.get("channel_id", "") for f in frames} & behind.keys())
             await self._put([Frame(0, "MISSED", message, 0) for message in missed], advance=False)
         await self._put(frames, advance)
 
     async def _put(self, frames: list[Frame], advance: bool) -> None:
-        located = (
-            frame.data for frame in frames if frame.data.get("guild_id") and "channel_id" in frame.data
-        )
+        located = (frame.data for frame in frames if frame.data.get("guild_id") and "channel_id" in frame.data)
         await self._directory.learn({(data["guild_id"], data["channel_id"]) for data in located})
         events, marks = [], {}
         for frame in frames:
@@ -154,11 +142,7 @@ class Intake:
                 return reader.reaction(data, frame.seq)
             return reader.edit(data) if frame.name == "MESSAGE_UPDATE" else reader.interaction(data)
         except (Unusable, LookupError, TypeError, ValueError, AttributeError) as error:
-            reason = (
-                str(error)
-                if isinstance(error, Unusable)
-                else f"it could not be read ({type(error).__name__})"
-            )
+            reason = str(error) if isinstance(error, Unusable) else f"it could not be read ({type(error).__name__})"
             self._inbox.set_aside(reason, chat_id=data.get("channel_id"), message_id=data.get("id"))
             return None
 
@@ -174,8 +158,5 @@ class Intake:
         with suppress(KeyError, *self._rest.network_errors):
             answer: Json = {"type": 6}
             if interaction["type"] == 2:
-                answer = {
-                    "type": 4,
-                    "data": {"content": f"/{interaction['data']['name']}", "flags": _EPHEMERAL},
-                }
+                answer = {"type": 4, "data": {"content": f"/{interaction['data']['name']}", "flags": _EPHEMERAL}}
             await self._rest.acknowledge(interaction, answer)

@@ -39,9 +39,7 @@ def new_message(part: Part, quote_id: str | None, link_previews: bool) -> tuple[
         body["attachments"] = [{"id": str(n), "filename": file.filename} for n, file in enumerate(uploads)]
     if links := [file for file in part.files if file.data is None]:
         body["embeds"] = [
-            {"image": {"url": file.url}}
-            if file.kind == "image"
-            else {"title": file.filename[:256], "url": file.url}
+            {"image": {"url": file.url}} if file.kind == "image" else {"title": file.filename[:256], "url": file.url}
             for file in links
         ]
     return body, uploads

@@ -57,10 +57,7 @@ class Rest:
         self._slots = asyncio.Semaphore(REQUESTS_PER_SECOND) if settings.rate_limit else None
         self._all_closed_until = self._token_bad_until = 0.0
         self._closed_until: LRUCache[str, float] = LRUCache(10_000)
-        self._never_left: tuple[type[Exception], ...] = (
-            aiohttp.ClientConnectorError,
-            aiohttp.ConnectionTimeoutError,
-        )
+        self._never_left: tuple[type[Exception], ...] = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
         if settings.proxy:
             import aiohttp_socks as socks
 

@@ -52,10 +52,7 @@ class _Transport(BaseRequest):
         else:
             connector = aiohttp.TCPConnector(limit=_CONNECTIONS)
         self.session = aiohttp.ClientSession(
-            connector=connector,
-            proxy=proxy,
-            cookie_jar=aiohttp.DummyCookieJar(),
-            timeout=self.deadline(self._seconds),
+            connector=connector, proxy=proxy, cookie_jar=aiohttp.DummyCookieJar(), timeout=self.deadline(self._seconds)
         )
 
     @property
@@ -98,11 +95,7 @@ class _Transport(BaseRequest):
                 status, body = response.status, await response.read()
         except self.never_left as cause:
             # An error for a proxy's refusal spells out the proxy's URL, with its password.
-            why = (
-                f"the proxy answered {cause.status}"
-                if isinstance(cause, aiohttp.ClientResponseError)
-                else cause
-            )
+            why = f"the proxy answered {cause.status}" if isinstance(cause, aiohttp.ClientResponseError) else cause
             raise _NotTaken(f"cannot connect to Telegram: {why}") from None
         except TimeoutError:
             raise error.TimedOut("no answer in time") from None
@@ -153,9 +146,7 @@ class Api:
         await self._transport.shutdown()
         await self._polls.shutdown()
 
-    async def call(
-        self, method: str, params: dict[str, Any] | None = None, seconds: float | None = None
-    ) -> Any:
+    async def call(self, method: str, params: dict[str, Any] | None = None, seconds: float | None = None) -> Any:
         try:
             return await self._bot.raw(method, params or {}, seconds)
         except error.TelegramError as cause:

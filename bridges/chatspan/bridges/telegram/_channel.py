@@ -145,9 +145,7 @@ class Telegram(Channel):
             problem, _, fix = str(error).rpartition(". ")
             return [Finding("fault", f"{problem}.", fix)]
         except (NotSent, Rejected, ConnectionError) as error:
-            return [
-                Finding("fault", str(error), f"Check the network, and api_url and proxy in {self._where}.")
-            ]
+            return [Finding("fault", str(error), f"Check the network, and api_url and proxy in {self._where}.")]
         name = me["username"]
         link = f"https://t.me/{name}"
         findings = [Finding("ok", f"The token is that of @{name}.", link=link, owner_link=f"{link}?start=")]
@@ -155,11 +153,7 @@ class Telegram(Channel):
             findings.append(Finding("warning", _PRIVACY, _PRIVACY_FIX))
         if hook["url"] and not self.settings.webhook_url and not self.settings.delete_webhook:
             findings.append(Finding("fault", *leftover_webhook(self._where)))
-        elif (
-            hook["url"] == self.settings.webhook_url
-            and hook["pending_update_count"]
-            and "last_error_message" in hook
-        ):
+        elif hook["url"] == self.settings.webhook_url and hook["pending_update_count"] and "last_error_message" in hook:
             problem = f"Telegram cannot reach the webhook: {hook['last_error_message']}"
             findings.append(Finding("fault", problem, f"Forward {self._where}.webhook_url to the gateway."))
         return findings

@@ -31,9 +31,7 @@ def text_of(message: Json) -> str:
             return _flatten(rich).strip()
         case {"location": {"latitude": north, "longitude": east}}:
             venue = message.get("venue")
-            return f"[Location: {north}, {east}" + (
-                f"; {venue['title']}, {venue['address']}]" if venue else "]"
-            )
+            return f"[Location: {north}, {east}" + (f"; {venue['title']}, {venue['address']}]" if venue else "]")
         case {"contact": contact}:
             return f"[Contact: {name_of(contact)}, {contact['phone_number']}]"
         case {"poll": poll}:
@@ -62,9 +60,7 @@ def attachments_of(message: Json) -> tuple[Attachment, ...]:
             mime_type = file.get("mime_type", mime_type)
             if kind == "document" and mime_type in ("image/jpeg", "image/png", "image/webp"):
                 kind = "image"
-            return (
-                Attachment(kind, file["file_id"], file.get("file_name"), mime_type, file.get("file_size")),
-            )
+            return (Attachment(kind, file["file_id"], file.get("file_name"), mime_type, file.get("file_size")),)
     return tuple(
         Attachment("document", unavailable=f"this bot cannot open a Telegram {field.replace('_', ' ')}")
         for field in _OUT_OF_REACH

@@ -35,10 +35,7 @@ def place_of(to: Address) -> Json:
 def envelope_of(to: Address, part: Part) -> Json:
     params = place_of(to)
     if part.quote_id:
-        params["reply_parameters"] = {
-            "message_id": number(part.quote_id),
-            "allow_sending_without_reply": True,
-        }
+        params["reply_parameters"] = {"message_id": number(part.quote_id), "allow_sending_without_reply": True}
     if part.silent:
         params["disable_notification"] = True
     return params
@@ -87,11 +84,7 @@ def _media_type(file: File, *, alone: bool, captioned: bool) -> str:
     if file.kind in ("image", "sticker"):
         if file.mime_type == "image/gif" and alone:
             return "animation"
-        return (
-            "photo"
-            if file.mime_type in _PHOTO_TYPES and len(file.data or b"") <= _PHOTO_BYTES
-            else "document"
-        )
+        return "photo" if file.mime_type in _PHOTO_TYPES and len(file.data or b"") <= _PHOTO_BYTES else "document"
     return "audio" if file.kind == "voice" and not alone else file.kind
 
 

@@ -127,9 +127,7 @@ class Receiver:
         return removable
 
     def _alive(self, within: float) -> None:
-        self._inbox.alive(
-            bot_id=str(self._me["id"]), link=f"https://t.me/{self._me['username']}", within=within
-        )
+        self._inbox.alive(bot_id=str(self._me["id"]), link=f"https://t.me/{self._me['username']}", within=within)
 
     async def _take(self, updates: list[Json]) -> None:
         events: list[InboundEvent] = []
@@ -144,22 +142,12 @@ class Receiver:
                     presses.append(body["id"])
                 if "migrate_to_chat_id" in body or "migrate_from_chat_id" in body:
                     here = body["chat"]["id"]
-                    move = (
-                        str(body.get("migrate_from_chat_id", here)),
-                        str(body.get("migrate_to_chat_id", here)),
-                    )
+                    move = (str(body.get("migrate_from_chat_id", here)), str(body.get("migrate_to_chat_id", here)))
                 else:
                     events += read_update(kind, body, update["update_id"], self._me)
             except Ignored as reason:
                 self._set_aside(str(reason), body)
-            except (
-                LookupError,
-                TypeError,
-                AttributeError,
-                ValueError,
-                StopIteration,
-                RecursionError,
-            ) as error:
+            except (LookupError, TypeError, AttributeError, ValueError, StopIteration, RecursionError) as error:
                 self._set_aside(f"the update could not be read ({type(error).__name__})", body)
             if move:
                 await self._put(events)

@@ -10,12 +10,7 @@ from chatspan.sdk import Attachment, Chat, InboundEvent, InvalidEvent, Record, R
 MAX_DEPTH = 32
 _TOO_DEEP = f"The JSON is nested more than {MAX_DEPTH} levels deep. Flatten it."
 _IDS = frozenset({"id", "message_id", "event_id", "thread_id", "group_id", "parent_ids", "roles"})
-_NESTED: dict[str, type[Record]] = {
-    "sender": Sender,
-    "chat": Chat,
-    "reply_to": ReplyTo,
-    "attachments": Attachment,
-}
+_NESTED: dict[str, type[Record]] = {"sender": Sender, "chat": Chat, "reply_to": ReplyTo, "attachments": Attachment}
 
 
 def read_event(body: bytes) -> InboundEvent:

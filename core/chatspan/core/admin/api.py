@@ -85,9 +85,7 @@ class Api:
             return status.Status(True, here.problems(), [here], {}, 0, 0)
         return await status.status(self._runtime.store, here)
 
-    async def _plugin_patch(
-        self, key: str, plugin_id: str, name: str, patch: sessions.Patch
-    ) -> sessions.Session:
+    async def _plugin_patch(self, key: str, plugin_id: str, name: str, patch: sessions.Patch) -> sessions.Session:
         registry = self._runtime.setup.registry
         return await sessions.plugin_patch(self._runtime.store, registry, key, plugin_id, name, patch)
 

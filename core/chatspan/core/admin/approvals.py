@@ -45,9 +45,7 @@ async def listing(store: Store, decided: bool = False, limit: Limit = 100) -> li
     return [*await pending(store, limit), *await _select(store, _REMEMBERED, limit)]
 
 
-async def decide(
-    store: Store, by: str, id: str, decision: Literal["allow-once", "allow-always", "deny"]
-) -> Done:
+async def decide(store: Store, by: str, id: str, decision: Literal["allow-once", "allow-always", "deny"]) -> Done:
     await approvals.decide(store, id.strip().lower(), decision, by)
     return Done("Denied." if decision == "deny" else "Allowed.")
 

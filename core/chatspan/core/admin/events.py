@@ -32,9 +32,7 @@ async def accounts(store: Store) -> list[str]:
     return found[1:]
 
 
-async def newest(
-    store: Store, account: str | None, chat: str | None, message: str | None, limit: int
-) -> list[int]:
+async def newest(store: Store, account: str | None, chat: str | None, message: str | None, limit: int) -> list[int]:
     """The ids of the newest events that match all that is given."""
     if chat is None and message is None:
         condition = "account_id = ?" if account else "account_id <> ?"

@@ -69,9 +69,7 @@ class Letter(msgspec.Struct, omit_defaults=True):
     """All that is stored. Like `text`, it is only in the answer of `show`."""
 
 
-async def listing(
-    store: Store, kind: Kind | None = None, waiting: bool = False, limit: Limit = 100
-) -> list[Letter]:
+async def listing(store: Store, kind: Kind | None = None, waiting: bool = False, limit: Limit = 100) -> list[Letter]:
     """Dead letters, newest first; with `waiting`, what is still on its way instead."""
     state, letters = "open" if waiting else "dead", []
     for each, table in TABLES.items():

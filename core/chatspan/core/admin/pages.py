@@ -35,9 +35,7 @@ NAVIGATION = {
 PAGES = [page for pages in NAVIGATION.values() for page in pages]
 _VISIT_SECONDS = 12 * 3600
 _MAX_VISITS = 100
-_POLICY = (
-    "default-src 'none'; style-src 'nonce-{}'; img-src data:; form-action 'self'; frame-ancestors 'none'"
-)
+_POLICY = "default-src 'none'; style-src 'nonce-{}'; img-src data:; form-action 'self'; frame-ancestors 'none'"
 
 
 @dataclass
@@ -129,9 +127,7 @@ class Pages:
             auto_reload=False,
             trim_blocks=True,
             lstrip_blocks=True,
-            finalize=lambda value: (
-                readable.as_text(value) if type(value) is str else "" if value is None else value
-            ),
+            finalize=lambda value: readable.as_text(value) if type(value) is str else "" if value is None else value,
         )
         templates.globals.update(read=self._read, NAVIGATION=NAVIGATION, NOTHING_FOUND=NOTHING_FOUND)
         templates.filters.update(
@@ -168,7 +164,5 @@ def _filled_in(form: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _back(path: str) -> web.Response:
-    is_ours = (
-        path[:1] == "/" and path[1:].partition("?")[0] in PAGES and path.isascii() and path.isprintable()
-    )
+    is_ours = path[:1] == "/" and path[1:].partition("?")[0] in PAGES and path.isascii() and path.isprintable()
     return web.Response(status=303, headers={"Location": path if is_ours else "/"})

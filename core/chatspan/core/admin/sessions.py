@@ -30,9 +30,7 @@ _ACTIVE = f"""SELECT session_key FROM (SELECT id, session_key FROM history ORDER
     AS recent GROUP BY session_key ORDER BY max(id) DESC LIMIT ?"""
 _KEYS = "SELECT session_key FROM sessions WHERE session_key > ? ORDER BY session_key LIMIT ?"
 _RECORDS = Batch("SELECT session_key, record FROM sessions WHERE session_key IN ({rows})")
-_EXTENSIONS = Batch(
-    "SELECT session_key, plugin_id, name, value FROM extensions WHERE session_key IN ({rows})"
-)
+_EXTENSIONS = Batch("SELECT session_key, plugin_id, name, value FROM extensions WHERE session_key IN ({rows})")
 _UNFINISHED = "SELECT 1 FROM inbox WHERE state <> 'done' AND session_key = ?"
 _TURNS = "SELECT id, session_id, messages FROM history WHERE session_key = ? AND id >= ? ORDER BY id"
 

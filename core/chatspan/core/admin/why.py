@@ -16,9 +16,7 @@ _MAX_REPLIES = 50
 _REFUSALS = "SELECT slot, at, account_id, chat_id, sender_id, message_id, reason FROM refusals"
 _EVENT = "SELECT account_id, chat_id, message_id, session_key, state, outcome, trace FROM inbox WHERE id = ?"
 _REPLY = "SELECT account_id, chat_id, state, error, trace FROM outbox WHERE id = ?"
-_EVENTS_AHEAD = (
-    f"SELECT count(*), min(id) FROM inbox WHERE {unfinished('open')} AND id < ? AND session_key = ?"
-)
+_EVENTS_AHEAD = f"SELECT count(*), min(id) FROM inbox WHERE {unfinished('open')} AND id < ? AND session_key = ?"
 _FIRST_IN_LANE = f"""SELECT id, error FROM outbox
     WHERE {unfinished("open")} AND account_id = ? AND chat_id = ? ORDER BY id LIMIT 1"""
 
@@ -87,9 +85,7 @@ async def _matching(
     stories = [
         story
         for story in map(_refused, await store.query(_REFUSALS))
-        if account in (None, story.account_id)
-        and chat in (None, story.chat_id)
-        and message in (None, story.message_id)
+        if account in (None, story.account_id) and chat in (None, story.chat_id) and message in (None, story.message_id)
     ]
     for id in await events.newest(store, account, chat, message, limit):
         stories += filter(None, [await _event(store, id)])

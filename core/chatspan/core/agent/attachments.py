@@ -45,13 +45,9 @@ async def describe(setup: "Setup", attachment: Attachment, max_chars: int) -> st
         if is_text or (attachment.filename or "").lower().endswith(_TEXT_SUFFIXES):
             words = (await attachment.read()).decode("utf-8-sig")
         elif attachment.kind in ("voice", "audio") and voice.transcribe_model:
-            words = await setup.providers[voice.provider].transcribe(
-                voice.transcribe_model, await _load(attachment)
-            )
+            words = await setup.providers[voice.provider].transcribe(voice.transcribe_model, await _load(attachment))
         else:
-            return unavailable(
-                attachment, attachment.unavailable or f"{mime_type} cannot be given to the model"
-            )
+            return unavailable(attachment, attachment.unavailable or f"{mime_type} cannot be given to the model")
     except AttachmentUnavailable as error:
         return unavailable(attachment, str(error))
     except UnicodeDecodeError:
@@ -76,9 +72,7 @@ async def load_images(attachments: Sequence[Attachment]) -> tuple[list[File], li
             return unavailable(attachment, str(error))
 
     loaded = await asyncio.gather(*(load(*each) for each in enumerate(filter(is_image, attachments))))
-    return [each for each in loaded if isinstance(each, File)], [
-        each for each in loaded if isinstance(each, str)
-    ]
+    return [each for each in loaded if isinstance(each, File)], [each for each in loaded if isinstance(each, str)]
 
 
 def unavailable(attachment: Attachment, reason: str) -> str:

@@ -84,9 +84,7 @@ class BuiltinAgent:
             await compact(self._run, overflowed=True)
             self._turn.messages = self._run.session.history.messages()
             return True
-        results = [
-            (len(each.content), index) for index, each in enumerate(self._thread) if each.role == "tool"
-        ]
+        results = [(len(each.content), index) for index, each in enumerate(self._thread) if each.role == "tool"]
         size, index = max(results, default=(0, 0))
         if size > 200:
             self._thread[index] = self._thread[index].replace(
@@ -100,10 +98,7 @@ class BuiltinAgent:
         await run.journal.put(f"step{self._step}", completion)
         self._reasoning[requests[0].id] = completion.reasoning
         self._say(Message("assistant", completion.text, tool_calls=requests))
-        calls = [
-            asyncio.ensure_future(self._turn.calls.call(each.name, each.arguments, each.id))
-            for each in requests
-        ]
+        calls = [asyncio.ensure_future(self._turn.calls.call(each.name, each.arguments, each.id)) for each in requests]
         try:
             await asyncio.gather(*calls)
         finally:
@@ -111,9 +106,7 @@ class BuiltinAgent:
                 finished = call.done() and not call.cancelled() and not call.exception()
                 call.cancel()
                 self._say(
-                    call.result()
-                    if finished
-                    else Message("tool", _CANCELLED, tool_call_id=request.id, is_error=True)
+                    call.result() if finished else Message("tool", _CANCELLED, tool_call_id=request.id, is_error=True)
                 )
 
     async def _take_steering(self) -> None:
@@ -145,11 +138,7 @@ class BuiltinAgent:
     def _without_images(self, reason: str) -> None:
         self._images = []
         self._note(
-            [
-                attachments.unavailable(each, reason)
-                for each in self._run.attachments
-                if attachments.is_image(each)
-            ]
+            [attachments.unavailable(each, reason) for each in self._run.attachments if attachments.is_image(each)]
         )
 
     def _note(self, notes: list[str]) -> None:

@@ -32,9 +32,7 @@ async def make_room(run: "Run", prompt: str) -> None:
     used = max(history.tokens + tokens_in(run.agent.settings.system_prompt), history.record.context_tokens)
     if history.turns and used + tokens_in(prompt) > full:
         if run.agent.function:
-            history.trim(
-                int(full * 0.9) - tokens_in(prompt)
-            )  # a user's own agent has no model to summarise with
+            history.trim(int(full * 0.9) - tokens_in(prompt))  # a user's own agent has no model to summarise with
         else:
             await compact(run, overflowed=False)
 
@@ -45,9 +43,7 @@ async def compact(run: "Run", *, overflowed: bool) -> None:
     count, tokens = len(history.messages()), history.tokens
     guidance = await scope.collect(hooks.before_compaction, Compaction(count, tokens), ctx)
     instruction = "\n\n".join(
-        filter(
-            None, [*(each.prepend for each in guidance), _INSTRUCTION, *(each.append for each in guidance)]
-        )
+        filter(None, [*(each.prepend for each in guidance), _INSTRUCTION, *(each.append for each in guidance)])
     )
     # An overflow shows that the budget or the estimate is wrong, so go by what did not fit.
     room = min(run.model.budget, tokens) if overflowed else run.model.budget
@@ -70,23 +66,17 @@ async def compact(run: "Run", *, overflowed: bool) -> None:
         await commit.apply()
         ctx = await open_session(run.session, ctx)
         run.ctx = run.ctx.replace(session_id=ctx.session_id, context_token_budget=run.model.budget)
-    await scope.observe(
-        hooks.after_compaction, Compacted(count, tokens, len(history.messages()), history.tokens), ctx
-    )
+    await scope.observe(hooks.after_compaction, Compacted(count, tokens, len(history.messages()), history.tokens), ctx)
 
 
-def _divide(
-    turns: Sequence[StoredTurn], recent_tokens: int
-) -> tuple[Sequence[StoredTurn], Sequence[StoredTurn]]:
+def _divide(turns: Sequence[StoredTurn], recent_tokens: int) -> tuple[Sequence[StoredTurn], Sequence[StoredTurn]]:
     edge = len(turns)
     while edge > 1 and (recent_tokens := recent_tokens - turns[edge - 1].tokens) >= 0:
         edge -= 1
     return turns[:edge], turns[edge:]
 
 
-async def _summarise(
-    run: "Run", ctx: Context, instruction: str, turns: Sequence[StoredTurn], room: int
-) -> str:
+async def _summarise(run: "Run", ctx: Context, instruction: str, turns: Sequence[StoredTurn], room: int) -> str:
     """Read the transcript in pieces that fit, carrying the notes along."""
     lines = (
         f"{message.role}: {message.content}{''.join(f' [called {call.name}]' for call in message.tool_calls)}"

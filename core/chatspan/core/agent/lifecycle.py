@@ -47,9 +47,7 @@ async def open_session(session: "Session", ctx: Context) -> Context:
     return ctx
 
 
-async def end_session(
-    session: "Session", ctx: Context, commit: Commit, reason: SessionEndReason
-) -> SessionRecord:
+async def end_session(session: "Session", ctx: Context, commit: Commit, reason: SessionEndReason) -> SessionRecord:
     """Leave the conversation behind. Only a deletion removes it from the store."""
     scope, history = Scope.of(ctx), session.history
     record = await history.load()
@@ -87,15 +85,11 @@ async def end_active_sessions(runtime: "Runtime", reason: SessionEndReason) -> N
             session.ended = True
             if hooks.session_end not in scope.handlers:
                 continue
-            ctx = scope.context(
-                session_key=session.key, session_id=record.session_id, agent_id=record.agent_id
-            )
+            ctx = scope.context(session_key=session.key, session_id=record.session_id, agent_id=record.agent_id)
             if record.address:
                 ctx = ctx.replace(account_id=record.address.account_id, address=record.address)
             farewells.append(
-                runtime.chores.spawn(
-                    scope.observe(hooks.session_end, SessionEnd(reason, record.message_count), ctx)
-                )
+                runtime.chores.spawn(scope.observe(hooks.session_end, SessionEnd(reason, record.message_count), ctx))
             )
     if farewells:
         for late in (await asyncio.wait(farewells, timeout=FAREWELL_SECONDS))[1]:

@@ -10,9 +10,7 @@ if TYPE_CHECKING:
 
 async def choose_model(run: "Run", prompt: str) -> None:
     if hooks.before_model_resolve in run.scope.handlers:
-        choices = await run.scope.collect(
-            hooks.before_model_resolve, ModelResolve(prompt, run.attachments), run.ctx
-        )
+        choices = await run.scope.collect(hooks.before_model_resolve, ModelResolve(prompt, run.attachments), run.ctx)
         run.model.choose(
             next((choice.provider for choice in choices if choice.provider), None),
             next((choice.model for choice in choices if choice.model), None),
@@ -43,8 +41,4 @@ async def prepare(run: "Run", prompt: str) -> tuple[str, AgentRun, str]:
     edits = [each for each in found if isinstance(each, EditPrompt)]
     system = next((edit.system_prompt for edit in edits if edit.system_prompt is not None), system)
     pieces = [*(edit.prepend_system for edit in edits), system, *(edit.append_system for edit in edits)]
-    return (
-        before,
-        AgentRun(before + prompt + after, messages, "\n\n".join(filter(None, pieces)), tools),
-        after,
-    )
+    return (before, AgentRun(before + prompt + after, messages, "\n\n".join(filter(None, pieces)), tools), after)

@@ -11,9 +11,7 @@ from chatspan.sdk import Chat, InboundEvent, Sender
 MAX_QUOTE_CHARS = 2000
 MAX_OVERHEARD_CHARS = 500
 _MAX_ATTRIBUTE_CHARS = 500
-_OUR_TAGS = re.compile(
-    r"<(?=\s*+/?\s*+(?:message|quote|forward|attachment|sender|chat|overheard)\b)", re.IGNORECASE
-)
+_OUR_TAGS = re.compile(r"<(?=\s*+/?\s*+(?:message|quote|forward|attachment|sender|chat|overheard)\b)", re.IGNORECASE)
 
 
 def as_text(text: str) -> str:
@@ -23,9 +21,7 @@ def as_text(text: str) -> str:
 
 def tag(name: str, attributes: dict[str, object], inside: str | None = None) -> str:
     """`inside` must have been through `as_text`."""
-    listed = "".join(
-        f' {key}="{_attribute(value)}"' for key, value in attributes.items() if value is not None
-    )
+    listed = "".join(f' {key}="{_attribute(value)}"' for key, value in attributes.items() if value is not None)
     return f"<{name}{listed}/>" if inside is None else f"<{name}{listed}>{inside}</{name}>"
 
 
@@ -61,11 +57,7 @@ def _who(sender: Sender) -> dict[str, object]:
 
 def _fields(holder: Sender | Chat) -> dict[str, object]:
     paths = (path.partition(".") for path in holder.for_model)
-    return {
-        f"{key}.{name}": holder.extensions[key].get(name)
-        for key, _, name in paths
-        if key in holder.extensions
-    }
+    return {f"{key}.{name}": holder.extensions[key].get(name) for key, _, name in paths if key in holder.extensions}
 
 
 def _attribute(value: object) -> str:

@@ -35,9 +35,7 @@ class _CoreTurn(Turn, Protocol):
     async def call(self, tool: Tool, params: dict[str, Any]) -> ToolResult: ...
 
 
-def from_pydantic_ai(
-    agent: ai.Agent[Any, Any], *, deps: Callable[[Turn], Any] = lambda turn: turn.ctx
-) -> Agent:
+def from_pydantic_ai(agent: ai.Agent[Any, Any], *, deps: Callable[[Turn], Any] = lambda turn: turn.ctx) -> Agent:
     """An agent for `Gateway` or `entry`. `deps` makes each run's dependencies: by default, the `Context`."""
     _refuse_functions(agent.output_type)
     ai.BANNER_ENABLED = False  # it would write into a terminal chat, and look for updates on the network

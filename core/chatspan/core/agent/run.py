@@ -89,8 +89,7 @@ class Run:
             and isinstance(self.work.body, InboundEvent)
             and not work.body.content.lstrip().startswith("/")
             and work.stopped == self.work.stopped
-            and (mine.sender_id, mine.address, mine.agent_id)
-            == (theirs.sender_id, theirs.address, theirs.agent_id)
+            and (mine.sender_id, mine.address, mine.agent_id) == (theirs.sender_id, theirs.address, theirs.agent_id)
         )
 
     def join(self, work: "Work") -> None:
@@ -229,17 +228,11 @@ class Run:
         known = isinstance(error, ModelError | Overdue | Refused)
         self.error = self.scope.runtime.secrets.describe(error)
         log.error(
-            "The run for event %s in %s failed: %s",
-            self.work.id,
-            self.session.key,
-            self.error,
-            exc_info=not known,
+            "The run for event %s in %s failed: %s", self.work.id, self.session.key, self.error, exc_info=not known
         )
         cause = "the model failed" if isinstance(error, ModelError) else "the agent failed"
         self.outcome, self.origin = f"failed: {cause} ({type(error).__name__})", "notice"
-        self.reply = ReplyPayload(
-            TOO_LONG if isinstance(error, ModelError) and error.kind == "overflow" else FAILED
-        )
+        self.reply = ReplyPayload(TOO_LONG if isinstance(error, ModelError) and error.kind == "overflow" else FAILED)
         if len(self.added) == 1:
             self.added.clear()  # if the prompt was the cause, keeping it would fail every later turn
 

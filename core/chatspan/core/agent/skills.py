@@ -71,21 +71,16 @@ def load_skills(root: Path) -> dict[str, Skill]:
     return skills
 
 
-def equip(
-    agent_id: str, agent: AgentSettings, skills: Mapping[str, Skill]
-) -> tuple[AgentSettings, list[Tool]]:
+def equip(agent_id: str, agent: AgentSettings, skills: Mapping[str, Skill]) -> tuple[AgentSettings, list[Tool]]:
     """The agent's settings with its skills listed in the system prompt, and the tool that reads them."""
     if agent.skills is not None:
         for name in set(agent.skills) - skills.keys():
-            raise SettingsError(
-                f'agents.{agent_id}.skills: there is no skill "{name}". {nearest(name, skills)}'
-            )
+            raise SettingsError(f'agents.{agent_id}.skills: there is no skill "{name}". {nearest(name, skills)}')
         skills = {name: skills[name] for name in agent.skills}
     if not skills:
         return agent, []
     listed = "".join(
-        f'<skill name="{each.name}">{html.escape(each.description, quote=False)}</skill>\n'
-        for each in skills.values()
+        f'<skill name="{each.name}">{html.escape(each.description, quote=False)}</skill>\n' for each in skills.values()
     )
     prompt = (
         f"{agent.system_prompt}\n\nWhen one of these skills fits the task, read it with the read_skill tool "

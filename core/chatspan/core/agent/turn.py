@@ -81,9 +81,7 @@ class AgentTurn:
         async with aclosing(answer) as stream:  # type: ignore[type-var]
             async for chunk in stream:
                 if not isinstance(chunk, str) or (size := size + len(chunk)) > MAX_REPLY_CHARS:
-                    raise TypeError(
-                        f"an agent yields strings, of at most {MAX_REPLY_CHARS:,} characters in all"
-                    )
+                    raise TypeError(f"an agent yields strings, of at most {MAX_REPLY_CHARS:,} characters in all")
                 chunks.append(chunk)
                 if self._run.preview:
                     self._run.preview.feed(chunk)
@@ -103,8 +101,7 @@ class AgentTurn:
         granted = {key: wish for key, wish in wishes.items() if asked[key] < wish.max_attempts}
         asked.update(["", *granted])  # "" counts the passes in all
         return (
-            "\n\n".join(text for wish in granted.values() for text in (wish.reason, wish.instruction) if text)
-            or None
+            "\n\n".join(text for wish in granted.values() for text in (wish.reason, wish.instruction) if text) or None
         )
 
 

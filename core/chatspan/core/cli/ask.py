@@ -58,9 +58,7 @@ async def _one_turn(setup: Setup, secrets: Secrets, prompt: str) -> str:
     outcomes: list[str] = []
     runtime.on_finished.append(lambda work, outcome: outcomes.append(outcome) if work.account_id else None)
     async with runtime.running():
-        event = InboundEvent(
-            message_id="1", sender=Sender("local"), chat=Chat("local", "direct"), content=prompt
-        )
+        event = InboundEvent(message_id="1", sender=Sender("local"), chat=Chat("local", "direct"), content=prompt)
         await runtime.accounts["ask"].inbox.put(event)
         await runtime.settled()
     return outcomes[0]

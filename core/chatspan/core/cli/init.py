@@ -232,9 +232,7 @@ async def _owner_code(source: ConfigFile, channel: Channel) -> str | None:
 @click.option("--force", is_flag=True, help="Replace that file, keeping the old one as .bak.")
 @click.option("--no-input", is_flag=True, help="Ask nothing, even in a terminal.")
 @click.option("--no-check", is_flag=True, help="Connect to nothing.")
-def init(
-    kind: str | None, path: str | None, force: bool, no_input: bool, no_check: bool, **flags: Any
-) -> None:
+def init(kind: str | None, path: str | None, force: bool, no_input: bool, no_check: bool, **flags: Any) -> None:
     """Set up a bot: check its token and its model, and write chatspan.toml and a private .env."""
     source = ConfigFile.find(path or DEFAULT_FILE)
     assert source.path

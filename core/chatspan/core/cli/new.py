@@ -20,17 +20,13 @@ def new(kind: str, name: str) -> None:
 
     folder = Path(name)
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9]*([-_][A-Za-z0-9]+)*", folder.name):
-        raise click.BadParameter(
-            'use a letter, then letters, digits, - and _, as in "my-chat".', param_hint="NAME"
-        )
+        raise click.BadParameter('use a letter, then letters, digits, - and _, as in "my-chat".', param_hint="NAME")
     key = folder.name.lower().replace("-", "_")
     if kind in _GROUPS and entry_points(group=_GROUPS[kind], name=key):
         raise click.ClickException(f'The {kind} "{key}" is already installed. Choose another name.')
     # The prefix keeps any name clear of Python's keywords and of other packages.
     names = {"kind": kind, "key": key, "package": f"chatspan_{key}", "Name": key.title().replace("_", "")}
-    renderer = jinja2.Environment(
-        keep_trailing_newline=True, trim_blocks=True, undefined=jinja2.StrictUndefined
-    )
+    renderer = jinja2.Environment(keep_trailing_newline=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
     try:
         if folder.exists() and (folder.is_file() or any(folder.iterdir())):
             raise click.ClickException(f"{folder} exists and is not an empty folder. Choose another name.")

@@ -29,9 +29,7 @@ config_option = click.option(
 
 def limit_option(default: int, name: str = "limit") -> Callable[[Callable[..., None]], Callable[..., None]]:
     allowed = click.IntRange(1, MAX_LIMIT)
-    return click.option(
-        "--limit", "-n", name, type=allowed, default=default, show_default=True, help="How many."
-    )
+    return click.option("--limit", "-n", name, type=allowed, default=default, show_default=True, help="How many.")
 
 
 def source_in_use() -> ConfigFile:
@@ -78,11 +76,7 @@ def shows(operation: Callable[..., Awaitable[T]]) -> Callable[[Callable[[T], Non
 
 
 def action(
-    group: click.Group,
-    usage: str,
-    operation: Callable[..., Awaitable[Any]],
-    help: str,
-    *more: click.Parameter,
+    group: click.Group, usage: str, operation: Callable[..., Awaitable[Any]], help: str, *more: click.Parameter
 ) -> click.Command:
     """Add the command "name ARGUMENT...", which calls the operation and prints its message, or else JSON."""
 

@@ -45,6 +45,4 @@ async def _for_ids(store: Store, ids: tuple[str, ...], every: bool, retry: bool)
 
 _ids = click.Argument(["ids"], nargs=-1), click.Option(["--all", "every"], is_flag=True, help="Every one.")
 action(outbox, "retry", partial(_for_ids, retry=True), "Queue dead letters again.", *_ids)
-action(
-    outbox, "drop", partial(_for_ids, retry=False), "Give dead letters up, and remove their content.", *_ids
-)
+action(outbox, "drop", partial(_for_ids, retry=False), "Give dead letters up, and remove their content.", *_ids)

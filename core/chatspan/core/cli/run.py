@@ -19,9 +19,7 @@ Find it with `chatspan approvals list`, approve or deny it, and run this again w
 @config_option
 @click.option("--verbose", "-v", is_flag=True, help="Log details too, such as each refused message.")
 @click.option("--raw-stream", is_flag=True, help="Write the model's raw stream events to raw-stream.jsonl.")
-@click.option(
-    "--raw-stream-path", type=click.Path(dir_okay=False, path_type=Path), help="Write them to this file."
-)
+@click.option("--raw-stream-path", type=click.Path(dir_okay=False, path_type=Path), help="Write them to this file.")
 @click.option(
     "--log-format",
     type=click.Choice(["text", "json"]),
@@ -29,9 +27,7 @@ Find it with `chatspan approvals list`, approve or deny it, and run this again w
     envvar="CHATSPAN_LOG_FORMAT",
     help="Readable lines, or a JSON object on each.",
 )
-def run(
-    source: ConfigFile, verbose: bool, raw_stream: bool, raw_stream_path: Path | None, log_format: str
-) -> None:
+def run(source: ConfigFile, verbose: bool, raw_stream: bool, raw_stream_path: Path | None, log_format: str) -> None:
     """Run the gateway. With no account configured, it chats in this terminal."""
     show_logs(verbose=verbose, as_json=log_format == "json")
     raw_stream_path = raw_stream_path or (source.base_dir / "raw-stream.jsonl" if raw_stream else None)

@@ -27,9 +27,7 @@ def settings_schema(adapters: Iterable[str]) -> dict[str, Any]:
         ref = refs[model, "validation"]
         tables[ref["$ref"].rpartition("/")[2]]["properties"]["type"] = {"type": "string"}
         is_own = {"not": {"required": ["path"]}}
-        by_type.append(
-            {"if": is_own | {"required": ["type"], "properties": {"type": {"const": name}}}, "then": ref}
-        )
+        by_type.append({"if": is_own | {"required": ["type"], "properties": {"type": {"const": name}}}, "then": ref})
         by_name[name] = {"if": is_own | {"properties": {"type": {"const": name}}}, "then": ref}
     any_account = {"type": "object", "allOf": by_type or [{}]}
     root["properties"]["channels"] |= {"properties": by_name, "patternProperties": {"": any_account}}

@@ -17,9 +17,7 @@ from ..store.sqlite import SqliteStore, StoreInUse
 from .options import action, limit_option, shows, source_in_use
 from .output import print_fields, print_table, say
 
-sessions = click.Group(
-    help='Look at conversations, and reset, delete or export one. A KEY is "account:chat".'
-)
+sessions = click.Group(help='Look at conversations, and reset, delete or export one. A KEY is "account:chat".')
 
 
 async def _listing(store: Store, every: bool, limit: int) -> list[Session]:
@@ -105,9 +103,7 @@ async def _is_served(store: Store, stack: AsyncExitStack) -> bool:
     return False
 
 
-action(
-    sessions, "export KEY", operations.export, "Print every stored turn as JSON, earlier conversations too."
-)
+action(sessions, "export KEY", operations.export, "Print every stored turn as JSON, earlier conversations too.")
 action(sessions, "reset KEY", partial(_end, "reset"), "Start afresh, and clear what plugins keep about it.")
 action(
     sessions,

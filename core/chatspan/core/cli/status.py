@@ -27,9 +27,7 @@ def _print_status(found: operations.Status) -> None:
     print_table(("",), problems or [(styled("The gateway is healthy.", "bold green"),)])
     for node in found.nodes:
         say(f"\n{node.name}: {node.state}, started {ago(node.started_at)}, reported {ago(node.at)}")
-        rows = [
-            (a.id, a.type, node.state_of(a), ago(a.alive_at), styled(a.problem, "red")) for a in node.accounts
-        ]
+        rows = [(a.id, a.type, node.state_of(a), ago(a.alive_at), styled(a.problem, "red")) for a in node.accounts]
         print_table(("account", "type", "state", "last heard", "problem"), rows)
         if node.stall:
             say(f"Stalls of the event loop: {node.stall}.")
@@ -38,12 +36,7 @@ def _print_status(found: operations.Status) -> None:
                 say(f'Plugin "{plugin_id}" failed in {failures:,} of {calls:,} calls of {hook}.')
     say("")
     queues = [
-        (
-            name,
-            each.waiting,
-            each.oldest_at and ago(each.oldest_at),
-            styled(each.dead, "red" * bool(each.dead)),
-        )
+        (name, each.waiting, each.oldest_at and ago(each.oldest_at), styled(each.dead, "red" * bool(each.dead)))
         for name, each in found.queues.items()
     ]
     print_table(("queue", "waiting", "oldest", "dead letters"), queues)

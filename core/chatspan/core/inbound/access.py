@@ -17,9 +17,7 @@ _GRANT = """INSERT INTO grants VALUES (?, ?, ?, ?)
 _OWNER_ANYWHERE = ("/allow", "/whoami")
 
 
-def grant(
-    store: Store, commit: Commit, account_id: str, kind: GrantKind, subject: str, value: str = ""
-) -> Commit:
+def grant(store: Store, commit: Commit, account_id: str, kind: GrantKind, subject: str, value: str = "") -> Commit:
     store.announce(commit.add(_GRANT, account_id, kind, subject, value), "grants")
     return commit
 

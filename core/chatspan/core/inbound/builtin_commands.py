@@ -47,10 +47,7 @@ async def _status(call: Call) -> str:
 
 async def _whoami(call: Call) -> str:
     ctx = call.ctx
-    lines = [
-        f"Your id: `{ctx.sender_id}`{' (an owner)' if ctx.is_owner else ''}",
-        f"This chat: `{ctx.chat_id}`",
-    ]
+    lines = [f"Your id: `{ctx.sender_id}`{' (an owner)' if ctx.is_owner else ''}", f"This chat: `{ctx.chat_id}`"]
     if ctx.thread_id:
         lines.append(f"This thread: `{ctx.chat_id}/{ctx.thread_id}`")
     return "\n".join([*lines, f"Account: `{ctx.account_id}`"])
@@ -112,9 +109,7 @@ def command_tables(registry: Registry) -> tuple[dict[str, Command], dict[str, Co
             for each in declarations:
                 name = prefix + each.name
                 if name in table:
-                    raise SettingsError(
-                        f'plugins.{plugin_id}: the {kind} "{each.name}" exists already. Rename it.'
-                    )
+                    raise SettingsError(f'plugins.{plugin_id}: the {kind} "{each.name}" exists already. Rename it.')
                 handler = loaded.handler(kind, each.function, 60_000)
                 handler.refuses_on_failure = True
                 table[name] = Command(name, each.description, handler, each.owner_only)

@@ -45,11 +45,7 @@ class Command:
 
 def _words(event: InboundEvent) -> tuple[str, str]:
     """The command's name and arguments, or empty strings."""
-    match = (
-        _COMMAND.match(event.content)
-        if event.kind in ("message", "action") and not event.forwarded_from
-        else None
-    )
+    match = _COMMAND.match(event.content) if event.kind in ("message", "action") and not event.forwarded_from else None
     return (match[1].lower(), event.content[match.end() :].strip()) if match else ("", "")
 
 
@@ -78,13 +74,9 @@ def act_at_once(session: "Session", work: Work) -> bool:
     if account and name == "stop" and event.kind == "message":
         anyones = event.chat.kind == "direct" or event.sender.id in account.access.owners
         sender_id = None if anyones else event.sender.id
-        work.control = runtime.sessions.tasks.spawn(
-            _stopped(session, sender_id, session.stop("stopped", sender_id))
-        )
+        work.control = runtime.sessions.tasks.spawn(_stopped(session, sender_id, session.stop("stopped", sender_id)))
     elif account and name == "approve":
-        work.control = runtime.sessions.tasks.spawn(
-            runtime.approvals.answer(account, event.sender.id, arguments)
-        )
+        work.control = runtime.sessions.tasks.spawn(runtime.approvals.answer(account, event.sender.id, arguments))
     return work.control is not None
 
 
@@ -107,9 +99,7 @@ async def answer(session: "Session", work: Work, command: Command, arguments: st
         reply: Reply | Failure | None = "Only an owner can do that."
         outcome += ": for owners only"
     elif isinstance(command.run, Handler):
-        reply = await work.scope.call(
-            command.run, arguments, work.scope.part(origin, ctx, origin), as_payload
-        )
+        reply = await work.scope.call(command.run, arguments, work.scope.part(origin, ctx, origin), as_payload)
         ctx = ctx.replace(plugin_id=command.run.plugin_id)
     else:
         reply = await command.run(Call(session, work, ctx, arguments, commit))

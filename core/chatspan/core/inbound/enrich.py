@@ -8,15 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeGuard, get_args, get_type_hints
 
 from cachetools import TTLCache
 
-from chatspan.sdk import (
-    Channel,
-    ChatFields,
-    Context,
-    ExtensionFields,
-    InboundEvent,
-    SenderFields,
-    SettingsError,
-)
+from chatspan.sdk import Channel, ChatFields, Context, ExtensionFields, InboundEvent, SenderFields, SettingsError
 
 from ..caches import expiring
 from ..plugins.registry import Handler, Registry
@@ -44,9 +36,7 @@ class Enrichers:
                     self._own(fields, f'the plugin "{loaded.plugin.id}"')
                 handler = loaded.handler("enrich", declared.function, declared.timeout_ms)
                 handler.refuses_on_failure = True  # only so that a failure can be told from `None`
-                self.all.append(
-                    (handler, expiring(CACHE_ENTRIES, declared.ttl_ms / 1000) if declared.ttl_ms else None)
-                )
+                self.all.append((handler, expiring(CACHE_ENTRIES, declared.ttl_ms / 1000) if declared.ttl_ms else None))
 
     async def enrich(self, scope: "Scope", event: InboundEvent, ctx: Context) -> InboundEvent:
         lookups = [self._look_up(scope, handler, cache, event, ctx) for handler, cache in self.all]
@@ -64,11 +54,7 @@ class Enrichers:
     def without_plugins_fields(self, event: InboundEvent) -> InboundEvent:
         """An event may not bring a key that a plugin owns, or it would stand whenever the enricher says nothing."""
         for name, holder in (("sender", event.sender), ("chat", event.chat)):
-            kept = {
-                k: v
-                for k, v in holder.extensions.items()
-                if not self.is_a_plugins(k, of_sender=name == "sender")
-            }
+            kept = {k: v for k, v in holder.extensions.items() if not self.is_a_plugins(k, of_sender=name == "sender")}
             marked = tuple(field for field in holder.for_model if field.partition(".")[0] in kept)
             if len(kept) != len(holder.extensions) or marked != holder.for_model:
                 event = event.replace(**{name: holder.replace(extensions=kept, for_model=marked)})
@@ -77,9 +63,7 @@ class Enrichers:
     def forget(self, plugin_id: str | None, sender_id: str | None, chat_id: str | None) -> None:
         for handler, cache in self.all:
             if cache and handler.plugin_id == plugin_id:
-                for key in [
-                    key for key in cache if chat_id in (None, key[1]) and sender_id in (None, key[2])
-                ]:
+                for key in [key for key in cache if chat_id in (None, key[1]) and sender_id in (None, key[2])]:
                     cache.pop(key, None)
 
     def forget_all(self) -> None:
@@ -96,9 +80,7 @@ class Enrichers:
 
         def owned(fields: object) -> object:
             if not isinstance(fields, SenderFields | ChatFields):
-                raise TypeError(
-                    f"an enricher returns SenderFields, ChatFields or None, not {type(fields).__name__}"
-                )
+                raise TypeError(f"an enricher returns SenderFields, ChatFields or None, not {type(fields).__name__}")
             self._own(type(fields), f'the plugin "{handler.plugin_id}"')
             return fields
 

@@ -119,8 +119,7 @@ class AccountInbox:
             return None
         is_new_chat = chat.kind == "direct" and access.direct_chats.get(sender.id) != chat.id
         if is_new_chat and (
-            runtime.approvals.may_decide(account, sender.id)
-            or f"{account.id}:{sender.id}" in runtime.setup.links
+            runtime.approvals.may_decide(account, sender.id) or f"{account.id}:{sender.id}" in runtime.setup.links
         ):
             access.add("direct", sender.id, chat.id)
             grant(runtime.store, commit, account.id, "direct", sender.id, chat.id)
@@ -140,9 +139,7 @@ class AccountInbox:
         account, links = self._account, self._runtime.setup.links
         if links and event.chat.kind == "direct" and (person := links.get(f"{account.id}:{event.sender.id}")):
             return f"@{person}"
-        return session_key(
-            account.id, account.access.first_id.get(event.chat.id, event.chat.id), event.thread_id
-        )
+        return session_key(account.id, account.access.first_id.get(event.chat.id, event.chat.id), event.thread_id)
 
     async def cursor(self) -> str | None:
         return await self.recall_one("cursor")
@@ -170,9 +167,7 @@ class AccountInbox:
         reason = f"set aside: {self._runtime.secrets.scrub(reason)[:500]}"
         self._runtime.pairing.record_refusal(self._account.id, reason, chat_id, None, message_id)
 
-    def alive(
-        self, *, bot_id: str | None = None, link: str | None = None, within: float | None = None
-    ) -> None:
+    def alive(self, *, bot_id: str | None = None, link: str | None = None, within: float | None = None) -> None:
         account = self._account
         account.bot_id, account.link = bot_id or account.bot_id, link or account.link
         account.alive_within = within or account.alive_within
@@ -185,9 +180,7 @@ class AccountInbox:
         self._account.problem = problem
         self._runtime.progressed()
 
-    def route(
-        self, path: str, handler: RouteHandler, *, max_bytes: int = 1 << 20
-    ) -> AbstractAsyncContextManager[None]:
+    def route(self, path: str, handler: RouteHandler, *, max_bytes: int = 1 << 20) -> AbstractAsyncContextManager[None]:
         return self._runtime.server.route(path, handler, max_bytes)
 
     async def settled(self) -> None:
@@ -211,13 +204,9 @@ def _checked(event: InboundEvent) -> tuple[InboundEvent, bytes]:
     except MALFORMED as error:
         raise InvalidEvent(f"`event.{_unstorable_field(event)}` cannot be stored as JSON: {error}") from None
     if len(event.content) > MAX_CONTENT_CHARS or len(body) > MAX_EVENT_BYTES:
-        raise InvalidEvent(
-            f"`event.content` holds at most {MAX_CONTENT_CHARS:,} characters, and an event 64 MiB"
-        )
+        raise InvalidEvent(f"`event.content` holds at most {MAX_CONTENT_CHARS:,} characters, and an event 64 MiB")
     if event.kind != "message" and event.event_id is None:
-        raise InvalidEvent(
-            f'`event.event_id` is needed for kind "{event.kind}", or it would count as a repeat'
-        )
+        raise InvalidEvent(f'`event.event_id` is needed for kind "{event.kind}", or it would count as a repeat')
     return event, body
 
 

@@ -55,9 +55,7 @@ async def take_in(session: "Session", work: Work) -> bool:
     work.body = event
     work.ctx = ctx = work.context(record.session_id)
 
-    claim = (
-        await scope.claim(hooks.inbound_claim, event, ctx) if hooks.inbound_claim in scope.handlers else None
-    )
+    claim = await scope.claim(hooks.inbound_claim, event, ctx) if hooks.inbound_claim in scope.handlers else None
     if claim:
         ctx = ctx.replace(claimed_by=claim.plugin_id)
     if hooks.message_received in scope.handlers:
@@ -73,9 +71,7 @@ async def take_in(session: "Session", work: Work) -> bool:
     return await _pass_gates(session, work, event, account, ctx)
 
 
-async def _pass_gates(
-    session: "Session", work: Work, event: InboundEvent, account: "Account", ctx: Context
-) -> bool:
+async def _pass_gates(session: "Session", work: Work, event: InboundEvent, account: "Account", ctx: Context) -> bool:
     runtime = session.runtime
     command = commands.find(work, event)
     if command is None and event.kind == "message" and event.chat.kind != "direct":
@@ -105,9 +101,7 @@ def _quiet_needed(piece: InboundEvent, account: "Account") -> float:
     return PASTE_QUIET_SECONDS if paste and len(piece.content) >= paste else 0
 
 
-async def _merge_pieces(
-    session: "Session", work: Work, first: InboundEvent, account: "Account"
-) -> InboundEvent:
+async def _merge_pieces(session: "Session", work: Work, first: InboundEvent, account: "Account") -> InboundEvent:
     """Join an album, or a paste that the sender's client split. Each piece stays stored until all are done."""
     pieces, last = [first], work
     while len(pieces) < MAX_PIECES and (quiet := _quiet_needed(pieces[-1], account)):

@@ -33,9 +33,7 @@ class SenderLimits:
         self._minute_began = float("-inf")
         self._told: TTLCache[str, bool] = expiring(_SENDERS, 60)
 
-    async def refusal(
-        self, session: "Session", account: "Account", ctx: Context
-    ) -> tuple[str, str | None] | None:
+    async def refusal(self, session: "Session", account: "Account", ctx: Context) -> tuple[str, str | None] | None:
         """The outcome of a message past a limit, and a notice unless the sender has just had one."""
         settings, record = account.settings, session.history.record
         assert record and ctx.sender
@@ -45,16 +43,12 @@ class SenderLimits:
         if ctx.is_owner:
             return None
         key = f"{account.id}:{ctx.sender.id}"
-        if (per_minute := _per_minute(settings)) and await session.runtime.placement.count_message(
-            key
-        ) > per_minute:
+        if (per_minute := _per_minute(settings)) and await session.runtime.placement.count_message(key) > per_minute:
             return self._over(
                 key, "messages_per_minute", "You are writing faster than I may answer. Please wait a minute."
             )
         if settings.tokens_per_day and await self.is_spent(account, ctx.sender.id):
-            return self._over(
-                key, "tokens_per_day", "You have used today's allowance. Please come back tomorrow."
-            )
+            return self._over(key, "tokens_per_day", "You have used today's allowance. Please come back tomorrow.")
         return None
 
     async def is_spent(self, account: "Account", sender_id: str) -> bool:

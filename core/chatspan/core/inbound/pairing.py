@@ -48,9 +48,7 @@ async def issue_owner_code(store: Store, account_id: str) -> str:
     """A code that makes whoever sends it the account's first owner. Only its hash is stored."""
     code = new_code(12)
     commit = store.commit().add(_DROP_OLD_OWNER_CODES, account_id, time.time())
-    await grant(
-        store, commit, account_id, "owner_code", _digest(code), str(time.time() + OWNER_CODE_SECONDS)
-    ).apply()
+    await grant(store, commit, account_id, "owner_code", _digest(code), str(time.time() + OWNER_CODE_SECONDS)).apply()
     return code
 
 
@@ -111,9 +109,7 @@ class Pairing:
             return  # they would pile up in memory for as long as the outage lasts
         self._recorded[slot] = reason
         log.debug("%s: not admitted (chat %s, sender %s): %s", account_id, chat_id, sender_id, reason)
-        self._runtime.store.write(
-            _REFUSAL, slot, time.time(), account_id, chat_id, sender_id, message_id, reason
-        )
+        self._runtime.store.write(_REFUSAL, slot, time.time(), account_id, chat_id, sender_id, message_id, reason)
 
     async def _issue(self, sender: Sender, ctx: Context) -> None:
         code, now = new_code(8), time.time()

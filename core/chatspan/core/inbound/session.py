@@ -80,9 +80,7 @@ class Session:
             self._intake = self._intake or self.runtime.sessions.tasks.spawn(self._take_in_all())
         else:
             event, account = work.body, self.runtime.accounts.get(work.account_id)
-            aside = (
-                not event.addressed and account and account.access.needs_mention(event.chat, event.thread_id)
-            )
+            aside = not event.addressed and account and account.access.needs_mention(event.chat, event.thread_id)
             awaits_answer = event.kind == "message" and not (aside or work.control)
             tell = awaits_answer and time.monotonic() - self._told_full > _NOTICE_SECONDS
             self._told_full = time.monotonic() if tell else self._told_full
@@ -241,11 +239,7 @@ class Session:
         members = journal.get("members", list[int])
         while self.waiting and (members or len(run.works) < MAX_COLLECTED):
             following = self.waiting[0]
-            joins = (
-                run.mode != "followup" and run.may_join(following)
-                if members is None
-                else following.id in members
-            )
+            joins = run.mode != "followup" and run.may_join(following) if members is None else following.id in members
             if not joins:
                 break
             run.join(self.waiting.pop(0))

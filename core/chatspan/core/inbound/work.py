@@ -55,9 +55,7 @@ def add_task(store: Store, commit: Commit, session_key: str, task: Task, once: s
     """Queue a task, from any process, for whichever gateway has the session. A repeated `once` adds nothing."""
     id = store.ids.next()
     body = _encode(task.replace(ctx=task.ctx.replace(host=None, plugin_id=None)))
-    store.announce(
-        commit.add(ADD, id, "", session_key, once or str(id), None, session_key, "", 0, body), "inbox"
-    )
+    store.announce(commit.add(ADD, id, "", session_key, once or str(id), None, session_key, "", 0, body), "inbox")
     return id
 
 
@@ -100,9 +98,7 @@ class Work:
     )
     ctx: Context
 
-    def __init__(
-        self, runtime: "Runtime", id: int, account_id: str, session_key: str, body: InboundEvent | Task
-    ):
+    def __init__(self, runtime: "Runtime", id: int, account_id: str, session_key: str, body: InboundEvent | Task):
         self.id, self.account_id, self.session_key, self.body = id, account_id, session_key, body
         self.scope = Scope(runtime, Trace(id), str(id))
         self.arrived = time.monotonic()
@@ -138,16 +134,12 @@ class Work:
         if isinstance(body, Task):
             return self.scope.context(body.ctx, **run)
         agent_id = self.scope.setup.agent_for(self.account_id, body)
-        return context_of(
-            runtime.accounts[self.account_id], body, self.scope, agent_id=agent_id, trigger="user", **run
-        )
+        return context_of(runtime.accounts[self.account_id], body, self.scope, agent_id=agent_id, trigger="user", **run)
 
     def lost_access(self) -> str | None:
         """Its outcome, if its sender or chat was shut out while it waited."""
         account = self.scope.runtime.accounts.get(self.account_id)
-        reason = (
-            account.access.refusal(self.body) if account and isinstance(self.body, InboundEvent) else None
-        )
+        reason = account.access.refusal(self.body) if account and isinstance(self.body, InboundEvent) else None
         return reason and f"refused: no longer admitted ({reason})"
 
     async def count_attempt(self) -> None:

@@ -25,9 +25,7 @@ _ADD = "INSERT INTO buttons VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
 _FIND = "SELECT action, value FROM buttons WHERE token = ? AND account_id = ? AND chat_id = ?"
 
 
-def register(
-    scope: "Scope", ctx: Context, to: Address, presentation: Presentation, commit: Commit
-) -> list[Key]:
+def register(scope: "Scope", ctx: Context, to: Address, presentation: Presentation, commit: Commit) -> list[Key]:
     if len(presentation.buttons) > MAX_BUTTONS:
         raise ValueError(f"a reply holds at most {MAX_BUTTONS} buttons")
     keys = []
@@ -40,9 +38,7 @@ def register(
         if token and not token.startswith(APPROVE):
             action = _qualified(token, ctx.plugin_id, list(scope.setup.actions))
             token = secrets.token_hex(8)
-            commit.add(
-                _ADD, token, to.account_id, to.chat_id, action, msgspec.json.encode(button.value), time.time()
-            )
+            commit.add(_ADD, token, to.account_id, to.chat_id, action, msgspec.json.encode(button.value), time.time())
         keys.append(Key(button.label, token, button.url))
     return keys
 
@@ -55,9 +51,7 @@ async def look_up(store: Store, token: str, at: Address) -> tuple[str, str] | No
 
 def as_text(keys: Sequence[Key]) -> list[str]:
     def how(key: Key) -> str:
-        return key.url or (
-            key.token if key.token and key.token.startswith(APPROVE) else f"/press {key.token}"
-        )
+        return key.url or (key.token if key.token and key.token.startswith(APPROVE) else f"/press {key.token}")
 
     return [f"{key.label}: {how(key)}" for key in keys]
 

@@ -97,9 +97,7 @@ class Courier:
             error = self._runtime.secrets.scrub(str(rejection))[:1000] or "rejected"
         if len(lane) > 1 and self._receipts:
             lane[1]._follow(self.parcel.parts[len(self._receipts) - 1], self._receipts[-1])
-        if hooks.message_sent in self._runtime.setup.registry.handlers and (
-            self.parcel.parts or self.parcel.reaction
-        ):
+        if hooks.message_sent in self._runtime.setup.registry.handlers and (self.parcel.parts or self.parcel.reaction):
             if self._receipts:
                 await self._runtime.store.write(_RECEIPT, self.id, _encode(self._receipts))
             return self._report(error)
@@ -202,15 +200,11 @@ class Courier:
             if unknown >= MAX_UNKNOWN_SENDS:
                 raise Rejected(f"{unknown} tries had no clear answer, and it may have arrived: {problem}")
             # For `chatspan why`, while it is still open.
-            noted = runtime.store.write(
-                _FAILED, f"{outcome} ({problem})", _encode(self._trace.steps), self.id
-            )
+            noted = runtime.store.write(_FAILED, f"{outcome} ({problem})", _encode(self._trace.steps), self.id)
             await asyncio.gather(noted, asyncio.sleep(wait))
         raise Rejected(f"not delivered within limits.max_age_hours: {problem}")
 
-    async def _optional(
-        self, action: str, call: Callable[..., Coroutine[Any, Any, None]], *args: Any
-    ) -> None:
+    async def _optional(self, action: str, call: Callable[..., Coroutine[Any, Any, None]], *args: Any) -> None:
         try:
             await self._insist(action, call, *args)
         except Rejected as error:

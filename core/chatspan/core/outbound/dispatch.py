@@ -55,12 +55,8 @@ class Sent:
             outcome = f"cancelled_by_{hook.name}_hook"
             self.suppressed.append(Suppression(outcome, verdict.plugin_id, cancel.reason, cancel.metadata))
         elif isinstance(failure := verdict.result, Failure):
-            self.suppressed.append(
-                Suppression(f"refused_by_{hook.name}_hook", verdict.plugin_id, failure.reason)
-            )
-            self.refused.append(
-                (original, f'the {hook.name} guard of "{verdict.plugin_id}" failed: {failure.reason}')
-            )
+            self.suppressed.append(Suppression(f"refused_by_{hook.name}_hook", verdict.plugin_id, failure.reason))
+            self.refused.append((original, f'the {hook.name} guard of "{verdict.plugin_id}" failed: {failure.reason}'))
 
 
 async def dispatch(
@@ -102,11 +98,7 @@ async def dispatch(
         if parcel:
             if preview and parcel.to == preview.to and not preview.buried:
                 parcel = preview.hand_over(parcel)
-            elif (
-                (busy := scope.runtime.sessions.busy.get(ctx.session_key or ""))
-                and busy.run
-                and busy.run.preview
-            ):
+            elif (busy := scope.runtime.sessions.busy.get(ctx.session_key or "")) and busy.run and busy.run.preview:
                 busy.run.preview.note_send(parcel.to)
             if outbox.is_full(parcel.to):
                 await outbox.room(parcel.to)
@@ -143,9 +135,7 @@ async def _guard_payload(
     payload = event.payload
     # Speech that differs from the text is judged too, or it would be a way around a redactor.
     for content in dict.fromkeys((content_of(payload), payload.spoken_text or payload.text)):
-        judged, verdict = await scope.rewrite(
-            hooks.message_sending, MessageSending(content, to, origin, partial), ctx
-        )
+        judged, verdict = await scope.rewrite(hooks.message_sending, MessageSending(content, to, origin, partial), ctx)
         if verdict:
             sent.stop(hooks.message_sending, verdict, sent.message.replace(payloads=(original,)))
             return None

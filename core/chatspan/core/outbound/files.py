@@ -50,9 +50,7 @@ async def gather(
             continue
         if account.uploads:
             mime_type = item.mime_type or mimetypes.guess_type(name)[0] or "application/octet-stream"
-            files.append(
-                File(item.kind or _KINDS.get(mime_type, "document"), name, mime_type, data, item.url)
-            )
+            files.append(File(item.kind or _KINDS.get(mime_type, "document"), name, mime_type, data, item.url))
         else:
             notes.append(str(item.url))
     return files, notes
@@ -67,9 +65,7 @@ async def _content(scope: "Scope", item: Media, limit: int) -> bytes | None:
         return None
     data = item.data
     if item.path is not None:
-        data = await asyncio.to_thread(
-            _read, scope.setup.base_dir / item.path, scope.setup.media_dirs, limit + 1
-        )
+        data = await asyncio.to_thread(_read, scope.setup.base_dir / item.path, scope.setup.media_dirs, limit + 1)
     if not data or len(data) > limit:
         raise ValueError(f"it is empty, or past the channel's {limit:,} bytes")
     return data

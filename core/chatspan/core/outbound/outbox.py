@@ -59,9 +59,7 @@ class Outbox:
 
     def add_dead(self, commit: Commit, parcel: Parcel, why: str, key: str | None) -> int:
         id = self._runtime.store.ids.next()
-        log.error(
-            "A reply to %s:%s is a dead letter (%s): %s", parcel.to.account_id, parcel.to.chat_id, id, why
-        )
+        log.error("A reply to %s:%s is a dead letter (%s): %s", parcel.to.account_id, parcel.to.chat_id, id, why)
         commit.add(_ADD_DEAD, id, parcel.to.account_id, parcel.to.chat_id, key, _encode(parcel), why)
         return id
 
@@ -112,9 +110,7 @@ class Outbox:
                 lane[0].put_down()
                 raise
             except Exception:
-                log.exception(
-                    "Delivery %s has failed, and stays in the outbox until the next start", lane[0].id
-                )
+                log.exception("Delivery %s has failed, and stays in the outbox until the next start", lane[0].id)
                 report = None
             lane.popleft()
             if lane and report:
@@ -138,7 +134,5 @@ def _put_files_aside(commit: Commit, id: int, parcel: Parcel) -> Parcel:
     for position, file in enumerate(file for part in parcel.parts for file in part.files):
         if file.data:
             commit.add(_ADD_FILE, id, position, file.data)
-    parts = (
-        part.replace(files=tuple(file.replace(data=None) for file in part.files)) for part in parcel.parts
-    )
+    parts = (part.replace(files=tuple(file.replace(data=None) for file in part.files)) for part in parcel.parts)
     return parcel.replace(parts=tuple(parts))

@@ -3,18 +3,7 @@
 import asyncio
 from typing import TYPE_CHECKING
 
-from chatspan.sdk import (
-    Context,
-    Delivery,
-    Dispatch,
-    File,
-    Limits,
-    Part,
-    ReplyPayload,
-    Suppression,
-    markdown,
-    nearest,
-)
+from chatspan.sdk import Context, Delivery, Dispatch, File, Limits, Part, ReplyPayload, Suppression, markdown, nearest
 
 from ..store import Commit
 from . import buttons, files
@@ -51,9 +40,7 @@ async def pack(
     to, how, text = message.to, payload.delivery or _AS_USUAL, payload.text
     account = scope.runtime.accounts.get(to.account_id)
     if account is None:
-        raise ValueError(
-            f'there is no account "{to.account_id}". {nearest(to.account_id, scope.runtime.accounts)}'
-        )
+        raise ValueError(f'there is no account "{to.account_id}". {nearest(to.account_id, scope.runtime.accounts)}')
     here = ctx.account_id == to.account_id and ctx.chat_id == to.chat_id
     direct = here and ctx.chat is not None and ctx.chat.kind == "direct"
     cause = ctx.message_id if to == ctx.address else None
@@ -76,11 +63,7 @@ async def pack(
         keys = []
 
     # Parsing a book would hold up every other chat.
-    parts = (
-        await asyncio.to_thread(text_parts, text, account)
-        if len(text) > _LONG_TEXT
-        else text_parts(text, account)
-    )
+    parts = await asyncio.to_thread(text_parts, text, account) if len(text) > _LONG_TEXT else text_parts(text, account)
     if notes:
         parts += cut(markdown.literal("\n".join(notes)), account.channel.limits)
     if attached:
@@ -95,12 +78,5 @@ async def pack(
     if parts and cause and (not direct if how.quote is None else how.quote):
         parts[0] = parts[0].replace(quote_id=cause)
     return Parcel(
-        to,
-        message.origin,
-        ctx.replace(host=None),
-        content_of(payload),
-        tuple(parts),
-        direct,
-        how.pin,
-        reaction,
+        to, message.origin, ctx.replace(host=None), content_of(payload), tuple(parts), direct, how.pin, reaction
     )

@@ -40,9 +40,7 @@ class Shown(Record):
 
 
 class Preview:
-    def __init__(
-        self, scope: "Scope", ctx: Context, to: Address, account: "Account", journal: "Journal"
-    ) -> None:
+    def __init__(self, scope: "Scope", ctx: Context, to: Address, account: "Account", journal: "Journal") -> None:
         self._scope, self._ctx, self.to, self._account, self._journal = scope, ctx, to, account, journal
         self._direct = ctx.chat is not None and ctx.chat.kind == "direct"
         self._shown = journal.get("preview", Shown) or Shown()
@@ -174,9 +172,7 @@ class Preview:
                 self._drafts, self._showing = None, {}
                 self._errors += 0 if self._account.edits else _MAX_ERRORS
         elif index < known and self._account.edits:
-            result = await self._attempt(
-                places, self._account.edits.edit, self._shown.message_ids[index], part
-            )
+            result = await self._attempt(places, self._account.edits.edit, self._shown.message_ids[index], part)
         else:
             # A repeated nonce brings back the earlier message with its earlier text, which is edited next.
             repeated = self._shown.unanswered
@@ -210,9 +206,7 @@ class Preview:
         self._shown = shown
         await self._journal.put("preview", shown)
 
-    async def _attempt(
-        self, places: list[Any], call: Callable[..., Coroutine[Any, Any, Any]], *args: Any
-    ) -> object:
+    async def _attempt(self, places: list[Any], call: Callable[..., Coroutine[Any, Any, Any]], *args: Any) -> object:
         """The call's result, or its exception."""
         try:
             await self._scope.runtime.placement.confirm()

@@ -20,13 +20,9 @@ def _blaming(key: str, source: object) -> Iterator[None]:
     except SettingsError as error:
         raise SettingsError(f"{key}: {error}") from None
     except (Exception, SystemExit) as error:
-        frames = [
-            frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(source)
-        ]
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(source)]
         line = f", line {frames[-1].lineno}" if frames else ""
-        raise SettingsError(
-            f"{key}: {source}{line} cannot be loaded: {type(error).__name__}: {error}"
-        ) from None
+        raise SettingsError(f"{key}: {source}{line} cannot be loaded: {type(error).__name__}: {error}") from None
 
 
 def import_file(path: Path, key: str) -> types.ModuleType:

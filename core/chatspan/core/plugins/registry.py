@@ -79,17 +79,13 @@ class Registry:
             for function in loaded.plugin.declared.policies.values()
         ]
         self.shapes_prompts = any(hook.injects for hook in self.handlers)
-        watching = [
-            handler for hook, chain in self.handlers.items() if hook.holds_stream for handler in chain
-        ]
+        watching = [handler for hook, chain in self.handlers.items() if hook.holds_stream for handler in chain]
         self.guards_previews = bool(watching)
         self.stream_holders = [handler for handler in watching if not handler.streaming]
         """The handlers that keep replies from being streamed."""
 
     @classmethod
-    def of_one(
-        cls, name: str, config: Config, base_dir: Path, in_code: Sequence[Plugin[Any]] = ()
-    ) -> "Registry":
+    def of_one(cls, name: str, config: Config, base_dir: Path, in_code: Sequence[Plugin[Any]] = ()) -> "Registry":
         """One configured plugin alone, whether or not it is enabled."""
         table = {name: config.plugins[name].model_copy(update={"enabled": True})}
         own = [plugin for plugin in in_code if plugin.id == name]
@@ -122,9 +118,7 @@ def find_plugin(name: str, settings: PluginSettings, base_dir: Path) -> Plugin[A
     if not isinstance(plugin, Plugin):
         raise SettingsError(f'{key}: its module has no plugin. Add: plugin = Plugin("{name}")')
     if plugin.id != name:
-        raise SettingsError(
-            f'{key}: the plugin calls itself "{plugin.id}". Name the table [plugins.{plugin.id}].'
-        )
+        raise SettingsError(f'{key}: the plugin calls itself "{plugin.id}". Name the table [plugins.{plugin.id}].')
     return plugin
 
 

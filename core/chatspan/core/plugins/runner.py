@@ -85,9 +85,7 @@ class HookRunner:
         for handler in self.handlers.get(hook, ()):
             result = await self.call(handler, event, ctx, hook)
             if isinstance(result, Failure):
-                raise Refused(
-                    f'the {hook.name} handler of plugin "{handler.plugin_id}" failed: {result.reason}'
-                )
+                raise Refused(f'the {hook.name} handler of plugin "{handler.plugin_id}" failed: {result.reason}')
             if result is not None:
                 contributions.append(result)
             if isinstance(result, Block):
@@ -102,9 +100,7 @@ class HookRunner:
         A failure gives `None`, or a `Failure` if the handler refuses on failure.
         """
         span_id = self.trace.new_span_id()
-        ctx = msgspec.structs.replace(
-            ctx, plugin_id=handler.plugin_id, span_id=span_id, parent_span_id=ctx.span_id
-        )
+        ctx = msgspec.structs.replace(ctx, plugin_id=handler.plugin_id, span_id=span_id, parent_span_id=ctx.span_id)
         handler.calls += 1
         verdict = ""
         began = perf_counter()
@@ -123,9 +119,7 @@ class HookRunner:
             handler.failures += 1
             reason = self.runtime.secrets.describe(error)
             traceback = not isinstance(error, Overdue | WrongResult)
-            log.error(
-                'Plugin "%s" failed in %s: %s', handler.plugin_id, handler.name, reason, exc_info=traceback
-            )
+            log.error('Plugin "%s" failed in %s: %s', handler.plugin_id, handler.name, reason, exc_info=traceback)
             verdict = "timed out" if isinstance(error, Overdue) else f"failed: {type(error).__name__}"
             result = Failure(reason) if handler.refuses_on_failure else None
         if not getattr(event, "partial", False):

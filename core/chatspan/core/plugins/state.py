@@ -39,9 +39,7 @@ class Extensions:
 
     async def get(self, session_key: str, plugin_id: str, model: type[State]) -> State | None:
         self.declared(plugin_id, model.__name__)
-        rows = await self._store.query(
-            f"SELECT value FROM {_EXTENSION}", session_key, plugin_id, model.__name__
-        )
+        rows = await self._store.query(f"SELECT value FROM {_EXTENSION}", session_key, plugin_id, model.__name__)
         return model.model_validate_json(rows[0][0], by_name=True) if rows else None
 
     async def set(self, session_key: str, plugin_id: str, name: str, value: BaseModel | None) -> None:
@@ -51,14 +49,10 @@ class Extensions:
             return
         encoded = value.model_dump_json().encode()
         if len(encoded) > MAX_EXTENSION_BYTES:
-            raise ValueError(
-                f"{name} is {len(encoded):,} bytes of JSON; a session extension holds at most 256 KiB"
-            )
+            raise ValueError(f"{name} is {len(encoded):,} bytes of JSON; a session extension holds at most 256 KiB")
         await self._store.write(_SET_EXTENSION, session_key, plugin_id, name, encoded)
 
-    async def patch(
-        self, session_key: str, plugin_id: str, name: str, changes: Mapping[str, Any] | None
-    ) -> None:
+    async def patch(self, session_key: str, plugin_id: str, name: str, changes: Mapping[str, Any] | None) -> None:
         """An operator's change: set these fields, or remove the state if there are none."""
         model = self.declared(plugin_id, name)
         value = None
@@ -95,11 +89,7 @@ class Injections:
             raise ValueError(f"{MAX_WAITING_INJECTIONS} injections are already waiting in this session")
         expires_at = None if ttl_ms is None else time.time() + ttl_ms / 1000
         row = (session_key, injection.plugin_id, injection.idempotency_key, expires_at)
-        return bool(
-            await self._store.write(
-                _INJECT, self._store.ids.next(), *row, msgspec.json.encode(injection.text)
-            )
-        )
+        return bool(await self._store.write(_INJECT, self._store.ids.next(), *row, msgspec.json.encode(injection.text)))
 
     async def waiting(self, session_key: str) -> dict[int, Injection]:
         found = {}

@@ -80,9 +80,7 @@ class Schedule:
         if await self._in_use():
             await self.clock.follow_settings()
 
-    async def end_children(
-        self, session_key: str, outcome: SubagentOutcome, sender_id: str | None = None
-    ) -> int:
+    async def end_children(self, session_key: str, outcome: SubagentOutcome, sender_id: str | None = None) -> int:
         """End the session's subagents and background commands, or one sender's, and say how many there were."""
         from . import subagents
 

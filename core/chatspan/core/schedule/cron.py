@@ -78,9 +78,7 @@ async def run_heartbeat(session: "Session", work: Work, task: Task, journal: Jou
     await runs.conclude(run)
 
 
-def _after_run(
-    entry: Entry, began: int, status: Literal["ok", "error", "skipped"], error: str | None
-) -> Entry:
+def _after_run(entry: Entry, began: int, status: Literal["ok", "error", "skipped"], error: str | None) -> Entry:
     return entry.changed(state=JobState(last_run_at_ms=began, last_run_status=status, last_error=error))
 
 

@@ -257,9 +257,7 @@ def check(job: Job) -> None:
     if job.message and job.to is None:
         raise ValueError("a job with a `message` needs a chat to send it `to`")
     if len(text) > MAX_TEXT_CHARS or len(job.name) > MAX_NAME_CHARS:
-        raise ValueError(
-            f"a job's text holds at most {MAX_TEXT_CHARS:,} characters, and its name {MAX_NAME_CHARS}"
-        )
+        raise ValueError(f"a job's text holds at most {MAX_TEXT_CHARS:,} characters, and its name {MAX_NAME_CHARS}")
 
 
 def from_form(old: Schedule, **form: Any) -> dict[str, Any]:

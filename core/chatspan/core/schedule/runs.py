@@ -47,11 +47,7 @@ def requester_of(ctx: Context) -> Requester:
 
 
 def facts(
-    runtime: "Runtime",
-    trigger: Trigger,
-    to: Address | None,
-    agent_id: str | None,
-    requester: Requester | None,
+    runtime: "Runtime", trigger: Trigger, to: Address | None, agent_id: str | None, requester: Requester | None
 ) -> Context:
     account = runtime.accounts.get(to.account_id) if to else None
     return Context(

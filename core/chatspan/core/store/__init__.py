@@ -19,11 +19,7 @@ def store_at(location: str, base_dir: Path, *, serving: bool, lease_seconds: flo
 
         return PostgresStore(location, serving=serving, lease_seconds=lease_seconds)
     if "://" in location or "password=" in location:
-        raise SettingsError(
-            'store: write the path of a SQLite file, or a URL that starts with "postgresql://".'
-        )
+        raise SettingsError('store: write the path of a SQLite file, or a URL that starts with "postgresql://".')
     from .sqlite import SqliteStore
 
-    return SqliteStore(
-        None if location == ":memory:" else base_dir / Path(location).expanduser(), serving=serving
-    )
+    return SqliteStore(None if location == ":memory:" else base_dir / Path(location).expanduser(), serving=serving)

@@ -53,10 +53,7 @@ async def copy(source: SqliteStore, target: "PostgresStore") -> int:
 async def back_up(store: Store, path: Path) -> None:
     """Write the store as it is at one instant to a new SQLite file, without holding up a gateway."""
     try:
-        with (
-            _whole_or_not_at_all(path) as draft,
-            closing(sqlite3.connect(draft, check_same_thread=False)) as db,
-        ):
+        with _whole_or_not_at_all(path) as draft, closing(sqlite3.connect(draft, check_same_thread=False)) as db:
             if isinstance(store, SqliteStore):
                 with closing(sqlite3.connect(str(store.path), check_same_thread=False)) as source:
                     await asyncio.to_thread(source.backup, db)
@@ -64,9 +61,7 @@ async def back_up(store: Store, path: Path) -> None:
             else:
                 await _dump(cast("PostgresStore", store), db)
     except (sqlite3.Error, OSError) as error:
-        raise SettingsError(
-            f"No backup was written to {path}: {getattr(error, 'strerror', None) or error}."
-        ) from None
+        raise SettingsError(f"No backup was written to {path}: {getattr(error, 'strerror', None) or error}.") from None
 
 
 async def _dump(store: "PostgresStore", db: sqlite3.Connection) -> None:
@@ -79,9 +74,7 @@ async def _dump(store: "PostgresStore", db: sqlite3.Connection) -> None:
             for table in schema.tables():
                 cursor = await store.db.cursor(f"SELECT * FROM {table}")
                 while rows := await cursor.fetch(_ROWS_AT_ONCE):
-                    db.executemany(
-                        f"INSERT INTO {table} VALUES ({', '.join('?' * len(rows[0]))})", map(tuple, rows)
-                    )
+                    db.executemany(f"INSERT INTO {table} VALUES ({', '.join('?' * len(rows[0]))})", map(tuple, rows))
     except FAILURES as error:
         raise OSError(f"{store.place}: {error}") from None
     db.commit()

@@ -260,9 +260,7 @@ class Store(ABC):
                 if not self.serving:
                     raise SettingsError(f"store: {error}") from None
                 if self.problem != str(error):
-                    log.error(
-                        "The store cannot be written (%s). Nothing is acknowledged until it can.", error
-                    )
+                    log.error("The store cannot be written (%s). Nothing is acknowledged until it can.", error)
                 self.problem = str(error)
                 await asyncio.sleep(wait)
                 wait = min(wait * 2, 2)

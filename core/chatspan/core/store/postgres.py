@@ -29,18 +29,14 @@ _MAY_PASS = ("08", "25", "28", "3D", "42501", "53", "55", "57", "58", "XX")
 _RELIED_ON = {"default_transaction_isolation": "read committed", "synchronous_commit": "on"}
 # Plan as SQLite does, by index alone: a plan that suits the empty tables would be kept after they have grown.
 _PLANNER = {
-    **dict.fromkeys(
-        ("enable_seqscan", "enable_bitmapscan", "enable_hashjoin", "enable_mergejoin", "jit"), "off"
-    ),
+    **dict.fromkeys(("enable_seqscan", "enable_bitmapscan", "enable_hashjoin", "enable_mergejoin", "jit"), "off"),
     "plan_cache_mode": "force_generic_plan",
 }
 
 _NOTIFY = Batch("NOTIFY {rows}", key_columns=1)
 _TABLES = "SELECT tablename FROM pg_tables WHERE schemaname = current_schema()"
 _EXPIRY = "clock_timestamp() + interval '{seconds:f} seconds'"
-_JOIN = (
-    "INSERT INTO nodes (id, tag, expires_at) VALUES ($1, $2, {expiry}) ON CONFLICT DO NOTHING RETURNING id"
-)
+_JOIN = "INSERT INTO nodes (id, tag, expires_at) VALUES ($1, $2, {expiry}) ON CONFLICT DO NOTHING RETURNING id"
 _BEGIN = """BEGIN; UPDATE nodes SET commits = commits + 1, expires_at = {expiry}
     WHERE id = '{node}' AND commits = {commits}"""
 # `idle_in_transaction_session_timeout` misses a node that froze halfway through sending or reading.
@@ -68,9 +64,7 @@ def _place(url: str) -> str:
     with suppress(ValueError):
         parts = urlsplit(url)
         server = parts.netloc.rpartition("@")[2]
-        if url.count("@") == min(1, parts.netloc.count("@")) and re.fullmatch(
-            r"[^:]*(:\d+(,[^:]*)?|.*\].*)*", server
-        ):
+        if url.count("@") == min(1, parts.netloc.count("@")) and re.fullmatch(r"[^:]*(:\d+(,[^:]*)?|.*\].*)*", server):
             return f"PostgreSQL at {server}{parts.path}"
     raise SettingsError(
         "store: that is not a URL such as postgresql://user:password@host:5432/database. "
@@ -152,9 +146,7 @@ class PostgresStore(Store):
             except FAILURES:
                 self.db.terminate()
             self._in_doubt = None
-            if isinstance(
-                error, asyncpg.DeadlockDetectedError
-            ):  # the other transaction goes on, and then this
+            if isinstance(error, asyncpg.DeadlockDetectedError):  # the other transaction goes on, and then this
                 return await self.transact(statements, writes=writes)
             if isinstance(error, asyncpg.CharacterNotInRepertoireError) and (
                 (storable := _without_nul(statements)) != _without_nul(statements, "\0")
@@ -166,9 +158,7 @@ class PostgresStore(Store):
             self.problem = "this node has lost its lease"
             self.fenced.set()
             if not self.supervised:
-                raise SettingsError(
-                    "store: this node stood still for longer than its lease while it started."
-                )
+                raise SettingsError("store: this node stood still for longer than its lease while it started.")
             await asyncio.Event().wait()  # nothing may go on as if it had been stored, or had failed
         return outcomes
 
@@ -194,9 +184,7 @@ class PostgresStore(Store):
 
     async def _migrate(self) -> None:
         if (encoding := self.db.get_settings().server_encoding) not in ("UTF8", "SQL_ASCII"):
-            raise SettingsError(
-                f"store: {self.place} is in {encoding}. Create the database with ENCODING UTF8."
-            )
+            raise SettingsError(f"store: {self.place} is in {encoding}. Create the database with ENCODING UTF8.")
         await self.db.execute(f"BEGIN; SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
         tables = {name for (name,) in await self.db.fetch(_TABLES)}
         versions = await self.db.fetch(schema.VERSION) if "chatspan_schema" in tables else None
@@ -253,8 +241,6 @@ def _without_nul(statements: Sequence[Statement], instead: str = "\ufffd") -> li
 
 
 def reason(error: BaseException) -> str:
-    if isinstance(
-        error, asyncpg.InternalClientError
-    ):  # its word for a farewell that came between two statements
+    if isinstance(error, asyncpg.InternalClientError):  # its word for a farewell that came between two statements
         return "the server closed the connection"
     return str(error).partition("\n")[0] or "it does not answer"

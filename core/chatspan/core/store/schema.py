@@ -109,9 +109,7 @@ def version_of(rows: Sequence[Sequence[Any]] | None, present: Collection[str]) -
     version = rows[0][0] if len(rows) == 1 else None
     if not isinstance(version, int) or version < 1:
         damage = "it does not say which format it has"
-    elif version <= len(MIGRATIONS) and (
-        missing := [name for name in tables(version) if name not in present]
-    ):
+    elif version <= len(MIGRATIONS) and (missing := [name for name in tables(version) if name not in present]):
         damage = f"it lacks the table {missing[0]}"
     else:
         return version

@@ -76,10 +76,7 @@ class SqliteStore(Store):
             if not self.path.exists():
                 self.path.touch(0o600)  # SQLite gives its other files the same mode
         self._db = sqlite3.connect(
-            self.path or ":memory:",
-            timeout=1 if self.serving else 10,
-            isolation_level=None,
-            cached_statements=512,
+            self.path or ":memory:", timeout=1 if self.serving else 10, isolation_level=None, cached_statements=512
         )
         self._held.callback(self._db.close)
         tables = {name for (name,) in self._db.execute("SELECT name FROM sqlite_master")}

@@ -53,26 +53,20 @@ class Spans:
 
     def _delivered(self, id: int, parcel: Parcel, trace: Trace, error: str | None) -> None:
         facts = {"id": str(id), "account": parcel.to.account_id, "origin": parcel.origin}
-        self._export_trace(
-            "delivery", trace, parcel.ctx.span_id, f"failed: {error}" if error else "sent", facts
-        )
+        self._export_trace("delivery", trace, parcel.ctx.span_id, f"failed: {error}" if error else "sent", facts)
 
     def _handled(self, ctx: Context, hook: str, verdict: str, began: float) -> None:
         ids, facts = (ctx.trace_id, ctx.span_id, ctx.parent_span_id), {"name": ctx.plugin_id or ""}
         self._export(hook, ids, began, time.perf_counter(), verdict, facts)
 
-    def _export_trace(
-        self, title: str, trace: Trace, parent: str | None, outcome: str, facts: dict[str, str]
-    ) -> None:
+    def _export_trace(self, title: str, trace: Trace, parent: str | None, outcome: str, facts: dict[str, str]) -> None:
         for start, duration, kind, name, verdict, _ in own_steps(trace):
             ids, began = (trace.trace_id, trace.new_span_id(), trace.root_span_id), trace.began + start / 1e6
             self._export(kind, ids, began, began + duration / 1e6, verdict, {"name": name})
         root = (trace.trace_id, trace.root_span_id, parent)
         self._export(title, root, trace.began, time.perf_counter(), outcome, facts)
 
-    def _export(
-        self, title: str, ids: _Ids, began: float, ended: float, verdict: str, facts: dict[str, str]
-    ) -> None:
+    def _export(self, title: str, ids: _Ids, began: float, ended: float, verdict: str, facts: dict[str, str]) -> None:
         """Times are by `perf_counter`."""
         trace_id, span_id, parent_id = (int(id or "0", 16) for id in ids)
         epoch, sampled = time.time() - time.perf_counter(), TraceFlags(TraceFlags.SAMPLED)
@@ -81,11 +75,7 @@ class Spans:
             SpanContext(trace_id, span_id, False, sampled),
             SpanContext(trace_id, parent_id, False, sampled) if parent_id else None,
             self._resource,
-            {
-                f"chatspan.{key}": value[:300]
-                for key, value in (facts | {"verdict": verdict}).items()
-                if value
-            },
+            {f"chatspan.{key}": value[:300] for key, value in (facts | {"verdict": verdict}).items() if value},
             status=Status(StatusCode.ERROR if verdict.startswith(FAILED) else StatusCode.UNSET),
             start_time=int((epoch + began) * 1e9),
             end_time=int((epoch + ended) * 1e9),

@@ -162,9 +162,7 @@ async def a_rate_limit_is_not_sent(trial: Trial) -> None:
 
 async def a_refusal_is_rejected(trial: Trial) -> None:
     error = await _refused(trial, "forbidden")
-    require(
-        isinstance(error, Rejected), f"Refused for good, `send` must raise Rejected. It raised {error!r}."
-    )
+    require(isinstance(error, Rejected), f"Refused for good, `send` must raise Rejected. It raised {error!r}.")
 
 
 async def a_lost_answer_is_unknown(trial: Trial) -> None:

@@ -67,18 +67,14 @@ class RecordingInbox:
     def set_aside(self, reason: str, *, chat_id: str | None = None, message_id: str | None = None) -> None:
         self.notes.append(reason)
 
-    def alive(
-        self, *, bot_id: str | None = None, link: str | None = None, within: float | None = None
-    ) -> None:
+    def alive(self, *, bot_id: str | None = None, link: str | None = None, within: float | None = None) -> None:
         self._bot_id = bot_id or self._bot_id
 
     def trouble(self, problem: str) -> None:
         self.notes.append(problem)
 
     @asynccontextmanager
-    async def route(
-        self, path: str, handler: RouteHandler, *, max_bytes: int = 1 << 20
-    ) -> AsyncIterator[None]:
+    async def route(self, path: str, handler: RouteHandler, *, max_bytes: int = 1 << 20) -> AsyncIterator[None]:
         self._routes[path] = handler, max_bytes
         try:
             yield

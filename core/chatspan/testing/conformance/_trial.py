@@ -62,9 +62,7 @@ class Trial:
         try:
             await asyncio.wait_for(self.driver.ready(), self.driver.patience)
         except TimeoutError:
-            raise self._gave_up(
-                "The adapter did not connect: `receive` must connect each time it is called."
-            ) from None
+            raise self._gave_up("The adapter did not connect: `receive` must connect each time it is called.") from None
 
     async def stop(self) -> None:
         receiving, self._receiving = self._receiving, None

@@ -6,18 +6,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 
 from ._sockets import Sockets
-from ._state import (
-    DM,
-    PUBLIC_THREAD,
-    TIMESTAMP,
-    ApiError,
-    ChannelState,
-    Json,
-    Message,
-    Request,
-    Snowflakes,
-    invalid,
-)
+from ._state import DM, PUBLIC_THREAD, TIMESTAMP, ApiError, ChannelState, Json, Message, Request, Snowflakes, invalid
 
 _MESSAGE = "/channels/{channel}/messages/{message}"
 ROUTES = (
@@ -48,13 +37,7 @@ ROUTES = (
 class Api:
     def __init__(self, token: str, bot_id: str, changed: Callable[[], None]):
         self.new_id = Snowflakes()
-        self.bot: Json = {
-            "id": bot_id,
-            "username": "chatspan",
-            "discriminator": "0",
-            "avatar": None,
-            "bot": True,
-        }
+        self.bot: Json = {"id": bot_id, "username": "chatspan", "discriminator": "0", "avatar": None, "bot": True}
         self.sockets = Sockets(token, self.bot, self._full_guilds, changed)
         self.url = ""
         self.guilds: dict[str, Json] = {}
@@ -231,12 +214,7 @@ class Api:
 
     def application(self, request: Request) -> Json:
         about: Json = {"id": self.bot["id"], "name": "chatspan", "description": "", "icon": None}
-        about |= {
-            "verify_key": "0",
-            "bot_public": False,
-            "bot_require_code_grant": False,
-            "owner": user_wire("1"),
-        }
+        about |= {"verify_key": "0", "bot_public": False, "bot_require_code_grant": False, "owner": user_wire("1")}
         return about | {"bot": self.bot, "flags": self.sockets.message_content << 19}
 
     def gateway(self, request: Request) -> Json:
@@ -253,10 +231,7 @@ class Api:
         if not len(names) == len(request.body) <= 100:
             raise ApiError(400, 30032, "Maximum number of application commands reached, or a name repeats")
         for command in request.body:
-            if (
-                not re.fullmatch(r"[-\w]{1,32}", command["name"])
-                or command["name"] != command["name"].lower()
-            ):
+            if not re.fullmatch(r"[-\w]{1,32}", command["name"]) or command["name"] != command["name"].lower():
                 raise invalid("name: Command name is invalid")
             if not 1 <= len(command["description"]) <= 100:
                 raise invalid("description: Must be between 1 and 100 in length.")

@@ -255,9 +255,7 @@ class FakeDiscord(FakeServer):
         where = {"channel_id": channel.wire["id"], "channel": channel.wire, "locale": "en-GB"}
         if guild_id := channel.wire.get("guild_id"):
             where |= {"guild_id": guild_id, "member": self.api.members[guild_id, who["id"]]}
-        self.sockets.dispatch(
-            "INTERACTION_CREATE", data | where | fields | ({} if guild_id else {"user": who})
-        )
+        self.sockets.dispatch("INTERACTION_CREATE", data | where | fields | ({} if guild_id else {"user": who}))
         return key
 
     async def _download(self, http: web.Request) -> web.Response:

@@ -94,9 +94,7 @@ class BotApi:
 
     def _send_album(self, params: Json) -> list[Json]:
         items, types = params["media"], {item["type"] for item in params["media"]}
-        if not 2 <= len(items) <= 10 or not (
-            types <= {"photo", "video"} or types in ({"audio"}, {"document"})
-        ):
+        if not 2 <= len(items) <= 10 or not (types <= {"photo", "video"} or types in ({"audio"}, {"document"})):
             raise bad_request("these media can't be sent as a group")
         self._count(self._chat(params))
         sent = []

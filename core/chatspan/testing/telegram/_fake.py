@@ -201,9 +201,7 @@ class FakeTelegram(FakeServer):
 
     def _take_fault(self, request: Request) -> _Injected | None:
         for injected in self._faults:
-            if injected.method == request.method.lower() and (
-                injected.when is None or injected.when(request.params)
-            ):
+            if injected.method == request.method.lower() and (injected.when is None or injected.when(request.params)):
                 injected.times -= 1
                 if not injected.times:
                     self._faults.remove(injected)

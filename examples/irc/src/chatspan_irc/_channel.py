@@ -55,9 +55,7 @@ class Irc(Channel):
     async def receive(self, inbox: Inbox) -> None:
         settings = self.settings
         async with asyncio.timeout(30):
-            connection = Connection(
-                *await asyncio.open_connection(settings.host, settings.port, ssl=settings.tls)
-            )
+            connection = Connection(*await asyncio.open_connection(settings.host, settings.port, ssl=settings.tls))
         try:
             if settings.password:
                 connection.write(f"PASS :{settings.password.get_secret_value()}")
@@ -89,9 +87,7 @@ class Irc(Channel):
                 connection.write(f"JOIN {channel}")
             self._connection = connection
         elif line.command in _FATAL:
-            raise ChannelFatal(
-                f"The server refused channels.{self.account_id}.{_FATAL[line.command]}. Change it."
-            )
+            raise ChannelFatal(f"The server refused channels.{self.account_id}.{_FATAL[line.command]}. Change it.")
         elif line.command in (_NICK_IN_USE, "ERROR"):
             raise ConnectionError(line.params[-1])
         elif line.command == "PRIVMSG" and (event := self._event(line)):
@@ -111,9 +107,7 @@ class Irc(Channel):
         else:
             chat = Chat(id=target.translate(_LOWER), kind="group", name=target)
         content, mentions = re.subn(rf"(?i)^{re.escape(self.settings.nick)}[:,]\s*", "", text)
-        return InboundEvent(
-            message_id=uuid4().hex, sender=sender, chat=chat, content=content, addressed=mentions > 0
-        )
+        return InboundEvent(message_id=uuid4().hex, sender=sender, chat=chat, content=content, addressed=mentions > 0)
 
 
 async def _nick_of(mask: str, connection: Connection) -> str:
@@ -123,9 +117,7 @@ async def _nick_of(mask: str, connection: Connection) -> str:
         answers = await connection.ask(f"USERHOST {nick}")
     except ConnectionError as error:
         raise NotSent(str(error)) from None
-    holders = [
-        re.sub(r"\*?=[+-]", "!", a.params[-1].strip(), count=1) for a in answers if a.command == _USERHOST
-    ]
+    holders = [re.sub(r"\*?=[+-]", "!", a.params[-1].strip(), count=1) for a in answers if a.command == _USERHOST]
     if mask not in (holder.translate(_LOWER) for holder in holders):
         raise Rejected(f"{mask} has left, or someone else now has the nick")
     return nick

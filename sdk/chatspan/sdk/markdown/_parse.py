@@ -298,6 +298,4 @@ class _Reader:
                 marks.append(Mark(mark.kind, start, end, mark.detail))
         del self.pieces[first_piece:], self.marks[first_mark:]
         start = min([len(text) - len(text.lstrip()), *(m.start for m in marks[:2] if m.kind == "pre")])
-        return (
-            clip(text, marks, start, len(text)) if start or text[-1:].isspace() else Node(text, tuple(marks))
-        )
+        return clip(text, marks, start, len(text)) if start or text[-1:].isspace() else Node(text, tuple(marks))

@@ -22,12 +22,7 @@ _Load = Callable[[Node], float]
 
 
 def split(
-    node: Node,
-    limit: int,
-    *,
-    unit: Unit = "characters",
-    markup: Markup = "plain",
-    max_spans: int | None = None,
+    node: Node, limit: int, *, unit: Unit = "characters", markup: Markup = "plain", max_spans: int | None = None
 ) -> list[Node]:
     """Parts whose rendering in `markup` is not blank and is within `limit` and `max_spans`.
 
@@ -69,12 +64,7 @@ def _spell_out_long_links(node: Node, limit: int, load: _Load) -> Node:
         return node
     ends, dropped = [mark.end for mark in long], set(long)
     marks = [
-        Mark(
-            m.kind,
-            m.start + added[bisect_right(ends, m.start)],
-            m.end + added[bisect_right(ends, m.end)],
-            m.detail,
-        )
+        Mark(m.kind, m.start + added[bisect_right(ends, m.start)], m.end + added[bisect_right(ends, m.end)], m.detail)
         for m in node.marks
         if m not in dropped
     ]

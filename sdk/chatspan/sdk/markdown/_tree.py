@@ -8,9 +8,7 @@ import msgspec
 
 Unit = Literal["characters", "utf16", "bytes"]
 Markup = Literal["plain", "markdown", "spans"]
-Kind = Literal[
-    "bold", "italic", "strikethrough", "spoiler", "code", "pre", "link", "blockquote", "heading", "marker"
-]
+Kind = Literal["bold", "italic", "strikethrough", "spoiler", "code", "pre", "link", "blockquote", "heading", "marker"]
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 

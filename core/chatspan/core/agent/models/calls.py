@@ -6,16 +6,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Literal
 
-from chatspan.sdk import (
-    Context,
-    LlmInput,
-    LlmOutput,
-    ModelCallEnded,
-    ModelCallStarted,
-    UsageState,
-    hooks,
-    nearest,
-)
+from chatspan.sdk import Context, LlmInput, LlmOutput, ModelCallEnded, ModelCallStarted, UsageState, hooks, nearest
 
 from ...config import AgentSettings
 from ..history import SessionRecord
@@ -44,9 +35,7 @@ class ModelCalls:
 
     @property
     def budget(self) -> int:
-        return min(
-            window := self._window(), self._learnt() or window, self._settings.context_tokens or window
-        )
+        return min(window := self._window(), self._learnt() or window, self._settings.context_tokens or window)
 
     @property
     def tokens_spent(self) -> int:
@@ -78,11 +67,7 @@ class ModelCalls:
         except ModelError as error:
             if error.window:
                 self._scope.runtime.learnt_windows[self.provider, self.name] = error.window
-            if (
-                error.kind != "other"
-                or self._fell_back
-                or not (settings.fallback_model or settings.fallback_provider)
-            ):
+            if error.kind != "other" or self._fell_back or not (settings.fallback_model or settings.fallback_provider):
                 raise
             log.warning("%s has failed, so its fallback is called: %s", self.name, error)
         self._fell_back = True

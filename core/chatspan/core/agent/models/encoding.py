@@ -30,10 +30,7 @@ def chat_body(request: ModelRequest) -> dict[str, Any]:
     }
     if request.tools:
         body["tools"] = [
-            {
-                "type": "function",
-                "function": {"name": t.name, "description": t.description, "parameters": t.parameters},
-            }
+            {"type": "function", "function": {"name": t.name, "description": t.description, "parameters": t.parameters}}
             for t in request.tools
         ]
     elif request.options:  # servers refuse these without tools
@@ -59,8 +56,7 @@ def _messages(request: ModelRequest) -> list[Any]:
             if last and last.role == "assistant":
                 calls["content"] = f"{wire.pop().content}\n\n{message.content}".strip()
             unanswered = {
-                call.id: {"role": "tool", "tool_call_id": call.id, "content": NO_RESULT}
-                for call in message.tool_calls
+                call.id: {"role": "tool", "tool_call_id": call.id, "content": NO_RESULT} for call in message.tool_calls
             }
             wire += (calls, *unanswered.values())
             last = None

@@ -99,9 +99,7 @@ class Provider:
 
     async def transcribe(self, model: str, file: File) -> str:
         upload = (file.filename, file.data or b"", file.mime_type)
-        body = await self._fetch(
-            "POST", "audio/transcriptions", data={"model": model}, files={"file": upload}
-        )
+        body = await self._fetch("POST", "audio/transcriptions", data={"model": model}, files={"file": upload})
         return self._parse(body, _Transcript).text.strip()
 
     async def speak(self, model: str, voice: str, text: str) -> bytes:
@@ -223,9 +221,7 @@ class Provider:
         for secret in filter(None, (self.settings.api_key, *self.settings.headers.values())):
             if len(value := secret.get_secret_value().removeprefix("Bearer ")) >= MIN_SECRET_CHARS:
                 message = message.replace(value, "***")
-        return ModelError(
-            f"providers.{self.name}: {message[:MAX_MESSAGE_CHARS]}", error.kind, window=error.window
-        )
+        return ModelError(f"providers.{self.name}: {message[:MAX_MESSAGE_CHARS]}", error.kind, window=error.window)
 
 
 def _encode(body: dict[str, Any]) -> bytes:

@@ -28,9 +28,7 @@ class RawStream:
         }
 
         def write(data: str) -> None:
-            self._file.write(
-                msgspec.json.encode({"at": time.time(), **facts, "data": self._scrub(data)}) + b"\n"
-            )
+            self._file.write(msgspec.json.encode({"at": time.time(), **facts, "data": self._scrub(data)}) + b"\n")
 
         return write
 

@@ -38,11 +38,7 @@ class ModelError(Exception):
     """A call has failed for good. The message is for the operator, and holds no key."""
 
     def __init__(
-        self,
-        message: str,
-        kind: Literal["overflow", "images", "other"] = "other",
-        *,
-        window: int | None = None,
+        self, message: str, kind: Literal["overflow", "images", "other"] = "other", *, window: int | None = None
     ) -> None:
         super().__init__(message)
         self.kind = kind

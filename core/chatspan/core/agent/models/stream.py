@@ -96,11 +96,7 @@ class Answer:
                 self.event(line[5:].strip())
             elif line.startswith(b"error:"):
                 raise refusal(200, line[6:])
-        if (
-            self._bytes > MAX_STREAM_BYTES
-            or len(self._line) > MAX_EVENT_BYTES
-            or self._chars > MAX_ANSWER_CHARS
-        ):
+        if self._bytes > MAX_STREAM_BYTES or len(self._line) > MAX_EVENT_BYTES or self._chars > MAX_ANSWER_CHARS:
             raise ModelError("the answer is too large")
 
     def event(self, data: bytes) -> None:

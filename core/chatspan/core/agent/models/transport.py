@@ -60,9 +60,7 @@ class Transport:
                 )
             except _CLOSED as error:
                 # A kept connection may be closing just as it is reused; llama.cpp closes one after each stream.
-                if (stale := stale + 1) > STALE_CONNECTIONS or isinstance(
-                    error, aiohttp.ClientConnectorError
-                ):
+                if (stale := stale + 1) > STALE_CONNECTIONS or isinstance(error, aiohttp.ClientConnectorError):
                     raise
             else:
                 read, close = response.content.readany, partial(_release, response)
@@ -71,9 +69,7 @@ class Transport:
     async def request(self, method: str, path: str, **body: Any) -> Response:
         """`body` is httpx's `json`, or its `data` and `files`."""
         timeouts = {"timeout": {"connect": CONNECT_SECONDS}}
-        request = httpx.Request(
-            method, str(self._url(path)), headers=self._headers, extensions=timeouts, **body
-        )
+        request = httpx.Request(method, str(self._url(path)), headers=self._headers, extensions=timeouts, **body)
         request.read()
         response = await self._httpx.handle_async_request(request)
         chunks = response.aiter_bytes()

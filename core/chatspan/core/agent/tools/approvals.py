@@ -46,9 +46,7 @@ _REFUSALS = {"deny": "An approver denied this call.", "timeout": "Nobody approve
 
 _ADD = "INSERT INTO approvals VALUES (?, ?, ?, ?, ?, ?, ?, ?, NULL) ON CONFLICT DO NOTHING"
 _STATE = "SELECT decision, expires_at, request FROM approvals WHERE id = ?"
-_REMEMBERED = (
-    "SELECT id FROM approvals WHERE fingerprint = ? AND decision = 'allow-always' AND revoked_at IS NULL"
-)
+_REMEMBERED = "SELECT id FROM approvals WHERE fingerprint = ? AND decision = 'allow-always' AND revoked_at IS NULL"
 _DECIDE = """UPDATE approvals SET decision = ?, decided_by = ?, decided_at = ?
     WHERE id = ? AND decision IS NULL RETURNING id"""
 
@@ -112,13 +110,7 @@ class Approvals:
         return "Denied." if words[1] == "deny" else "Allowed."
 
     async def require(
-        self,
-        session: "Session",
-        ctx: Context,
-        call: ToolCall,
-        request: RequireApproval,
-        note: str,
-        place: str,
+        self, session: "Session", ctx: Context, call: ToolCall, request: RequireApproval, note: str, place: str
     ) -> None:
         """Return if the call may run, or raise `ToolError`. A rerun finds the question that it asked before."""
         requester = f"{ctx.account_id}:{ctx.on_behalf_of.id}" if ctx.on_behalf_of else None
@@ -137,13 +129,7 @@ class Approvals:
             .lower()
         )
         question = Question(
-            *(
-                request.title,
-                request.description,
-                request.severity,
-                request.allowed_decisions,
-                request.plugin_id,
-            ),
+            *(request.title, request.description, request.severity, request.allowed_decisions, request.plugin_id),
             *(call.tool_name, call.params, note, requester, ctx.session_key),
         )
         try:
@@ -158,16 +144,12 @@ class Approvals:
         Scope.of(ctx).trace.add("approval", id, resolution)
         await _tell(ctx, request, resolution)
         if not (request.timeout_behavior if resolution == "timeout" else resolution).startswith("allow"):
-            raise ToolError(
-                _REFUSALS.get(resolution, "This call needs an approval, and nobody could be asked.")
-            )
+            raise ToolError(_REFUSALS.get(resolution, "This call needs an approval, and nobody could be asked."))
 
     async def _ask(self, ctx: Context, id: str, fingerprint: str, question: Question, seconds: float) -> None:
         store, now = self._runtime.store, time.time()
         commit = store.commit()
-        remembered = "allow-always" in question.allowed_decisions and await store.query(
-            _REMEMBERED, fingerprint
-        )
+        remembered = "allow-always" in question.allowed_decisions and await store.query(_REMEMBERED, fingerprint)
         decided: tuple[object, ...] = (None, None, None)
         if remembered:
             decided = ("allow-once", f"remembered from {remembered[0][0]}", now)
@@ -178,9 +160,7 @@ class Approvals:
             ]
             if not any(sent.delivery_ids for sent in sends):
                 decided = ("cancelled", "nobody could be asked", now)
-        await commit.add(
-            _ADD, id, fingerprint, msgspec.json.encode(question), now, now + seconds, *decided
-        ).apply()
+        await commit.add(_ADD, id, fingerprint, msgspec.json.encode(question), now, now + seconds, *decided).apply()
 
     def _places_to_ask(self, ctx: Context) -> list[Address]:
         accounts = self._runtime.accounts.values()
@@ -225,9 +205,7 @@ async def _tell(ctx: Context, request: RequireApproval, resolution: Resolution) 
             await pending
 
     if request.on_resolution:
-        await Scope.of(ctx).call(
-            Handler(request.plugin_id or "", "on_resolution", call, 15), resolution, ctx, bool
-        )
+        await Scope.of(ctx).call(Handler(request.plugin_id or "", "on_resolution", call, 15), resolution, ctx, bool)
 
 
 def _wording(id: str, question: Question) -> ReplyPayload:
@@ -238,6 +216,4 @@ def _wording(id: str, question: Question) -> ReplyPayload:
     asker = f"Asked for by {question.requester}." if question.requester else ""
     lines = [f"**Approval needed ({question.severity}):** {question.title}", question.description, asker]
     buttons = tuple(Button(_LABELS[each], f"{APPROVE}{id} {each}") for each in question.allowed_decisions)
-    return ReplyPayload(
-        "\n".join(filter(None, [*lines, fence, shown, fence])), presentation=Presentation(buttons)
-    )
+    return ReplyPayload("\n".join(filter(None, [*lines, fence, shown, fence])), presentation=Presentation(buttons))

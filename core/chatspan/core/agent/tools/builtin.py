@@ -27,9 +27,7 @@ def builtin_tools(agent_id: str, agent: AgentSettings) -> list[Tool]:
     tools = []
     for name in dict.fromkeys(agent.tools):
         if name not in FACTORIES:
-            raise SettingsError(
-                f'agents.{agent_id}.tools: "{name}" is no built-in tool. {nearest(name, FACTORIES)}'
-            )
+            raise SettingsError(f'agents.{agent_id}.tools: "{name}" is no built-in tool. {nearest(name, FACTORIES)}')
         tool: Tool = pkgutil.resolve_name(FACTORIES[name])(agent_id, agent)
         tool.agents = (agent_id,)
         tools.append(tool)

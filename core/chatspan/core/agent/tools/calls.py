@@ -43,9 +43,7 @@ class ToolCalls:
     def __init__(self, run: "Run", allowed: Sequence[ToolSpec]) -> None:
         self._run = run
         names = {spec.name for spec in allowed}
-        self._tools = {
-            name: tool for name, tool in run.agent.toolbox.offered(run.ctx).items() if name in names
-        }
+        self._tools = {name: tool for name, tool in run.agent.toolbox.offered(run.ctx).items() if name in names}
         self._seen: Counter[str] = Counter()
         self._at_once = asyncio.Semaphore(MAX_AT_ONCE)
 
@@ -62,9 +60,7 @@ class ToolCalls:
         digest = hashlib.sha256(repr((name, text)).encode()).hexdigest()[:16]
         self._seen[digest] += 1
         key = f"{digest}-{self._seen[digest]}"
-        return self._call(
-            name, self._tools.get(tool) if isinstance(tool, str) else tool, text, key, call_id or key
-        )
+        return self._call(name, self._tools.get(tool) if isinstance(tool, str) else tool, text, key, call_id or key)
 
     async def _call(self, name: str, tool: Tool | None, arguments: str, key: str, call_id: str) -> Message:
         run = self._run
@@ -75,9 +71,7 @@ class ToolCalls:
         call = ToolCall(name, {}, call_id)
         try:
             if tool is None:
-                raise ToolError(
-                    f'There is no tool "{name}". The tools are: {", ".join(self._tools) or "none"}.'
-                )
+                raise ToolError(f'There is no tool "{name}". The tools are: {", ".join(self._tools) or "none"}.')
             call = _described(call, tool, tool.check(_parsed(arguments)), ctx)
             call, approvals = await self._judge(tool, call, ctx)
             result = await self._perform(tool, call, approvals, ctx, key)
@@ -110,9 +104,7 @@ class ToolCalls:
         await run.journal.put(key, message)
         return message
 
-    async def _judge(
-        self, tool: Tool, call: ToolCall, ctx: Context
-    ) -> tuple[ToolCall, list[RequireApproval]]:
+    async def _judge(self, tool: Tool, call: ToolCall, ctx: Context) -> tuple[ToolCall, list[RequireApproval]]:
         scope = Scope.of(ctx)
         policies = scope.setup.registry.policies
         judged, by_policies = await _chain(policies, tool, call, ctx)
@@ -131,9 +123,7 @@ class ToolCalls:
         plan = await tool.plan(checked(call).params, own_ctx)
         run.journal_members()
         for index, request in enumerate(filter(None, [*approvals, plan.approval])):
-            await run.scope.runtime.approvals.require(
-                run.session, ctx, call, request, plan.note, f"{key}/{index}"
-            )
+            await run.scope.runtime.approvals.require(run.session, ctx, call, request, plan.note, f"{key}/{index}")
         async with self._at_once:
             await run.journal.put(key, Message("tool", INTERRUPTED, is_error=True))
             result = await within(tool.timeout_seconds or run.agent.settings.tool_timeout_seconds, plan.run())
@@ -152,17 +142,13 @@ async def _chain(
         elif isinstance(result, RequireApproval):
             approvals.append(result.replace(plugin_id=handler.plugin_id))
         elif result is not None:
-            raise ToolError(
-                (result.message if isinstance(result, Block) else None) or "This call was blocked."
-            )
+            raise ToolError((result.message if isinstance(result, Block) else None) or "This call was blocked.")
     return call, approvals
 
 
 def _described(call: ToolCall, tool: Tool, params: dict[str, Any], ctx: Context) -> ToolCall:
     paths = tool.paths(params, ctx)
-    return call.replace(
-        params=params, tool_kind=tool.spec.kind, tool_input_kind=tool.input_kind, derived_paths=paths
-    )
+    return call.replace(params=params, tool_kind=tool.spec.kind, tool_input_kind=tool.input_kind, derived_paths=paths)
 
 
 def _parsed(arguments: str) -> dict[str, Any]:
@@ -175,7 +161,5 @@ def _parsed(arguments: str) -> dict[str, Any]:
 def _capped(content: str, run: "Run") -> str:
     limit = run.agent.settings.max_tool_result_chars
     return (
-        content
-        if len(content) <= limit
-        else f"{content[:limit]}\n[{len(content) - limit:,} more characters were cut]"
+        content if len(content) <= limit else f"{content[:limit]}\n[{len(content) - limit:,} more characters were cut]"
     )

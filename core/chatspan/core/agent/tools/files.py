@@ -22,9 +22,7 @@ FilePath = Annotated[str, Field(min_length=1, max_length=4096, description="Rela
 class _FileTool(FunctionTool):
     def __init__(self, function: Callable[..., Any], *, for_all: bool) -> None:
         if os.name != "posix":
-            raise SettingsError(
-                f'The tool "{function.__name__}" needs Linux or macOS; take it out of `tools`.'
-            )
+            raise SettingsError(f'The tool "{function.__name__}" needs Linux or macOS; take it out of `tools`.')
         super().__init__(declare(function, owner_only=not for_all), None, "builtin")
 
     def paths(self, params: dict[str, Any], ctx: Context) -> tuple[str, ...]:

@@ -28,9 +28,7 @@ class _Untitled(GenerateJsonSchema):
 
 
 class FunctionTool(Tool):
-    def __init__(
-        self, declaration: ToolDeclaration, plugin_id: str | None, kind: ToolKind = "plugin"
-    ) -> None:
+    def __init__(self, declaration: ToolDeclaration, plugin_id: str | None, kind: ToolKind = "plugin") -> None:
         self.plugin_id = plugin_id
         self.owner_only = declaration.owner_only
         self.roles = declaration.roles
@@ -45,8 +43,7 @@ class FunctionTool(Tool):
             owner = f'plugin "{plugin_id}": ' if plugin_id else ""
             problem = str(error).splitlines()[0].split(". Set `arbitrary")[0]
             raise SettingsError(
-                f'{owner}tool "{declaration.name}": {problem}. '
-                "Give it named parameters whose types JSON can carry."
+                f'{owner}tool "{declaration.name}": {problem}. Give it named parameters whose types JSON can carry.'
             ) from None
         schema.pop("title", None)
         self.spec = ToolSpec(declaration.name, declaration.description, schema, kind)

@@ -63,9 +63,7 @@ def offer(server: "McpServer", listed: list[types.Tool]) -> list[McpTool]:
         try:
             tools[name] = McpTool(server, name, tool)
         except jsonschema.SchemaError as error:  # a provider would refuse every request that held it
-            log.warning(
-                "mcp.%s: %s is left out, as its schema is invalid: %s", server.name, name, error.message
-            )
+            log.warning("mcp.%s: %s is left out, as its schema is invalid: %s", server.name, name, error.message)
     return list(tools.values())
 
 

@@ -43,9 +43,7 @@ class Workspace:
         with self._parent(path, create=True) as (folder, name):
             draft = f".{secrets.token_hex(8)}.tmp"
             try:
-                with open(
-                    os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=folder), "wb"
-                ) as file:
+                with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=folder), "wb") as file:
                     with suppress(FileNotFoundError):
                         os.fchmod(file.fileno(), os.stat(name, dir_fd=folder).st_mode & 0o777)
                     file.write(data)

@@ -65,9 +65,7 @@ async def gather(
             return [package for name, package in chosen.items() if name in map(name_of, reached)]
         name, versions = name_of(lacking), SpecifierSet()
         if lacking.url:
-            raise SettingsError(
-                f"{name} is required by a URL, which cannot be staged. Install it yourself first."
-            )
+            raise SettingsError(f"{name} is required by a URL, which cannot be staged. Install it yourself first.")
         if name == "chatspan" or (plugin and chosen.get(name) is plugin):
             raise SettingsError(f"It needs {lacking}, but this is {known[name].version}. Upgrade that first.")
         others = (each for other in staying if name_of(other) not in chosen for each in _needs_of(other))
@@ -75,9 +73,7 @@ async def gather(
             if name_of(each) == name:
                 versions &= each.specifier
         chosen[name] = await fetch(f"{name}{versions}")
-    raise SettingsError(
-        f"It needs more than {MAX_DOWNLOADS} packages. Install its dependencies yourself first."
-    )
+    raise SettingsError(f"It needs more than {MAX_DOWNLOADS} packages. Install its dependencies yourself first.")
 
 
 def _is_met(requirement: Requirement, known: dict[str, Distribution]) -> bool:

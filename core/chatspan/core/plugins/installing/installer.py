@@ -44,9 +44,7 @@ class Installer:
         self._stage = stage
         self._uv = None if importlib.util.find_spec("pip") else shutil.which("uv")
         if not (self._uv or importlib.util.find_spec("pip")):
-            raise SettingsError(
-                f"This environment has neither pip nor uv. Run: {sys.executable} -m ensurepip"
-            )
+            raise SettingsError(f"This environment has neither pip nor uv. Run: {sys.executable} -m ensurepip")
 
     def wheel(self, file: Path) -> Package:
         return Package(self._stage.unpack(file), str(file))
@@ -93,8 +91,6 @@ class Installer:
             command = [self._uv, *([] if verb == "build" else ["pip"]), verb, "--python", sys.executable]
             env = {"UV_CACHE_DIR": str(self._stage.root / "cache"), "UV_LINK_MODE": "copy", **(env or {})}
         try:
-            await run_program(
-                [*command, *arguments], seconds=FETCH_SECONDS, env={**os.environ, **(env or {})}
-            )
+            await run_program([*command, *arguments], seconds=FETCH_SECONDS, env={**os.environ, **(env or {})})
         except ProgramFailed as error:
             raise SettingsError(f"{'uv' if self._uv else 'pip'} {verb} {error}") from None

@@ -117,9 +117,7 @@ class _Installation:
         except InvalidRequirement:
             wanted = None
         if wanted is None or wanted.url:
-            raise SettingsError(
-                f"{self._origin} is not a path, a git URL or a package's name, such as name==1.2."
-            )
+            raise SettingsError(f"{self._origin} is not a path, a git URL or a package's name, such as name==1.2.")
         package = await Installer(self._gates.stage).download(f"{wanted.name}{wanted.specifier}")
         await self._judge(package.distribution.name, package.folder)
         return await self._add_package(package, wanted.extras)
@@ -182,9 +180,7 @@ class _Installation:
         if is_there and not self._updating:
             raise SettingsError(f"{names[0]} is installed already. Use: chatspan plugins update {names[0]}")
         if self._updating and self._updating not in names:
-            raise SettingsError(
-                f'That is the plugin "{names[0]}", not "{self._updating}". Nothing was changed.'
-            )
+            raise SettingsError(f'That is the plugin "{names[0]}", not "{self._updating}". Nothing was changed.')
         for trial in trials:
             table = self._gates.config.plugins.get(trial.name)
             if trial.lacks and table and table.enabled:  # switching it off unasked could take a guard away

@@ -23,9 +23,7 @@ async def install(source: ConfigFile, origin: str, tell: Callable[[str], None]) 
         if staged.is_file():
             staged = staged.rename(gates.stage.new_folder() / "SKILL.md").parent
         if not (staged / "SKILL.md").is_file():
-            raise SettingsError(
-                f"{staged.name} is no skill: it has no SKILL.md. Name the folder that holds one."
-            )
+            raise SettingsError(f"{staged.name} is no skill: it has no SKILL.md. Name the folder that holds one.")
         skill, folders = read_skill_folder(staged, staged.name), _folders(source)
         target = folders.get(skill.name, source.base_dir / gates.config.skills.expanduser() / skill.name)
         if given.is_relative_to(target.resolve()):  # the staged copy lacks files that the folder has

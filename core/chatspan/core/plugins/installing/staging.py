@@ -98,9 +98,7 @@ class Stage:
         address, _, inner = source.removeprefix("git+").partition("#subdirectory=")
         parts = re.fullmatch(r"(\w+://[^/]*/[^@]*|[^/:]+:[^@]*)(?:@(\w[^@]*))?", address)
         if parts is None:
-            raise SettingsError(
-                "Write a git URL as git+https://host/project or git+https://host/project@tag."
-            )
+            raise SettingsError("Write a git URL as git+https://host/project or git+https://host/project@tag.")
         url, ref = parts.groups()
         clone = self.new_folder() / (Path(url).name.removesuffix(".git") or "project")
         try:

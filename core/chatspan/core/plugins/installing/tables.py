@@ -33,9 +33,7 @@ def table_of(source: ConfigFile, name: str) -> dict[str, Any]:
 
 def require_file(source: ConfigFile) -> None:
     if source.path is None:
-        raise SettingsError(
-            "Plugins are named in chatspan.toml, and there is none here. Run `chatspan init`."
-        )
+        raise SettingsError("Plugins are named in chatspan.toml, and there is none here. Run `chatspan init`.")
 
 
 def set_keys(source: ConfigFile, name: str, keys: Mapping[str, Any]) -> None:
@@ -80,9 +78,7 @@ def _edit(source: ConfigFile, change: Callable[[Any], object], tidier: Callable[
         if (meaning := _parsed(after)) is not None and {"plugins": {}} | meaning == wanted:
             break
     else:
-        raise SettingsError(
-            f"{file.name} was not changed. Write each plugin as a table, under [plugins.NAME]."
-        )
+        raise SettingsError(f"{file.name} was not changed. Write each plugin as a table, under [plugins.NAME].")
     raw = file.read_bytes()
     encoding = "utf-8-sig" if raw.startswith(b"\xef\xbb\xbf") else "utf-8"
     try:

@@ -12,11 +12,7 @@ from .environment import base_environment
 from .process import Shell
 
 _SYSTEM = (
-    *(
-        f"{prefix}/{name}"
-        for prefix in ("", "/usr", "/usr/local")
-        for name in ("bin", "sbin", "lib", "lib64")
-    ),
+    *(f"{prefix}/{name}" for prefix in ("", "/usr", "/usr/local") for name in ("bin", "sbin", "lib", "lib64")),
     *(f"{prefix}/{name}" for prefix in ("/usr", "/usr/local") for name in ("libexec", "share", "include")),
     *(f"/etc/{name}" for name in ("alternatives", "ld.so.cache", "localtime", "passwd", "group", "fonts")),
 )
@@ -43,13 +39,7 @@ def shell_for(settings: ExecSettings, workspace: Path, private: Sequence[Path]) 
         return Shell(("/bin/sh", "-s"), base_environment(), workspace)
     if settings.host == "node":
         # ssh takes the first value of an option, so the operator's come before these.
-        ours = (
-            "-T",
-            "-oBatchMode=yes",
-            "-oConnectTimeout=15",
-            "-oServerAliveInterval=15",
-            "-oLogLevel=ERROR",
-        )
+        ours = ("-T", "-oBatchMode=yes", "-oConnectTimeout=15", "-oServerAliveInterval=15", "-oLogLevel=ERROR")
         argv = ("ssh", *settings.ssh_options, *ours, "--", str(settings.node), "exec sh -s")
         return Shell(argv, base_environment("SSH_AUTH_SOCK"), None)
     return Shell(_bubblewrap(workspace, private), base_environment(), None)
