@@ -52,11 +52,12 @@ async def measure(bot, platform, note):
         note("fakes", burst.fakes_cpu_seconds / burst.seconds)
         if bot in (OURS, AIOGRAM) and platform == "telegram":
             note("latency", median(await running.latencies(50)) * 1000)
-    if bot is OURS and platform == "telegram":
-        for chats in (500, 5000):
-            async with started(bot) as running:
-                running.model.delay = 1
-                note(f"slow{chats}", (await running.burst(chats, chats)).seconds)
+
+
+async def one_second_turns(chats):
+    async with started(OURS) as running:
+        running.model.delay = 1
+        return (await running.burst(chats, chats)).seconds
 
 
 def report(samples, chart):
@@ -141,7 +142,7 @@ def bar_chart(bars):
 
 async def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--runs", type=int, default=9)
     parser.add_argument("--only", help="names of bots, separated by commas")
     parser.add_argument("--chart", help="write an SVG chart to this file")
     options = parser.parse_args()
@@ -166,6 +167,8 @@ async def main():
             began = time.perf_counter()
             subprocess.run([sys.executable, *arguments], check=True, stdout=subprocess.DEVNULL)
             samples["telegram", name, "time"].append(time.perf_counter() - began)
+    for chats in (500, 5000):  # last, since thousands of closing sockets would slow whoever came next
+        samples["telegram", OURS.name, f"slow{chats}"] = [await one_second_turns(chats) for _ in range(3)]
     report(dict(samples), options.chart)
 
 
