@@ -30,7 +30,7 @@ COMMITS = {
     "a preview is journalled as begun": '"unanswered":true',
     "a preview's id is journalled": '"message_ids":["',
     "the reply is stored": "INTO outbox",
-    "a part's receipt is stored": "SET receipts = new",
+    "a part's receipt is stored": "INTO receipts",
     "the delivery is closed": "UPDATE outbox SET state = 'done'",
 }
 STEPS = {f"{side} {name}": f"{side}|{text}" for name, text in COMMITS.items() for side in ("before", "after")}

@@ -284,3 +284,12 @@ async def test_more_held_back_replies_than_a_chats_outbox_takes_can_be_retried_a
         await letters.retry(bot.gateway.runtime.store, "all")
         await bot.settled()
     assert bot.replies == ["a", "b", "c"]
+
+
+async def test_a_dead_letter_keeps_the_receipts_of_the_parts_that_arrived(tmp_path):
+    async with Harness(channel=Flaky(None, Rejected("no")), store=tmp_path / "db") as bot:
+        await bot.say(THREE_PARTS)
+        await bot.say(THREE_PARTS)
+    outcomes = rows(tmp_path / "db", "SELECT state, receipts FROM outbox ORDER BY id")
+    assert outcomes == [("dead", b'["sent-1"]'), ("done", b'["sent-2","sent-3","sent-4"]')]
+    assert rows(tmp_path / "db", "SELECT * FROM receipts") == []

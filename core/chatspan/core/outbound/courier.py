@@ -30,18 +30,18 @@ T = TypeVar("T")
 SEND_SECONDS = 120
 MAX_UNKNOWN_SENDS = 12
 
-_RECEIPT = Batch(
-    """WITH new (id, receipts) AS (VALUES {rows})
-    UPDATE outbox SET receipts = new.receipts FROM new WHERE outbox.id = new.id""",
-    "(CAST(? AS BIGINT), CAST(? AS BLOB))",
+# Until the end they are kept apart, or each receipt would rewrite a row that holds the whole reply.
+_RECEIPTS = Batch(
+    "INSERT INTO receipts VALUES {rows} ON CONFLICT (outbox_id) DO UPDATE SET so_far = excluded.so_far", "(?, ?)"
 )
+_DROP_RECEIPTS = Batch("DELETE FROM receipts WHERE outbox_id IN ({rows})")
 _DONE = Batch(
     """WITH new (id, receipts, trace) AS (VALUES {rows})
     UPDATE outbox SET state = 'done', body = NULL, error = NULL, receipts = new.receipts, trace = new.trace
     FROM new WHERE outbox.id = new.id""",
     "(CAST(? AS BIGINT), CAST(? AS BLOB), CAST(? AS BLOB))",
 )
-_DEAD = "UPDATE outbox SET state = 'dead', error = ?, doubt_since = ?, trace = ? WHERE id = ?"
+_DEAD = "UPDATE outbox SET state = 'dead', receipts = ?, error = ?, doubt_since = ?, trace = ? WHERE id = ?"
 _FAILED = "UPDATE outbox SET error = ?, trace = ? WHERE id = ?"
 _UNTOUCHED = "UPDATE outbox SET claims = 0 WHERE id = ?"
 _REWRITE = "UPDATE outbox SET body = ? WHERE id = ?"
@@ -56,17 +56,28 @@ class _AccountReplaced(Exception):
 
 
 class Courier:
-    __slots__ = ("_doubt_since", "_receipts", "_runtime", "_since", "_trace", "account", "id", "parcel")
+    __slots__ = (
+        "_doubt_since",
+        "_receipts",
+        "_receipts_apart",
+        "_runtime",
+        "_since",
+        "_trace",
+        "account",
+        "id",
+        "parcel",
+    )
 
     def __init__(self, runtime: "Runtime", id: int, parcel: Parcel, retried_at: float | None = None) -> None:
         self._runtime, self.id, self.parcel = runtime, id, parcel
         self._since = retried_at or time_of(id)
         self._receipts: list[str] = []
+        self._receipts_apart = False
         self._doubt_since: float | None = None
         self._trace = Trace(id, parcel.ctx.trace_id)
 
     def resume(self, receipts: list[str], *, in_doubt: bool) -> None:
-        self._receipts = receipts
+        self._receipts, self._receipts_apart = receipts, bool(receipts)
         self._doubt_since = time_of(self.id) if in_doubt else None
 
     def put_down(self) -> None:
@@ -99,7 +110,7 @@ class Courier:
             lane[1]._follow(self.parcel.parts[len(self._receipts) - 1], self._receipts[-1])
         if hooks.message_sent in self._runtime.setup.registry.handlers and (self.parcel.parts or self.parcel.reaction):
             if self._receipts:
-                await self._runtime.store.write(_RECEIPT, self.id, _encode(self._receipts))
+                await self._store_receipts()
             return self._report(error)
         await self._close(error)
         return None
@@ -127,7 +138,7 @@ class Courier:
                 continue
             self._doubt_since = None
             if len(receipts) < len(self.parcel.parts) or self.parcel.pin or self.parcel.previews:
-                await self._runtime.store.write(_RECEIPT, self.id, _encode(receipts))
+                await self._store_receipts()
         if account.edits:
             for message_id in self.parcel.previews:
                 if message_id not in receipts:
@@ -240,11 +251,17 @@ class Courier:
         await scope.observe(hooks.message_sent, event, parcel.ctx.replace(host=scope))
         await self._close(error)
 
+    def _store_receipts(self) -> asyncio.Future[Any]:
+        self._receipts_apart = True
+        return self._runtime.store.write(_RECEIPTS, self.id, _encode(self._receipts))
+
     def _close(self, error: str | None) -> asyncio.Future[Any]:
         commit, to = self._runtime.store.commit(), self.parcel.to
+        if self._receipts_apart:
+            commit.add(_DROP_RECEIPTS, self.id)
         if error:
             log.error("A reply to %s:%s is a dead letter (%s): %s", to.account_id, to.chat_id, self.id, error)
-            commit.add(_DEAD, error, self._doubt_since, _encode(self._trace.steps), self.id)
+            commit.add(_DEAD, _encode(self._receipts), error, self._doubt_since, _encode(self._trace.steps), self.id)
         else:
             commit.add(_DONE, self.id, _encode(self._receipts), _encode(self._trace.steps))
             if any(part.files for part in self.parcel.parts):

@@ -29,7 +29,8 @@ _ADD = Batch(
 _ADD_DEAD = """INSERT INTO outbox (id, account_id, chat_id, send_key, holder, claims, body, state, error)
     VALUES (?, ?, ?, ?, '', 0, ?, 'dead', ?) ON CONFLICT DO NOTHING"""
 _ADD_FILE = "INSERT INTO files VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
-CLAIMED_COLUMNS = "id, claims, retried_at, body, receipts"
+CLAIMED_COLUMNS = """id, claims, retried_at, body,
+    coalesce((SELECT so_far FROM receipts WHERE outbox_id = outbox.id), outbox.receipts)"""
 
 _encode = msgspec.json.Encoder().encode
 

@@ -27,6 +27,7 @@ MIGRATIONS: tuple[str, ...] = (
         doubt_since DOUBLE PRECISION);
     CREATE UNIQUE INDEX outbox_send_key ON outbox (send_key) WHERE send_key IS NOT NULL;
     CREATE INDEX outbox_unfinished ON outbox (state, id) WHERE state <> 'done';
+    CREATE TABLE receipts (outbox_id {ID} PRIMARY KEY, so_far BLOB NOT NULL);
     CREATE TABLE files (outbox_id BIGINT NOT NULL, ordinal BIGINT NOT NULL, data BLOB NOT NULL,
         PRIMARY KEY (outbox_id, ordinal));
     CREATE TABLE buttons (token TEXT PRIMARY KEY, account_id TEXT NOT NULL, chat_id TEXT NOT NULL,

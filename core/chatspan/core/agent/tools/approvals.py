@@ -160,6 +160,8 @@ class Approvals:
             ]
             if not any(sent.delivery_ids for sent in sends):
                 decided = ("cancelled", "nobody could be asked", now)
+            else:
+                log.info("A call of %s waits for approval %s; see `chatspan approvals list`.", question.tool_name, id)
         await commit.add(_ADD, id, fingerprint, msgspec.json.encode(question), now, now + seconds, *decided).apply()
 
     def _places_to_ask(self, ctx: Context) -> list[Address]:
