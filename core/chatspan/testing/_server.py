@@ -1,13 +1,17 @@
-"""What every fake server shares: a loopback listener, and waiting for its state to change."""
+"""What every fake server shares: a loopback listener, waiting for its state to change, and injected faults."""
 
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Self, TypeVar
+from dataclasses import dataclass
+from typing import Generic, Self, TypeVar
 
 from aiohttp import web
 
 T = TypeVar("T")
+Asked = TypeVar("Asked")
+Fault = TypeVar("Fault")
+Error = TypeVar("Error")
 
 
 class Watched:
@@ -48,3 +52,27 @@ class FakeServer(Watched, ABC):
 
     async def __aexit__(self, *exc_info: object) -> None:
         await self._runner.cleanup()
+
+
+@dataclass
+class Injected(Generic[Asked, Fault, Error]):
+    """A fault for the next `times` calls of one name, or only for those that `when` accepts."""
+
+    name: str
+    fault: Fault
+    times: int
+    error: Error
+    when: Callable[[Asked], bool] | None
+
+
+def take_fault(
+    waiting: list[Injected[Asked, Fault, Error]], name: str, asked: Asked
+) -> Injected[Asked, Fault, Error] | None:
+    """The first fault that applies to this call, which uses it up once."""
+    for injected in waiting:
+        if injected.name == name and (injected.when is None or injected.when(asked)):
+            injected.times -= 1
+            if not injected.times:
+                waiting.remove(injected)
+            return injected
+    return None

@@ -1,7 +1,6 @@
 """Enrichers: plugins add typed fields to the sender and the chat, side by side, before any hook."""
 
 import asyncio
-import logging
 import sys
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeGuard, get_args, get_type_hints
@@ -15,8 +14,6 @@ from ..plugins.registry import Handler, Registry
 
 if TYPE_CHECKING:
     from ..scope import Scope
-
-log = logging.getLogger("chatspan")
 
 CACHE_ENTRIES = 10_000
 

@@ -119,15 +119,13 @@ class Courier:
         """If it begins as the last reply ended, store that, or after a crash one could be taken for the other."""
         parts = self.parcel.parts
         if parts and parts[0].text == previous.text:
-            self.parcel = self.parcel.replace(parts=(parts[0].replace(follows=message_id), *parts[1:]))
-            self._runtime.store.write(_REWRITE, _encode(self.parcel), self.id)
+            self._rewrite(parts=(parts[0].replace(follows=message_id), *parts[1:]))
 
     async def _send_parts(self) -> None:
         account, receipts = self.account, self._receipts
         if self.parcel.unanswered:
             found = str(await self._insist("send", account.channel.send, self.parcel.unanswered))
-            self.parcel = self.parcel.replace(previews=(*self.parcel.previews, found), unanswered=None)
-            await self._runtime.store.write(_REWRITE, _encode(self.parcel), self.id)
+            await self._rewrite(previews=(*self.parcel.previews, found), unanswered=None)
         if self.parcel.reaction and account.reactions and not receipts:
             await self._optional("react", account.reactions.react, *self.parcel.reaction)
         while (index := len(receipts)) < len(self.parcel.parts):
@@ -232,8 +230,7 @@ class Courier:
         new[0] = new[0].replace(quote_id=old.quote_id)
         new[-1] = new[-1].replace(keys=old.keys)
         new = [part.replace(silent=old.silent) for part in new]
-        self.parcel = self.parcel.replace(parts=(*parts[:index], *new, *parts[index + 1 :]))
-        await self._runtime.store.write(_REWRITE, _encode(self.parcel), self.id)
+        await self._rewrite(parts=(*parts[:index], *new, *parts[index + 1 :]))
 
     async def _with_file_data(self, part: Part, index: int) -> Part:
         position = sum(len(earlier.files) for earlier in self.parcel.parts[:index])
@@ -250,6 +247,10 @@ class Courier:
         )
         await scope.observe(hooks.message_sent, event, parcel.ctx.replace(host=scope))
         await self._close(error)
+
+    def _rewrite(self, **changes: Any) -> asyncio.Future[Any]:
+        self.parcel = self.parcel.replace(**changes)
+        return self._runtime.store.write(_REWRITE, _encode(self.parcel), self.id)
 
     def _store_receipts(self) -> asyncio.Future[Any]:
         self._receipts_apart = True

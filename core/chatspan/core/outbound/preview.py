@@ -10,6 +10,7 @@ from chatspan.sdk import Address, Context, Dispatch, NotSent, Part, Record, Reje
 
 from ..checks import whole_characters
 from ..deadline import FAILURES, raise_if_cancelled, within
+from ..scope import Scope
 from ..store import Commit
 from .dispatch import guard
 from .parcel import Parcel
@@ -18,7 +19,6 @@ from .parts import text_parts
 if TYPE_CHECKING:
     from ..account import Account
     from ..agent.journal import Journal
-    from ..scope import Scope
 
 log = logging.getLogger("chatspan")
 
@@ -40,7 +40,7 @@ class Shown(Record):
 
 
 class Preview:
-    def __init__(self, scope: "Scope", ctx: Context, to: Address, account: "Account", journal: "Journal") -> None:
+    def __init__(self, scope: Scope, ctx: Context, to: Address, account: "Account", journal: "Journal") -> None:
         self._scope, self._ctx, self.to, self._account, self._journal = scope, ctx, to, account, journal
         self._direct = ctx.chat is not None and ctx.chat.kind == "direct"
         self._shown = journal.get("preview", Shown) or Shown()
@@ -148,7 +148,7 @@ class Preview:
         message = Dispatch(self.to, (ReplyPayload(whole_characters(text)),), "agent", partial=True)
         if guarded and text:
             ctx = self._scope.part("preview", self._ctx.replace(call_depth=1))
-            message = (await guard(type(self._scope).of(ctx), ctx, message)).message
+            message = (await guard(Scope.of(ctx), ctx, message)).message
         if message.to != self.to or not message.payloads:
             return []
         return text_parts(message.payloads[0].text, self._account, partial=True)

@@ -6,7 +6,6 @@ import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any, Literal
@@ -14,7 +13,7 @@ from typing import Any, Literal
 import msgspec
 from aiohttp import web
 
-from .._server import FakeServer
+from .._server import FakeServer, Injected, take_fault
 from ._api import ROUTES, Api, user_wire
 from ._state import (
     CATEGORY,
@@ -37,15 +36,6 @@ Fault = int | Literal["drop", "hang", "stall"]
 Permission = Literal["view", "send", "history", "threads", "files", "react", "pin"]
 
 
-@dataclass(slots=True)
-class _Injected:
-    name: str
-    fault: Fault
-    times: int
-    error: ApiError
-    when: Callable[[Request], bool] | None
-
-
 class FakeDiscord(FakeServer):
     """Discord for one bot, which is in one server at first.
 
@@ -63,7 +53,7 @@ class FakeDiscord(FakeServer):
         self.guild_id = self.add_guild("Test server")
         self.cdn: dict[str, bytes] = {}  # by attachment id, or a sticker's file name
         self.signature = "1"  # change it, and the links given out so far have expired
-        self._faults: list[_Injected] = []
+        self._faults: list[Injected[Request, Fault, ApiError]] = []
         self._overall = Window(50, 1) if flood_control else None
         self._buckets: dict[tuple[str, str], Window] = defaultdict(lambda: Window(5, 5))
         self._unlimited = bucket_headers(10_000, 9_999, 1)
@@ -191,7 +181,7 @@ class FakeDiscord(FakeServer):
             raise ValueError(f"No route is called {name!r}. Use one of: {', '.join(names)}.")
         status = fault if isinstance(fault, int) else 500
         error = rate_limited(retry_after, everywhere) if fault == 429 else ApiError(status, code, "Injected")
-        self._faults.append(_Injected(name, fault, times, error, when))
+        self._faults.append(Injected(name, fault, times, error, when))
 
     def messages(self, chat: Id) -> list[Message]:
         known = str(chat) in self.api.dms or str(chat) in self.api.channels
@@ -268,7 +258,7 @@ class FakeDiscord(FakeServer):
         body, files = await _read(http)
         request = Request(name, http.method, http.path, http.match_info, body, files, time.monotonic())
         self.requests.append(request)
-        injected = self._take_fault(request) if self._faults else None
+        injected = take_fault(self._faults, request.name, request) if self._faults else None
         fault, headers = injected and injected.fault, self._unlimited
         try:
             if name != "acknowledge":  # which is exempt from both
@@ -309,15 +299,6 @@ class FakeDiscord(FakeServer):
             if request.name in ("send", "edit", "typing"):
                 return self._buckets[request.ids["channel"], request.name.replace("edit", "send")].take()
         return self._unlimited
-
-    def _take_fault(self, request: Request) -> _Injected | None:
-        for injected in self._faults:
-            if injected.name == request.name and (injected.when is None or injected.when(request)):
-                injected.times -= 1
-                if not injected.times:
-                    self._faults.remove(injected)
-                return injected
-        return None
 
 
 async def _read(http: web.Request) -> tuple[Any, dict[str, bytes]]:

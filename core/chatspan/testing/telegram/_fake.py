@@ -4,13 +4,12 @@ import asyncio
 import re
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import msgspec
 from aiohttp import web
 
-from .._server import FakeServer
+from .._server import FakeServer, Injected, take_fault
 from ._api import BotApi
 from ._rules import FloodControl, utf16_length
 from ._state import ApiError, ChatState, Json, Message, Request, Upload, bad_request, too_many_requests
@@ -21,15 +20,6 @@ Fault = int | Literal["drop", "hang", "stall"]
 
 _ENTITY = re.compile(r"(?<!\w)(?:/\w+(?:@\w+)?|@\w+)", re.ASCII)
 _STRING_PARAMS = {"text", "caption", "file_id", "callback_query_id", "secret_token"}
-
-
-@dataclass(slots=True)
-class _Injected:
-    method: str
-    fault: Fault
-    times: int
-    error: ApiError
-    when: Callable[[Json], bool] | None
 
 
 class FakeTelegram(FakeServer):
@@ -49,7 +39,7 @@ class FakeTelegram(FakeServer):
         me = {"id": bot_id, "is_bot": True, "first_name": "Bot", "username": self.username}
         me["can_read_all_group_messages"] = not privacy_mode
         self.api = BotApi(me, self.updates, FloodControl() if flood_control else None)
-        self._faults: list[_Injected] = []
+        self._faults: list[Injected[Json, Fault, ApiError]] = []
 
     def channel_settings(self) -> dict[str, Any]:
         """The keys that point an adapter at this server."""
@@ -135,7 +125,7 @@ class FakeTelegram(FakeServer):
         """
         status = fault if isinstance(fault, int) else 500
         error = too_many_requests(retry_after) if fault == 429 else ApiError(status, description)
-        self._faults.append(_Injected(method.lower(), fault, times, error, when))
+        self._faults.append(Injected(method.lower(), fault, times, error, when))
 
     def chat(self, chat: Id) -> ChatState:
         """A chat, made if it is new, with its `draft`, `pinned` messages and the bot's `reactions`."""
@@ -180,7 +170,7 @@ class FakeTelegram(FakeServer):
         request = Request(http.match_info["method"], await _params(http), time.monotonic())
         self.requests.append(request)
         self.changed()
-        injected = self._take_fault(request) if self._faults else None
+        injected = take_fault(self._faults, request.method.lower(), request.params) if self._faults else None
         fault = injected and injected.fault
         try:
             if http.match_info["token"] != self.token:
@@ -198,15 +188,6 @@ class FakeTelegram(FakeServer):
         elif fault in ("hang", "stall"):
             await asyncio.Event().wait()
         return web.Response(body=msgspec.json.encode(body), status=status, content_type="application/json")
-
-    def _take_fault(self, request: Request) -> _Injected | None:
-        for injected in self._faults:
-            if injected.method == request.method.lower() and (injected.when is None or injected.when(request.params)):
-                injected.times -= 1
-                if not injected.times:
-                    self._faults.remove(injected)
-                return injected
-        return None
 
     async def _call(self, request: Request) -> object:
         method = request.method.lower()
