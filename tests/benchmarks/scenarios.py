@@ -29,7 +29,9 @@ print({n})
 
 """
 TOOL = "from chatspan.sdk import Plugin\nplugin = Plugin('t')\n@plugin.tool\nasync def add(n: int) -> int: return n + 1"
-UNTRACED = "from chatspan.core import cli, trace; trace.Trace.add = lambda *step: None; cli.main()"
+UNTRACED = """from chatspan.core.telemetry.trace import Trace
+Trace.add = lambda *step: None
+import chatspan.__main__"""
 
 
 async def cpu_ms(running, messages, chats=None, say=None):

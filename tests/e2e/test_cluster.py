@@ -9,7 +9,7 @@ import asyncpg
 import pytest
 
 from chatspan.core import Gateway
-from chatspan.core.cluster import Cluster
+from chatspan.core.nodes.cluster import Cluster
 from chatspan.sdk import Address, Attachment, NotSent, Plugin, RequireApproval, SenderFields, hooks
 from chatspan.testing.harness import Harness, MemoryChannel
 from chatspan.testing.telegram import FakeTelegram
@@ -192,7 +192,7 @@ async def test_attachments_and_previews_work_on_a_node_without_the_account(pair)
 
 
 async def test_a_senders_rate_is_counted_over_all_nodes(pair, monkeypatch):
-    monkeypatch.setattr("chatspan.core.cluster._minute", lambda: 1)
+    monkeypatch.setattr("chatspan.core.nodes.cluster._minute", lambda: 1)
     async with pair(settings={"messages_per_minute": 2}) as (front, back):
         for node in (back, front, back):
             await pair.turns_on(node)

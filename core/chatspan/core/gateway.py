@@ -11,14 +11,14 @@ from typing import Any, Self
 from chatspan.sdk import Address, Agent, Channel, Plugin, Reply, SendResult, SettingsError, validate_settings
 
 from .config import Config
-from .config_file import ConfigFile
-from .logs import show_logs
+from .loading.config_file import ConfigFile
+from .loading.setup import InCode, Setup
 from .process import own_the_process
-from .redaction import Secrets
 from .runtime import Runtime
-from .setup import InCode, Setup
 from .store import store_at
 from .tasks import Tasks, back_off, on_each
+from .telemetry.logs import show_logs
+from .telemetry.redaction import Secrets
 
 log = logging.getLogger("chatspan")
 

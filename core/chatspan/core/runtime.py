@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from chatspan.sdk import Connects, Context, Dispatch, GatewayEvent, InboundEvent, Reply, hooks
 
-from . import telemetry
 from .account import Account
 from .admin.health import Health
-from .agent import lifecycle
+from .agent.history import lifecycle
 from .agent.journal import Journal
 from .agent.tools.approvals import Approvals
 from .checks import as_payload
@@ -24,28 +23,29 @@ from .inbound.pairing import Pairing
 from .inbound.session import Session
 from .inbound.sessions import Sessions
 from .inbound.work import Task, Work
+from .loading.reload import Reloader
+from .loading.setup import Setup, echo
+from .nodes.placement import placement_for
 from .outbound.dispatch import dispatch
 from .outbound.outbox import Outbox
 from .outbound.parcel import Parcel
-from .placement import placement_for
 from .plugins.services import Services, take_attendance
 from .plugins.state import Injections, clean_up
-from .redaction import Secrets
-from .reload import Reloader
-from .retention import keep_sweeping
 from .schedule import Schedule
 from .scope import Scope
-from .setup import Setup, echo
 from .store import Commit, Store
+from .store.retention import keep_sweeping
 from .tasks import Tasks, on_each
-from .trace import Trace
-from .watchdog import Watchdog
+from .telemetry import exporters
+from .telemetry.redaction import Secrets
+from .telemetry.trace import Trace
+from .telemetry.watchdog import Watchdog
 
 if TYPE_CHECKING:
     from .admin.server import AdminServer
     from .agent.models.raw_stream import RawStream
-    from .config_file import ConfigFile
-    from .server import Server
+    from .inbound.server import Server
+    from .loading.config_file import ConfigFile
     from .telemetry.metrics import Metrics
 
 log = logging.getLogger("chatspan")
@@ -105,7 +105,7 @@ class Runtime:
 
     @cached_property
     def server(self) -> "Server":
-        from .server import Server
+        from .inbound.server import Server
 
         return Server(self.setup.config.http)
 
@@ -193,7 +193,7 @@ class Runtime:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         async with AsyncExitStack() as stack:
-            await stack.enter_async_context(telemetry.reporting(self))
+            await stack.enter_async_context(exporters.reporting(self))
             await stack.enter_async_context(self.store)
             stack.push_async_callback(self.placement.close)
             stack.push_async_callback(self._release)

@@ -11,11 +11,11 @@ from .checks import as_payload, checked
 from .outbound.dispatch import dispatch
 from .plugins.runner import HookRunner
 from .plugins.state import Extensions
-from .trace import Trace
+from .telemetry.trace import Trace
 
 if TYPE_CHECKING:
+    from .loading.setup import Setup
     from .runtime import Runtime
-    from .setup import Setup
 
 
 class Scope(HookRunner):

@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 
 import support
-from chatspan.core.agent.tools import mcp, mcp_server
-from chatspan.core.agent.tools.mcp import McpServers
+from chatspan.core.agent.tools.mcp import connection as mcp_server
+from chatspan.core.agent.tools.mcp import servers as mcp
+from chatspan.core.agent.tools.mcp.servers import McpServers
 from chatspan.core.agent.tools.tool import ToolError
 from chatspan.core.config import McpSettings
 from chatspan.sdk import Context, SettingsError

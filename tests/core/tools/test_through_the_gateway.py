@@ -5,7 +5,7 @@ import pytest
 
 import support
 from chatspan.core import Gateway
-from chatspan.core.agent.tools import mcp
+from chatspan.core.agent.tools.mcp import servers as mcp
 from chatspan.sdk import Block, Cancel, Plugin, Sender, SenderFields, SettingsError, hooks
 from chatspan.testing.harness import Harness
 from chatspan.testing.model import ToolUse

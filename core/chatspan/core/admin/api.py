@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import create_model
 
+from chatspan.core.store import StoreUnavailable
 from chatspan.sdk import Settings, SettingsError, nearest, validate_settings
 
-from ..store import StoreUnavailable
 from . import NotFound, approvals, cron, letters, pairing, plugins, sessions, status, why
 
 if TYPE_CHECKING:
-    from ..runtime import Runtime
+    from chatspan.core.runtime import Runtime
 
 Operation = Callable[..., Awaitable[object]]
 

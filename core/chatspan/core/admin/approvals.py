@@ -6,8 +6,9 @@ from typing import Literal
 import msgspec
 from msgspec.structs import astuple
 
-from ..agent.tools import approvals
-from ..store import Store
+from chatspan.core.agent.tools import approvals
+from chatspan.core.store import Store
+
 from . import MAX_LIMIT, Done, Limit, NotFound
 
 _SELECT = """SELECT request, id, created_at, expires_at, decision, decided_by, decided_at, revoked_at

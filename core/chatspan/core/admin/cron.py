@@ -2,13 +2,13 @@
 
 from typing import TYPE_CHECKING
 
+from chatspan.core.schedule.jobs import from_form, jobs_of
 from chatspan.sdk import Job, Schedule
 
-from ..schedule.jobs import from_form, jobs_of
 from . import Done
 
 if TYPE_CHECKING:
-    from ..runtime import Runtime
+    from chatspan.core.runtime import Runtime
 
 
 async def listing(runtime: "Runtime") -> list[Job]:

@@ -2,7 +2,7 @@
 
 from statistics import mode
 
-from ..store import Store
+from chatspan.core.store import Store
 
 _RECENT_ROWS = 10_000
 _CHATS_AT_ONCE = 5000

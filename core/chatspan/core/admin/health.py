@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from ..store import Store
-from ..trace import Step
+from chatspan.core.store import Store
+from chatspan.core.telemetry.trace import Step
 
 if TYPE_CHECKING:
-    from ..runtime import Runtime
+    from chatspan.core.runtime import Runtime
 
 REPORT_SECONDS = 5
 STALE_SECONDS = 3 * REPORT_SECONDS

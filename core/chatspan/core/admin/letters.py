@@ -6,8 +6,9 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from ..store import Commit, Row, Store
-from ..store.ids import time_of
+from chatspan.core.store import Commit, Row, Store
+from chatspan.core.store.ids import time_of
+
 from . import Done, Limit, NotFound, row_id, unfinished
 
 Kind = Literal["inbound", "outbound", "injection"]
@@ -102,7 +103,7 @@ async def drop(store: Store, id: str) -> Done:
 
 async def drop_of_session(store: Store, commit: Commit, session_key: str) -> None:
     """Its events, and the replies that it made or that were meant for its chat."""
-    from ..inbound.inbox import session_key as key_of
+    from chatspan.core.inbound.inbox import session_key as key_of
 
     for (id,) in await store.query(f"SELECT id FROM inbox WHERE {_DEAD} AND session_key = ?", session_key):
         _drop(commit, "inbound", id)

@@ -2,13 +2,13 @@
 
 from collections.abc import Awaitable, Callable
 
-from ..config_file import ConfigFile
-from ..inbound.work import CLAIMED_COLUMNS
-from ..placement import Placement
-from ..redaction import Secrets
-from ..runtime import Runtime
-from ..setup import InCode, Setup
-from ..store import Store
+from chatspan.core.inbound.work import CLAIMED_COLUMNS
+from chatspan.core.loading.config_file import ConfigFile
+from chatspan.core.loading.setup import InCode, Setup
+from chatspan.core.nodes.placement import Placement
+from chatspan.core.runtime import Runtime
+from chatspan.core.store import Store
+from chatspan.core.telemetry.redaction import Secrets
 
 
 class _Nowhere(Placement):

@@ -12,9 +12,10 @@ import msgspec
 from aiohttp import web
 from cachetools import TTLCache
 
-from .. import readable
-from ..caches import expiring
-from ..store import StoreUnavailable
+from chatspan.core.caches import expiring
+from chatspan.core.store import StoreUnavailable
+from chatspan.core.telemetry import readable
+
 from . import Done, NotFound
 from .api import Api
 from .causes import NOTHING_FOUND

@@ -4,8 +4,9 @@ import time
 
 import msgspec
 
-from ..inbound.access import grant
-from ..store import Store
+from chatspan.core.inbound.access import grant
+from chatspan.core.store import Store
+
 from . import MAX_LIMIT, Done, Limit, NotFound
 
 _ADMITTING = "kind IN ('owner', 'sender', 'chat')"

@@ -4,13 +4,13 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from chatspan.core.plugins import catalog
 from chatspan.sdk import SettingsError
 
-from ..plugins import catalog
 from . import Done
 
 if TYPE_CHECKING:
-    from ..runtime import Runtime
+    from chatspan.core.runtime import Runtime
 
 
 async def listing(runtime: "Runtime") -> list[dict[str, Any]]:

@@ -10,16 +10,16 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from chatspan.core.config import AdminSettings
+from chatspan.core.inbound.server import listen
+from chatspan.core.store import StoreUnavailable
 from chatspan.sdk import SettingsError
 
-from ..config import AdminSettings
-from ..server import listen
-from ..store import StoreUnavailable
 from .api import Api
 from .pages import Pages, as_json, status_of
 
 if TYPE_CHECKING:
-    from ..runtime import Runtime
+    from chatspan.core.runtime import Runtime
 
 log = logging.getLogger("chatspan")
 

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any, Literal
 import msgspec
 from pydantic import ValidationError
 
+from chatspan.core.agent.history.recent import SessionRecord
+from chatspan.core.store import Batch, Store
+from chatspan.core.store.ids import time_of
 from chatspan.sdk import Context, Message
 
-from ..agent.history import SessionRecord
-from ..store import Batch, Store
-from ..store.ids import time_of
 from . import Done, Limit, NotFound
 
 if TYPE_CHECKING:
-    from ..plugins.registry import Registry
+    from chatspan.core.plugins.registry import Registry
 
 Ending = Literal["reset", "delete"]
 Patch = dict[str, Any] | None
@@ -87,7 +87,7 @@ async def export(store: Store, key: str) -> Session:
 
 async def end(store: Store, do: Callable[[int], Awaitable[None]] | None, ending: Ending, key: str) -> Done:
     """Queue a reset or a deletion in the session's turn, for `do` or else for a running gateway."""
-    from ..inbound.work import Task, add_task
+    from chatspan.core.inbound.work import Task, add_task
 
     found = await _load(store, key)
     # A session whose only event became a dead letter has no record, and still has something to delete.
@@ -115,7 +115,7 @@ async def plugin_patch(
     store: Store, registry: "Registry", key: str, plugin_id: str, name: str, patch: Patch
 ) -> Session:
     """Set these fields of a plugin's extension, or with `None` remove it."""
-    from ..plugins.state import Extensions
+    from chatspan.core.plugins.state import Extensions
 
     await _existing(store, key)
     try:

@@ -5,11 +5,11 @@ from typing import Literal
 
 import msgspec
 
+from chatspan.core.store import Store
+from chatspan.core.store.ids import first_id_at, time_of
+from chatspan.core.telemetry.readable import ago
 from chatspan.sdk import SettingsError
 
-from ..readable import ago
-from ..store import Store
-from ..store.ids import first_id_at, time_of
 from . import steps_of
 from .health import Node, nodes
 from .letters import TABLES, Kind

@@ -2,10 +2,11 @@
 
 import msgspec
 
-from ..readable import ago
-from ..store import Row, Store
-from ..store.ids import time_of
-from ..trace import Step, Trace
+from chatspan.core.store import Row, Store
+from chatspan.core.store.ids import time_of
+from chatspan.core.telemetry.readable import ago
+from chatspan.core.telemetry.trace import Step, Trace
+
 from . import Limit, approvals, events, row_id, steps_of, unfinished
 from .causes import RETRY, Tone, meaning, tone_of_step
 from .health import nodes

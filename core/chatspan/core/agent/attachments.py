@@ -12,7 +12,7 @@ from .models.request import ModelError
 from .prompt import as_text, tag
 
 if TYPE_CHECKING:
-    from ..setup import Setup
+    from chatspan.core.loading.setup import Setup
 
 log = logging.getLogger("chatspan")
 

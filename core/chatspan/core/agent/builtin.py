@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from chatspan.sdk import AgentRun, File, InboundEvent, Message
 
 from . import attachments
-from .blocking import mark_blocked
-from .compaction import compact
+from .history.blocking import mark_blocked
+from .history.compaction import compact
 from .models.request import Completion, ModelError, ModelRequest
 
 if TYPE_CHECKING:

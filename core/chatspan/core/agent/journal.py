@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from ..store import Batch, Commit, Store
+from chatspan.core.store import Batch, Commit, Store
 
 T = TypeVar("T")
 

@@ -7,6 +7,12 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import TYPE_CHECKING
 
+from chatspan.core.checks import as_payload
+from chatspan.core.deadline import FAILURES, Overdue, within
+from chatspan.core.outbound.dispatch import Sent, dispatch
+from chatspan.core.outbound.preview import Preview
+from chatspan.core.plugins.runner import Refused, Verdict
+from chatspan.core.store import Commit
 from chatspan.sdk import (
     AgentEnd,
     AgentReply,
@@ -24,26 +30,21 @@ from chatspan.sdk import (
     hooks,
 )
 
-from ..checks import as_payload
-from ..deadline import FAILURES, Overdue, within
-from ..outbound.dispatch import Sent, dispatch
-from ..outbound.preview import Preview
-from ..plugins.runner import Refused, Verdict
-from ..store import Commit
-from . import attachments, overheard, prompt
-from .blocking import mark_blocked, without_blocked_quote
-from .compaction import make_room
+from . import attachments, prompt
+from .history import overheard
+from .history.blocking import mark_blocked, without_blocked_quote
+from .history.compaction import make_room
+from .history.lifecycle import open_session
+from .history.writing import fit_for_history
 from .journal import Journal
-from .lifecycle import open_session
 from .models.calls import ModelCalls
 from .models.request import ModelError
 from .preparation import choose_model, prepare
 from .turn import AgentTurn
-from .writing import fit_for_history
 
 if TYPE_CHECKING:
-    from ..inbound.session import Session
-    from ..inbound.work import Work
+    from chatspan.core.inbound.session import Session
+    from chatspan.core.inbound.work import Work
 
 log = logging.getLogger("chatspan")
 

@@ -9,10 +9,10 @@ from typing import Annotated
 
 from pydantic import Field
 
+from chatspan.core.config import AgentSettings
+from chatspan.core.loading.config_file import read_text
 from chatspan.sdk import SettingsError, nearest
 
-from ..config import AgentSettings
-from ..config_file import read_text
 from .tools.tool import Tool, ToolError
 
 MAX_SKILLS = 500

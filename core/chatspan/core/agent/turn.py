@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import aclosing
 from typing import TYPE_CHECKING, Any
 
+from chatspan.core.checks import MAX_REPLY_CHARS, as_payload
 from chatspan.sdk import (
     Agent,
     AgentFinalize,
@@ -19,7 +20,6 @@ from chatspan.sdk import (
     hooks,
 )
 
-from ..checks import MAX_REPLY_CHARS, as_payload
 from .builtin import BuiltinAgent
 from .tools.calls import ToolCalls
 from .tools.tool import Tool

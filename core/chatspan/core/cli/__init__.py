@@ -39,9 +39,8 @@ class _Commands(click.Group):
             formatter.write_dl([(name, summary) for name, (_, summary) in COMMANDS.items()])
 
     def invoke(self, ctx: click.Context) -> Any:
+        from chatspan.core.telemetry.readable import as_text
         from chatspan.sdk import SettingsError
-
-        from ..readable import as_text
 
         try:
             return super().invoke(ctx)

@@ -5,10 +5,11 @@ from functools import partial
 import click
 import msgspec
 
-from ..admin import Done
-from ..admin.approvals import Approval, decide, listing, revoke
-from ..readable import ago, visible
-from ..store import Store
+from chatspan.core.admin import Done
+from chatspan.core.admin.approvals import Approval, decide, listing, revoke
+from chatspan.core.store import Store
+from chatspan.core.telemetry.readable import ago, visible
+
 from .options import action, limit_option, shows
 from .output import print_fields, say
 

@@ -5,15 +5,15 @@ import logging
 
 import click
 
+from chatspan.core.checks import whole_characters
+from chatspan.core.loading.config_file import ConfigFile
+from chatspan.core.loading.setup import InCode, Setup
+from chatspan.core.runtime import Runtime
+from chatspan.core.store import store_at
+from chatspan.core.telemetry.logs import show_logs
+from chatspan.core.telemetry.redaction import Secrets
 from chatspan.sdk import Address, Channel, Chat, InboundEvent, Inbox, Limits, Part, Sender
 
-from ..checks import whole_characters
-from ..config_file import ConfigFile
-from ..logs import show_logs
-from ..redaction import Secrets
-from ..runtime import Runtime
-from ..setup import InCode, Setup
-from ..store import store_at
 from .options import config_option
 from .output import say
 

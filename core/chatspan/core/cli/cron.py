@@ -6,13 +6,13 @@ from typing import Any
 
 import click
 
+from chatspan.core.config import Config
+from chatspan.core.loading.config_file import ConfigFile
+from chatspan.core.schedule.jobs import Entry, Jobs, from_form
+from chatspan.core.schedule.times import written
+from chatspan.core.store import Store
 from chatspan.sdk import Job, Schedule
 
-from ..config import Config
-from ..config_file import ConfigFile
-from ..schedule.jobs import Entry, Jobs, from_form
-from ..schedule.times import written
-from ..store import Store
 from .options import with_store
 from .output import json_option, print_json, print_table, say, styled
 

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 
 import click
 
+from chatspan.core.admin.doctor import examine
+from chatspan.core.loading.config_file import ConfigFile
+from chatspan.core.telemetry.readable import as_text
 from chatspan.sdk import Finding
 
-from ..config_file import ConfigFile
-from ..doctor import examine
-from ..readable import as_text
 from .options import config_option
 from .output import json_option, print_json, progress, say
 

@@ -12,18 +12,18 @@ from typing import Any, TypeVar
 import click
 import tomlkit
 
+from chatspan.core.admin.doctor import Check, attempt, check_account, check_model, without_owner
+from chatspan.core.agent.models.provider import Provider
+from chatspan.core.agent.models.request import ModelError, ModelRequest
+from chatspan.core.config import ProviderSettings
+from chatspan.core.inbound.pairing import issue_owner_code
+from chatspan.core.loading.adapters import build_channel
+from chatspan.core.loading.config_file import DEFAULT_FILE, ConfigFile
+from chatspan.core.plugins.importing import import_entry_point
+from chatspan.core.store import store_at
+from chatspan.core.telemetry.redaction import Secrets
 from chatspan.sdk import Channel, Finding, SettingsError, validate_settings
 
-from ..adapters import build_channel
-from ..agent.models.provider import Provider
-from ..agent.models.request import ModelError, ModelRequest
-from ..config import ProviderSettings
-from ..config_file import DEFAULT_FILE, ConfigFile
-from ..doctor import Check, attempt, check_account, check_model, without_owner
-from ..inbound.pairing import issue_owner_code
-from ..plugins.importing import import_entry_point
-from ..redaction import Secrets
-from ..store import store_at
 from .doctor import show, wait_for
 from .output import say
 

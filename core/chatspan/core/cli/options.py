@@ -8,10 +8,11 @@ from typing import Any, TypeVar
 
 import click
 
-from ..admin import MAX_LIMIT, Done
-from ..config_file import ConfigFile
-from ..readable import as_text
-from ..store import Store, store_at
+from chatspan.core.admin import MAX_LIMIT, Done
+from chatspan.core.loading.config_file import ConfigFile
+from chatspan.core.store import Store, store_at
+from chatspan.core.telemetry.readable import as_text
+
 from .output import json_option, print_json, say
 
 T = TypeVar("T")

@@ -5,9 +5,10 @@ from typing import get_args
 
 import click
 
-from ..admin import Done, letters
-from ..readable import ago, clock
-from ..store import Store
+from chatspan.core.admin import Done, letters
+from chatspan.core.store import Store
+from chatspan.core.telemetry.readable import ago, clock
+
 from .options import action, limit_option, shows
 from .output import print_fields, print_table, say
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 import msgspec
 
-from ..readable import as_text
+from chatspan.core.telemetry.readable import as_text
 
 if TYPE_CHECKING:
     from rich.text import Text

@@ -6,11 +6,12 @@ from functools import partial
 
 import click
 
-from ..admin import MAX_LIMIT, Done
-from ..admin.pairing import Pairings, approve, listing, revoke
-from ..readable import ago
-from ..store import Store
-from ..store.sqlite import POLL_SECONDS
+from chatspan.core.admin import MAX_LIMIT, Done
+from chatspan.core.admin.pairing import Pairings, approve, listing, revoke
+from chatspan.core.store import Store
+from chatspan.core.store.sqlite import POLL_SECONDS
+from chatspan.core.telemetry.readable import ago
+
 from .options import action, limit_option, shows
 from .output import print_table, say
 

@@ -4,8 +4,9 @@ import asyncio
 
 import click
 
-from ..config_file import ConfigFile
-from ..plugins import catalog
+from chatspan.core.loading.config_file import ConfigFile
+from chatspan.core.plugins import catalog
+
 from .options import config_option
 from .output import json_option, print_fields, print_json, print_table, say
 
@@ -68,7 +69,7 @@ def update(source: ConfigFile, name: str, origin: str | None) -> None:
 @click.argument("name")
 def remove(source: ConfigFile, name: str) -> None:
     """Take a plugin out of the settings, and delete its code if `install` put it there."""
-    from ..plugins.installing.plugins import remove
+    from chatspan.core.plugins.installing.plugins import remove
 
     deleted = asyncio.run(remove(source, name))
     say(f"Removed {name}{'' if deleted else ' from the settings; its code was left in place'}. {RELOAD}")
@@ -93,7 +94,7 @@ def disable(source: ConfigFile, name: str) -> None:
 
 
 def _bring(source: ConfigFile, origin: str | None, updating: str | None) -> None:
-    from ..plugins.installing.plugins import install
+    from chatspan.core.plugins.installing.plugins import install
 
     for trial in asyncio.run(install(source, origin, say, updating)):
         done = f"{'Updated' if updating else 'Installed'} {trial.name}"

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import click
 
-from ..config_file import ConfigFile
-from ..gateway import Gateway
-from ..logs import show_logs
+from chatspan.core.gateway import Gateway
+from chatspan.core.loading.config_file import ConfigFile
+from chatspan.core.telemetry.logs import show_logs
+
 from .options import config_option
 
 _WAITING = """The input has ended while a turn waits for an approval. It stays in the store, with the lines after it.

@@ -7,10 +7,10 @@ from typing import Any
 import click
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
+from chatspan.core.config import Config
+from chatspan.core.plugins.importing import import_entry_point
 from chatspan.sdk import ChannelSettings
 
-from ..config import Config
-from ..plugins.importing import import_entry_point
 from .output import print_json
 
 _VARIABLE = {"type": "string", "pattern": r"\$\{"}

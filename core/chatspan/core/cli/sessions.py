@@ -7,13 +7,14 @@ from functools import partial
 import click
 import msgspec
 
-from ..admin import MAX_LIMIT, Done, health
-from ..admin import sessions as operations
-from ..admin.sessions import Ending, Patch, Session
-from ..readable import ago, clock
-from ..redaction import Secrets
-from ..store import Store
-from ..store.sqlite import SqliteStore, StoreInUse
+from chatspan.core.admin import MAX_LIMIT, Done, health
+from chatspan.core.admin import sessions as operations
+from chatspan.core.admin.sessions import Ending, Patch, Session
+from chatspan.core.store import Store
+from chatspan.core.store.sqlite import SqliteStore, StoreInUse
+from chatspan.core.telemetry.readable import ago, clock
+from chatspan.core.telemetry.redaction import Secrets
+
 from .options import action, limit_option, shows, source_in_use
 from .output import print_fields, print_table, say
 
@@ -69,7 +70,7 @@ def _extensions(session: Session) -> str | None:
 
 
 async def _patch(store: Store, key: str, plugin: str, name: str, fields: str) -> object:
-    from ..plugins.registry import Registry
+    from chatspan.core.plugins.registry import Registry
 
     try:
         changes = msgspec.json.decode(fields, type=Patch)
@@ -85,7 +86,7 @@ async def _end(ending: Ending, store: Store, key: str, yes: bool = True) -> Done
     async with AsyncExitStack() as stack:
         if await _is_served(store, stack):
             return await operations.end(store, None, ending, key)
-        from ..admin import offline
+        from chatspan.core.admin import offline
 
         secrets = Secrets()
         stack.enter_context(secrets.kept_from_logs())

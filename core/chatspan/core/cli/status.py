@@ -3,9 +3,10 @@
 import click
 from msgspec.structs import astuple
 
-from ..admin import status as operations
-from ..readable import ago
-from ..store import Store
+from chatspan.core.admin import status as operations
+from chatspan.core.store import Store
+from chatspan.core.telemetry.readable import ago
+
 from .options import with_store
 from .output import json_option, print_json, print_table, say, styled
 

@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING, cast
 
 import click
 
-from ..config_file import ConfigFile
-from ..store import Store, copying, store_at
-from ..store.sqlite import SqliteStore
+from chatspan.core.loading.config_file import ConfigFile
+from chatspan.core.store import Store, copying, store_at
+from chatspan.core.store.sqlite import SqliteStore
+
 from .options import config_option, with_store
 from .output import progress, say
 
 if TYPE_CHECKING:
-    from ..store.postgres import PostgresStore
+    from chatspan.core.store.postgres import PostgresStore
 
 
 @click.command()

@@ -4,10 +4,11 @@ from typing import Any
 
 import click
 
-from ..admin import causes, health, status
-from ..admin import why as stories
-from ..readable import ago, clock, duration
-from ..store import Store
+from chatspan.core.admin import causes, health, status
+from chatspan.core.admin import why as stories
+from chatspan.core.store import Store
+from chatspan.core.telemetry.readable import ago, clock, duration
+
 from .options import limit_option, with_store
 from .output import json_option, print_fields, print_json, print_table, say, styled
 

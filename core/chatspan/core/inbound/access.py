@@ -3,9 +3,8 @@
 from collections.abc import Iterable
 from typing import Any, Literal
 
+from chatspan.core.store import Commit, Store
 from chatspan.sdk import ChannelSettings, Chat, InboundEvent, Rule, Sender
-
-from ..store import Commit, Store
 
 GrantKind = Literal["owner", "sender", "chat", "moved", "direct", "owner_code"]
 """`moved` maps a chat's old id to its new one, and `direct` an approver or linked person to their direct chat."""

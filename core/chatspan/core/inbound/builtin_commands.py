@@ -1,9 +1,9 @@
 """The commands that every bot has, and the table that joins them with the plugins' own."""
 
+from chatspan.core.agent.history.lifecycle import end_session
+from chatspan.core.plugins.registry import Registry
 from chatspan.sdk import SettingsError, markdown
 
-from ..agent.lifecycle import end_session
-from ..plugins.registry import Registry
 from .access import grant
 from .commands import Call, Command
 

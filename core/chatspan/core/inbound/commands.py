@@ -5,14 +5,14 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from chatspan.core.checks import as_payload
+from chatspan.core.outbound import buttons
+from chatspan.core.outbound.dispatch import dispatch
+from chatspan.core.plugins.registry import Handler
+from chatspan.core.plugins.runner import Failure
+from chatspan.core.store import Commit
 from chatspan.sdk import Context, Dispatch, InboundEvent, Origin, Reply
 
-from ..checks import as_payload
-from ..outbound import buttons
-from ..outbound.dispatch import dispatch
-from ..plugins.registry import Handler
-from ..plugins.runner import Failure
-from ..store import Commit
 from .work import Task, Work
 
 if TYPE_CHECKING:

@@ -7,13 +7,12 @@ from typing import TYPE_CHECKING, Any, TypeGuard, get_args, get_type_hints
 
 from cachetools import TTLCache
 
+from chatspan.core.caches import expiring
+from chatspan.core.plugins.registry import Handler, Registry
 from chatspan.sdk import Channel, ChatFields, Context, ExtensionFields, InboundEvent, SenderFields, SettingsError
 
-from ..caches import expiring
-from ..plugins.registry import Handler, Registry
-
 if TYPE_CHECKING:
-    from ..scope import Scope
+    from chatspan.core.scope import Scope
 
 CACHE_ENTRIES = 10_000
 

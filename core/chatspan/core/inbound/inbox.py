@@ -9,16 +9,16 @@ from urllib.parse import quote
 
 import msgspec
 
+from chatspan.core.checks import MALFORMED
+from chatspan.core.store import Batch, Commit
 from chatspan.sdk import InboundEvent, InvalidEvent, RouteHandler
 
-from ..checks import MALFORMED
-from ..store import Batch, Commit
 from .access import NOT_PAIRED, grant
 from .work import ADD, Work
 
 if TYPE_CHECKING:
-    from ..account import Account
-    from ..runtime import Runtime
+    from chatspan.core.account import Account
+    from chatspan.core.runtime import Runtime
 
 log = logging.getLogger("chatspan")
 

@@ -4,17 +4,18 @@ import asyncio
 import time
 from typing import TYPE_CHECKING
 
+from chatspan.core.agent.history import overheard
+from chatspan.core.agent.history.blocking import without_blocked_quote
+from chatspan.core.outbound.dispatch import dispatch
+from chatspan.core.store.ids import time_of
 from chatspan.sdk import Context, Dispatch, Handled, InboundEvent, ReplyPayload, hooks
 
-from ..agent import overheard
-from ..agent.blocking import without_blocked_quote
-from ..outbound.dispatch import dispatch
-from ..store.ids import time_of
 from . import commands
 from .work import Task, Work
 
 if TYPE_CHECKING:
-    from ..account import Account
+    from chatspan.core.account import Account
+
     from .session import Session
 
 ALBUM_QUIET_SECONDS = 0.8

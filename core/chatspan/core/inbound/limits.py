@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING
 
 from cachetools import TTLCache
 
+from chatspan.core.caches import expiring
+from chatspan.core.store import Batch, Commit, Store
 from chatspan.sdk import ChannelSettings, Context
 
-from ..caches import expiring
-from ..store import Batch, Commit, Store
-
 if TYPE_CHECKING:
-    from ..account import Account
+    from chatspan.core.account import Account
+
     from .session import Session
 
 OPEN_MESSAGES_PER_MINUTE = 30

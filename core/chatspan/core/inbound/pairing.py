@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING
 
 from cachetools import TTLCache
 
+from chatspan.core.caches import expiring
+from chatspan.core.scope import Scope
+from chatspan.core.store import Commit, Store
 from chatspan.sdk import Context, InboundEvent, PairingRequested, Sender, hooks
 
-from ..caches import expiring
-from ..scope import Scope
-from ..store import Commit, Store
 from .access import grant
 from .work import context_of
 
 if TYPE_CHECKING:
-    from ..account import Account
-    from ..runtime import Runtime
+    from chatspan.core.account import Account
+    from chatspan.core.runtime import Runtime
 
 log = logging.getLogger("chatspan")
 

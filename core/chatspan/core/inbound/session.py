@@ -5,20 +5,20 @@ import logging
 import time
 from typing import TYPE_CHECKING
 
+from chatspan.core.agent.history.recent import History
+from chatspan.core.agent.journal import Journal
+from chatspan.core.agent.run import Run
+from chatspan.core.outbound.preview import Preview
+from chatspan.core.store import Commit
 from chatspan.sdk import InboundEvent
 
-from ..agent.history import History
-from ..agent.journal import Journal
-from ..agent.run import Run
-from ..outbound.preview import Preview
-from ..store import Commit
 from . import commands
 from .intake import take_in
 from .work import MAX_ATTEMPTS, Task, Work
 
 if TYPE_CHECKING:
-    from ..account import Account
-    from ..runtime import Runtime
+    from chatspan.core.account import Account
+    from chatspan.core.runtime import Runtime
 
 log = logging.getLogger("chatspan")
 

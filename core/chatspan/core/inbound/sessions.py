@@ -5,15 +5,16 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import TYPE_CHECKING
 
-from ..agent.history import History
-from ..store import Row
-from ..tasks import Tasks
+from chatspan.core.agent.history.recent import History
+from chatspan.core.store import Row
+from chatspan.core.tasks import Tasks
+
 from .session import Session
 from .turnstile import Turnstile
 from .work import Work
 
 if TYPE_CHECKING:
-    from ..runtime import Runtime
+    from chatspan.core.runtime import Runtime
 
 _TURN_BYTES = 550  # a turn's objects, which in small talk far outweigh its text
 

@@ -7,16 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from chatspan.core.scope import Scope
+from chatspan.core.store import Batch, Commit, Row, Store
+from chatspan.core.store.ids import time_of
+from chatspan.core.telemetry.trace import Trace
 from chatspan.sdk import Address, Context, InboundEvent, Record
 
-from ..scope import Scope
-from ..store import Batch, Commit, Row, Store
-from ..store.ids import time_of
-from ..trace import Trace
-
 if TYPE_CHECKING:
-    from ..account import Account
-    from ..runtime import Runtime
+    from chatspan.core.account import Account
+    from chatspan.core.runtime import Runtime
 
 log = logging.getLogger("chatspan")
 

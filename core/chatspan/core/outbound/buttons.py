@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
 
+from chatspan.core.store import Commit, Store
 from chatspan.sdk import Address, Context, Key, Limits, Part, Presentation, markdown, nearest
 
-from ..store import Commit, Store
-
 if TYPE_CHECKING:
-    from ..scope import Scope
+    from chatspan.core.scope import Scope
 
 T = TypeVar("T")
 

@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
+from chatspan.core.deadline import FAILURES, raise_if_cancelled, within
+from chatspan.core.store import Batch
+from chatspan.core.store.ids import time_of
+from chatspan.core.tasks import back_off
+from chatspan.core.telemetry.trace import Trace
 from chatspan.sdk import Address, MarkupRejected, MessageSent, NotSent, Part, Rejected, hooks, markdown
 
-from ..deadline import FAILURES, raise_if_cancelled, within
-from ..store import Batch
-from ..store.ids import time_of
-from ..tasks import back_off
-from ..trace import Trace
 from .dispatch import dispatch
 from .parcel import Parcel
 from .parts import cut
 
 if TYPE_CHECKING:
-    from ..runtime import Runtime
+    from chatspan.core.runtime import Runtime
 
 log = logging.getLogger("chatspan")
 

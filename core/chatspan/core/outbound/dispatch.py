@@ -4,6 +4,8 @@ import logging
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from chatspan.core.plugins.runner import Failure, Verdict
+from chatspan.core.store import Commit
 from chatspan.sdk import (
     Cancel,
     Context,
@@ -20,13 +22,12 @@ from chatspan.sdk import (
     hooks,
 )
 
-from ..plugins.runner import Failure, Verdict
-from ..store import Commit
 from .parcel import Parcel, content_of
 from .parts import pack
 
 if TYPE_CHECKING:
-    from ..scope import Scope
+    from chatspan.core.scope import Scope
+
     from .preview import Preview
 
 log = logging.getLogger("chatspan")

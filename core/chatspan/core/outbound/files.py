@@ -8,13 +8,12 @@ from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
+from chatspan.core.agent.models.request import ModelError
 from chatspan.sdk import File, Limits, Media, MediaKind, Part, Suppression, markdown
 
-from ..agent.models.request import ModelError
-
 if TYPE_CHECKING:
-    from ..account import Account
-    from ..scope import Scope
+    from chatspan.core.account import Account
+    from chatspan.core.scope import Scope
 
 log = logging.getLogger("chatspan")
 

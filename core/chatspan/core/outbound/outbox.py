@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from chatspan.core.store import Batch, Commit, Row
+from chatspan.core.tasks import Tasks
 from chatspan.sdk import Address
 
-from ..store import Batch, Commit, Row
-from ..tasks import Tasks
 from .courier import Courier
 from .parcel import Parcel
 
 if TYPE_CHECKING:
-    from ..runtime import Runtime
+    from chatspan.core.runtime import Runtime
 
 log = logging.getLogger("chatspan")
 

@@ -3,15 +3,15 @@
 import asyncio
 from typing import TYPE_CHECKING
 
+from chatspan.core.store import Commit
 from chatspan.sdk import Context, Delivery, Dispatch, File, Limits, Part, ReplyPayload, Suppression, markdown, nearest
 
-from ..store import Commit
 from . import buttons, files
 from .parcel import Parcel, content_of
 
 if TYPE_CHECKING:
-    from ..account import Account
-    from ..scope import Scope
+    from chatspan.core.account import Account
+    from chatspan.core.scope import Scope
 
 _AS_USUAL = Delivery()
 _LONG_TEXT = 50_000

@@ -6,19 +6,19 @@ import re
 from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any
 
+from chatspan.core.checks import whole_characters
+from chatspan.core.deadline import FAILURES, raise_if_cancelled, within
+from chatspan.core.scope import Scope
+from chatspan.core.store import Commit
 from chatspan.sdk import Address, Context, Dispatch, NotSent, Part, Record, Rejected, ReplyPayload, markdown
 
-from ..checks import whole_characters
-from ..deadline import FAILURES, raise_if_cancelled, within
-from ..scope import Scope
-from ..store import Commit
 from .dispatch import guard
 from .parcel import Parcel
 from .parts import text_parts
 
 if TYPE_CHECKING:
-    from ..account import Account
-    from ..agent.journal import Journal
+    from chatspan.core.account import Account
+    from chatspan.core.agent.journal import Journal
 
 log = logging.getLogger("chatspan")
 

@@ -3,10 +3,10 @@
 from importlib.metadata import entry_points
 from typing import Any, Literal
 
+from chatspan.core.config import PluginSettings
+from chatspan.core.loading.config_file import ConfigFile
 from chatspan.sdk import Record, SettingsError, nearest
 
-from ..config import PluginSettings
-from ..config_file import ConfigFile
 from .installing.tables import plugin_tables, set_keys
 from .registry import Registry
 

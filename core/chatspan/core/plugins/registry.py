@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from chatspan.core.config import Config, PluginSettings
 from chatspan.sdk import Hook, Plugin, SettingsError, hooks, validate_settings
 from chatspan.sdk._declarations import AnyHandler, HandlerDeclaration
 
-from ..config import Config, PluginSettings
 from .importing import import_entry_point, import_file
 
 

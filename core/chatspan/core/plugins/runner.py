@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import msgspec
 
+from chatspan.core.checks import MALFORMED, as_payload, checked
+from chatspan.core.deadline import FAILURES, Overdue, raise_if_cancelled, within
+from chatspan.core.telemetry.trace import Trace
 from chatspan.sdk import Block, Cancel, Context, Dispatch, Handled, Hook, PayloadSending, RequireApproval
 
-from ..checks import MALFORMED, as_payload, checked
-from ..deadline import FAILURES, Overdue, raise_if_cancelled, within
-from ..trace import Trace
 from .registry import Handler
 
 if TYPE_CHECKING:
-    from ..runtime import Runtime
-    from ..setup import Setup
+    from chatspan.core.loading.setup import Setup
+    from chatspan.core.runtime import Runtime
 
 log = logging.getLogger("chatspan")
 

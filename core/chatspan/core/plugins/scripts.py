@@ -11,12 +11,12 @@ import msgspec
 from msgspec.structs import asdict
 from pydantic import Field
 
+from chatspan.core.agent.tools.exec.environment import base_environment
+from chatspan.core.config import HookName
 from chatspan.sdk import Context, Plugin, Secret, Settings, SettingsError, hooks, validate_settings
 from chatspan.sdk._declarations import AnyHandler
 from chatspan.sdk._plugin import MAX_BUDGET_MS
 
-from ..agent.tools.exec.environment import base_environment
-from ..config import HookName
 from .programs import ProgramFailed, locate, run_program
 
 log = logging.getLogger("chatspan")

@@ -6,15 +6,15 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
+from chatspan.core.deadline import FAILURES, raise_if_cancelled
+from chatspan.core.tasks import back_off
 from chatspan.sdk import Context, SettingsError
 
-from ..deadline import FAILURES, raise_if_cancelled
-from ..tasks import back_off
 from .registry import Registry
 from .state import clean_up
 
 if TYPE_CHECKING:
-    from ..runtime import Runtime
+    from chatspan.core.runtime import Runtime
 
 log = logging.getLogger("chatspan")
 

@@ -10,14 +10,14 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
+from chatspan.core.inbound.work import Task, Work
+from chatspan.core.store import Commit
+from chatspan.core.tasks import on_each
 from chatspan.sdk import SubagentOutcome
 
-from ..inbound.work import Task, Work
-from ..store import Commit
-from ..tasks import on_each
-
 if TYPE_CHECKING:
-    from ..runtime import Runtime
+    from chatspan.core.runtime import Runtime
+
     from .background import Commands
     from .clock import Clock
 

@@ -5,21 +5,21 @@ import secrets
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
+from chatspan.core.agent.history.writing import WITHHELD
+from chatspan.core.agent.journal import Journal
+from chatspan.core.agent.tools.tool import ToolError
+from chatspan.core.inbound.work import Task, Work, add_task
+from chatspan.core.scope import Scope
+from chatspan.core.store import Commit
 from chatspan.sdk import Context, Job, Message, MessageWrite, ReplyPayload, Schedule, ToolResult, hooks
 
-from ..agent.journal import Journal
-from ..agent.tools.tool import ToolError
-from ..agent.writing import WITHHELD
-from ..inbound.work import Task, Work, add_task
-from ..scope import Scope
-from ..store import Commit
 from . import runs
 from .jobs import DELETE, Entry, jobs_of
 from .times import now_ms
 
 if TYPE_CHECKING:
-    from ..inbound.session import Session
-    from ..runtime import Runtime
+    from chatspan.core.inbound.session import Session
+    from chatspan.core.runtime import Runtime
 
 MAX_PER_SESSION = 8
 MAX_WAKES = 20

@@ -8,19 +8,19 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from chatspan.core.caches import expiring
+from chatspan.core.inbound.work import Task, Work, add_task
+from chatspan.core.outbound.parcel import Parcel
+from chatspan.core.store import Commit
+from chatspan.core.telemetry.trace import Trace
 from chatspan.sdk import Context, InboundEvent, Job, Schedule
 
-from ..caches import expiring
-from ..inbound.work import Task, Work, add_task
-from ..outbound.parcel import Parcel
-from ..store import Commit
-from ..trace import Trace
 from . import reports
 from .jobs import IS_IDLE, SELECT, SETTINGS, Entry, jobs_of, member_key
 from .times import next_due, now_ms
 
 if TYPE_CHECKING:
-    from ..runtime import Runtime
+    from chatspan.core.runtime import Runtime
 
 log = logging.getLogger("chatspan")
 

@@ -3,19 +3,19 @@
 import logging
 from typing import TYPE_CHECKING, Literal
 
+from chatspan.core.agent.journal import Journal
+from chatspan.core.agent.run import Run
+from chatspan.core.inbound.work import Task, Work
+from chatspan.core.outbound.dispatch import Sent, dispatch
+from chatspan.core.store import Commit
 from chatspan.sdk import Context, Dispatch, JobState, ReplyPayload
 
-from ..agent.journal import Journal
-from ..agent.run import Run
-from ..inbound.work import Task, Work
-from ..outbound.dispatch import Sent, dispatch
-from ..store import Commit
 from . import reports, runs
 from .jobs import SETTINGS, Entry, jobs_of
 from .times import is_within, now_ms
 
 if TYPE_CHECKING:
-    from ..inbound.session import Session
+    from chatspan.core.inbound.session import Session
 
 log = logging.getLogger("chatspan")
 

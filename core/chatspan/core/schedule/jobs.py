@@ -7,6 +7,9 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
+from chatspan.core.checks import MALFORMED, checked
+from chatspan.core.inbound.work import Task, add_task
+from chatspan.core.store import Commit, Row, Store
 from chatspan.sdk import (
     Address,
     Chat,
@@ -23,13 +26,10 @@ from chatspan.sdk import (
     nearest,
 )
 
-from ..checks import MALFORMED, checked
-from ..inbound.work import Task, add_task
-from ..store import Commit, Row, Store
 from .times import next_due, now_ms, written
 
 if TYPE_CHECKING:
-    from ..runtime import Runtime
+    from chatspan.core.runtime import Runtime
 
 MAX_TEXT_CHARS = 20_000
 MAX_NAME_CHARS = 200

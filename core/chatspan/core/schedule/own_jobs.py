@@ -3,15 +3,15 @@
 import hashlib
 from typing import TYPE_CHECKING, Any
 
+from chatspan.core.scope import Scope
 from chatspan.sdk import Context, Job, hooks
 
-from ..scope import Scope
 from .jobs import Entry, Jobs
 from .runs import need_gateway, requester_of
 from .times import now_ms
 
 if TYPE_CHECKING:
-    from ..runtime import Runtime
+    from chatspan.core.runtime import Runtime
 
 MIN_INTERVAL_SECONDS = 60
 _TOO_OFTEN = f"a job that is made in a chat runs at most every {MIN_INTERVAL_SECONDS} seconds"

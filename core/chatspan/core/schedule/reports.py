@@ -4,15 +4,15 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from chatspan.core.inbound.work import Work
+from chatspan.core.outbound.dispatch import Sent
+from chatspan.core.store import Commit
 from chatspan.sdk import DeliveryStatus, Record
 
-from ..inbound.work import Work
-from ..outbound.dispatch import Sent
-from ..store import Commit
 from .jobs import SETTINGS, Action, Entry, jobs_of
 
 if TYPE_CHECKING:
-    from ..runtime import Runtime
+    from chatspan.core.runtime import Runtime
 
 _ADD = "INSERT INTO job_reports VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
 _READY = """SELECT run_id, report FROM job_reports WHERE run_id BETWEEN ? AND ?

@@ -5,20 +5,19 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from chatspan.core.agent.journal import Journal
+from chatspan.core.agent.prompt import as_text
+from chatspan.core.agent.run import Run
+from chatspan.core.inbound.inbox import session_key
+from chatspan.core.inbound.work import Task, Work, add_task
+from chatspan.core.outbound.dispatch import Sent
+from chatspan.core.scope import Scope
+from chatspan.core.store import Commit
 from chatspan.sdk import Address, Context, Origin, Requester, Trigger, hooks
 
-from ..agent.journal import Journal
-from ..agent.prompt import as_text
-from ..agent.run import Run
-from ..inbound.inbox import session_key
-from ..inbound.work import Task, Work, add_task
-from ..outbound.dispatch import Sent
-from ..scope import Scope
-from ..store import Commit
-
 if TYPE_CHECKING:
-    from ..inbound.session import Session
-    from ..runtime import Runtime
+    from chatspan.core.inbound.session import Session
+    from chatspan.core.runtime import Runtime
 
 MAY_BE_SILENT = "If there is nothing worth saying, answer NO_REPLY and nothing else."
 OVER_ALLOWANCE = "its maker has used the day's tokens"

@@ -6,6 +6,13 @@ import secrets
 import time
 from typing import TYPE_CHECKING
 
+from chatspan.core.agent.journal import Journal
+from chatspan.core.agent.run import Run
+from chatspan.core.deadline import within
+from chatspan.core.inbound.work import Task, Work, add_task
+from chatspan.core.plugins.runner import Refused
+from chatspan.core.scope import Scope
+from chatspan.core.store import Commit, Store
 from chatspan.sdk import (
     Address,
     Context,
@@ -18,18 +25,11 @@ from chatspan.sdk import (
     nearest,
 )
 
-from ..agent.journal import Journal
-from ..agent.run import Run
-from ..deadline import within
-from ..inbound.work import Task, Work, add_task
-from ..plugins.runner import Refused
-from ..scope import Scope
-from ..store import Commit, Store
 from . import runs
 
 if TYPE_CHECKING:
-    from ..inbound.session import Session
-    from ..runtime import Runtime
+    from chatspan.core.inbound.session import Session
+    from chatspan.core.runtime import Runtime
 
 log = logging.getLogger("chatspan")
 

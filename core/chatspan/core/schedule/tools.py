@@ -4,12 +4,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from chatspan.core.agent.tools.function import FunctionTool, declare
+from chatspan.core.agent.tools.tool import Tool, refusals_to_model
+from chatspan.core.config import AgentSettings
+from chatspan.core.scope import Scope
 from chatspan.sdk import Context, Job, Schedule
 
-from ..agent.tools.function import FunctionTool, declare
-from ..agent.tools.tool import Tool, refusals_to_model
-from ..config import AgentSettings
-from ..scope import Scope
 from .jobs import from_form
 from .times import MAX_INTERVAL_SECONDS, now_ms, written
 

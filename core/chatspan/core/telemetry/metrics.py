@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING
 from aiohttp import web
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
+from chatspan.core.admin.status import status
+from chatspan.core.inbound.work import Work
+from chatspan.core.outbound.parcel import Parcel
+from chatspan.core.store.ids import time_of
 from chatspan.sdk import Context
 
-from ..admin.status import status
-from ..inbound.work import Work
-from ..outbound.parcel import Parcel
-from ..store.ids import time_of
-from ..trace import Trace
-from . import FAILED, own_steps
+from .exporters import FAILED, own_steps
+from .trace import Trace
 
 if TYPE_CHECKING:
-    from ..runtime import Runtime
+    from chatspan.core.runtime import Runtime
 
 MAX_LABEL_VALUES = 200
 _FORMAT = "text/plain; version=0.0.4; charset=utf-8"

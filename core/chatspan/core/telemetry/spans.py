@@ -13,15 +13,15 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext, Status, StatusCode, TraceFlags
 
+from chatspan.core.inbound.work import Work
+from chatspan.core.outbound.parcel import Parcel
 from chatspan.sdk import Context
 
-from ..inbound.work import Work
-from ..outbound.parcel import Parcel
-from ..trace import Trace
-from . import FAILED, own_steps
+from .exporters import FAILED, own_steps
+from .trace import Trace
 
 if TYPE_CHECKING:
-    from ..runtime import Runtime
+    from chatspan.core.runtime import Runtime
 
 FLUSH_SECONDS = 2
 _Ids = tuple[str | None, str | None, str | None]

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Literal
 
+from chatspan.core.agent.history.recent import SessionRecord
+from chatspan.core.config import AgentSettings
 from chatspan.sdk import Context, LlmInput, LlmOutput, ModelCallEnded, ModelCallStarted, UsageState, hooks, nearest
 
-from ...config import AgentSettings
-from ..history import SessionRecord
 from .request import Completion, ModelError, ModelRequest
 
 if TYPE_CHECKING:
-    from ...scope import Scope
+    from chatspan.core.scope import Scope
 
 log = logging.getLogger("chatspan")
 

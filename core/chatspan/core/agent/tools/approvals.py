@@ -12,6 +12,12 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from chatspan.core.outbound.buttons import APPROVE
+from chatspan.core.outbound.dispatch import dispatch
+from chatspan.core.plugins.registry import Handler
+from chatspan.core.scope import Scope
+from chatspan.core.store import Store
+from chatspan.core.telemetry.readable import visible
 from chatspan.sdk import (
     Address,
     Button,
@@ -26,18 +32,12 @@ from chatspan.sdk import (
     ToolCall,
 )
 
-from ...outbound.buttons import APPROVE
-from ...outbound.dispatch import dispatch
-from ...plugins.registry import Handler
-from ...readable import visible
-from ...scope import Scope
-from ...store import Store
 from .tool import ToolError
 
 if TYPE_CHECKING:
-    from ...account import Account
-    from ...inbound.session import Session
-    from ...runtime import Runtime
+    from chatspan.core.account import Account
+    from chatspan.core.inbound.session import Session
+    from chatspan.core.runtime import Runtime
 
 log = logging.getLogger("chatspan")
 

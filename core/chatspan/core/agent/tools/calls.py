@@ -10,6 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from chatspan.core.agent.history.writing import WITHHELD
+from chatspan.core.checks import MALFORMED, checked, whole_characters
+from chatspan.core.deadline import FAILURES, Overdue, raise_if_cancelled, within
+from chatspan.core.plugins.registry import Handler
+from chatspan.core.scope import Scope
 from chatspan.sdk import (
     Block,
     Context,
@@ -23,15 +28,10 @@ from chatspan.sdk import (
     hooks,
 )
 
-from ...checks import MALFORMED, checked, whole_characters
-from ...deadline import FAILURES, Overdue, raise_if_cancelled, within
-from ...plugins.registry import Handler
-from ...scope import Scope
-from ..writing import WITHHELD
 from .tool import Tool, ToolError
 
 if TYPE_CHECKING:
-    from ..run import Run
+    from chatspan.core.agent.run import Run
 
 log = logging.getLogger("chatspan")
 

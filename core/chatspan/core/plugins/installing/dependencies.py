@@ -10,9 +10,9 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
+from chatspan.core.loading.config_file import read_text
 from chatspan.sdk import SettingsError
 
-from ...config_file import read_text
 from .installer import Package
 
 MAX_DOWNLOADS = 300

@@ -10,19 +10,19 @@ from typing import Literal
 
 import msgspec
 
+from chatspan.core.admin.offline import runtime_of
+from chatspan.core.agent.tools.exec.environment import base_environment
+from chatspan.core.config import Config
+from chatspan.core.loading.config_file import ConfigFile
+from chatspan.core.loading.setup import InCode, Setup
+from chatspan.core.plugins.programs import ProgramFailed, locate, run_program
+from chatspan.core.plugins.registry import Registry
+from chatspan.core.plugins.runner import Refused
+from chatspan.core.runtime import Runtime
+from chatspan.core.store import Store, store_at
+from chatspan.core.telemetry.redaction import Secrets
 from chatspan.sdk import Block, Install, SettingsError, hooks
 
-from ...admin.offline import runtime_of
-from ...agent.tools.exec.environment import base_environment
-from ...config import Config
-from ...config_file import ConfigFile
-from ...redaction import Secrets
-from ...runtime import Runtime
-from ...setup import InCode, Setup
-from ...store import Store, store_at
-from ..programs import ProgramFailed, locate, run_program
-from ..registry import Registry
-from ..runner import Refused
 from .staging import Stage
 
 Mode = Literal["install", "update"]

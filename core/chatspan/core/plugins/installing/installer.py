@@ -13,9 +13,9 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from chatspan.core.plugins.programs import ProgramFailed, run_program
 from chatspan.sdk import SettingsError
 
-from ..programs import ProgramFailed, run_program
 from .staging import FETCH_SECONDS, Stage
 
 

@@ -10,13 +10,13 @@ from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
 
+from chatspan.core.admin.offline import runtime_of
+from chatspan.core.loading.config_file import ConfigFile
+from chatspan.core.loading.setup import InCode, Setup
+from chatspan.core.plugins.services import MARK_REMOVED, dismiss
+from chatspan.core.telemetry.redaction import Secrets
 from chatspan.sdk import Install, SettingsError
 
-from ...admin.offline import runtime_of
-from ...config_file import ConfigFile
-from ...redaction import Secrets
-from ...setup import InCode, Setup
-from ..services import MARK_REMOVED, dismiss
 from .dependencies import gather, installed, name_of, read_project
 from .gates import Gates, Mode, open_gates, present_store
 from .installer import Installer, Package

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from chatspan.core.agent.skills import MAX_SKILLS, read_skill_folder, skill_folders
+from chatspan.core.loading.config_file import ConfigFile
 from chatspan.sdk import Install, SettingsError, nearest
 
-from ...agent.skills import MAX_SKILLS, read_skill_folder, skill_folders
-from ...config_file import ConfigFile
 from .gates import Mode, open_gates
 from .staging import delete, placed
 

@@ -11,9 +11,8 @@ from typing import Any
 
 import tomlkit
 
+from chatspan.core.loading.config_file import ConfigFile, read_text
 from chatspan.sdk import SettingsError, nearest
-
-from ...config_file import ConfigFile, read_text
 
 
 def plugin_tables(source: ConfigFile) -> dict[str, dict[str, Any]]:

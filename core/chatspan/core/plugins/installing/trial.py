@@ -7,14 +7,13 @@ from pathlib import Path
 
 import msgspec
 
+from chatspan.core.config import PluginSettings
+from chatspan.core.inbound.builtin_commands import command_tables
+from chatspan.core.loading.config_file import ConfigFile
+from chatspan.core.plugins.importing import import_file
+from chatspan.core.plugins.programs import ProgramFailed, run_program
+from chatspan.core.plugins.registry import Registry, find_plugin
 from chatspan.sdk import Plugin, SettingsError
-
-from ...config import PluginSettings
-from ...config_file import ConfigFile
-from ...inbound.builtin_commands import command_tables
-from ..importing import import_file
-from ..programs import ProgramFailed, run_program
-from ..registry import Registry, find_plugin
 
 LOAD_SECONDS = 120
 

@@ -6,13 +6,13 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from chatspan.core.agent.tools.function import FunctionTool
+from chatspan.core.agent.tools.tool import Plan, ToolError, refusals_to_model
 from chatspan.core.config import AgentSettings
 from chatspan.core.scope import Scope
 from chatspan.sdk import Context, ExecEnv, RequireApproval, ToolResult, hooks
 from chatspan.sdk._declarations import ToolDeclaration
 
-from ..function import FunctionTool
-from ..tool import Plan, ToolError, refusals_to_model
 from .environment import merge_contributions
 from .hosts import check_host, shell_for
 from .process import Shell, run_command

@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from .agent.history import SessionRecord
-from .config import Config
-from .inbound.work import Task, add_task
-from .store import Batch, Row, Store
-from .store.ids import first_id_at
+from chatspan.core.agent.history.recent import SessionRecord
+from chatspan.core.config import Config
+from chatspan.core.inbound.work import Task, add_task
+
+from . import Batch, Row, Store
+from .ids import first_id_at
 
 if TYPE_CHECKING:
-    from .runtime import Runtime
+    from chatspan.core.runtime import Runtime
 
 log = logging.getLogger("chatspan")
 

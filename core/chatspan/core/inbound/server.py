@@ -7,9 +7,8 @@ from contextlib import asynccontextmanager
 
 from aiohttp import web
 
+from chatspan.core.config import HttpSettings
 from chatspan.sdk import ChannelFatal, HttpRequest, RouteHandler
-
-from .config import HttpSettings
 
 log = logging.getLogger("chatspan")
 

@@ -10,10 +10,9 @@ from contextlib import contextmanager, suppress
 from time import perf_counter
 from types import FrameType
 
+from chatspan.core.agent.turn import AgentTurn
+from chatspan.core.plugins.runner import HookRunner
 from chatspan.sdk import Plugin
-
-from .agent.turn import AgentTurn
-from .plugins.runner import HookRunner
 
 log = logging.getLogger("chatspan")
 

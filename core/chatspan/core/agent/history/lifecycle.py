@@ -5,20 +5,20 @@ import time
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING
 
+from chatspan.core.config import SessionSettings
+from chatspan.core.plugins.state import clean_up
+from chatspan.core.scope import Scope
+from chatspan.core.store import Commit
 from chatspan.sdk import Context, Message, SessionEnd, SessionEndReason, SessionReset, SessionStart, hooks
 
-from ..config import SessionSettings
-from ..plugins.state import clean_up
-from ..scope import Scope
-from ..store import Commit
-from .history import SessionRecord
+from .recent import SessionRecord
 from .writing import fit_for_history
 
 if TYPE_CHECKING:
-    from ..inbound.session import Session
-    from ..inbound.work import Task, Work
-    from ..runtime import Runtime
-    from .journal import Journal
+    from chatspan.core.agent.journal import Journal
+    from chatspan.core.inbound.session import Session
+    from chatspan.core.inbound.work import Task, Work
+    from chatspan.core.runtime import Runtime
 
 FAREWELL_SECONDS = 2
 
@@ -103,7 +103,7 @@ async def do_task(session: "Session", work: "Work", task: "Task", journal: "Jour
     if task.kind in ("reset", "delete"):
         await end_session(session, work.ctx, commit, "reset" if task.kind == "reset" else "deleted")
         if task.data.get("dead_letters"):  # an operator's deletion; a finished job's keeps them
-            from ..admin.letters import drop_of_session
+            from chatspan.core.admin.letters import drop_of_session
 
             await drop_of_session(session.runtime.store, commit, session.key)
     elif task.kind == "note":

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from chatspan.core import watchdog
+from chatspan.core.telemetry import watchdog
 from chatspan.sdk import Plugin, hooks
 from chatspan.testing.harness import Harness
 from chatspan.testing.model import ToolUse

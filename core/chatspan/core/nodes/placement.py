@@ -5,16 +5,15 @@ import secrets
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from chatspan.core.inbound import work
+from chatspan.core.outbound import outbox
+from chatspan.core.tasks import on_each
 from chatspan.sdk import Address
 
-from .inbound import work
-from .outbound import outbox
-from .tasks import on_each
-
 if TYPE_CHECKING:
-    from .account import Account
-    from .inbound.session import Session
-    from .runtime import Runtime
+    from chatspan.core.account import Account
+    from chatspan.core.inbound.session import Session
+    from chatspan.core.runtime import Runtime
 
 _CLAIM = "UPDATE {table} SET holder = ?, claims = claims + 1 WHERE {unclaimed} RETURNING {columns}"
 _UNCLAIMED = "state <> 'done' AND state = 'open' AND holder <> ?"  # the first test picks the partial index

@@ -5,9 +5,9 @@ from datetime import datetime
 
 import pytest
 
-from chatspan.core import retention
 from chatspan.core.admin import letters
-from chatspan.core.agent.history import History
+from chatspan.core.agent.history.recent import History
+from chatspan.core.store import retention
 from chatspan.core.store.ids import first_id_at
 from chatspan.sdk import (
     Chat,

@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 import msgspec
 
+from chatspan.core.store import Batch, Commit, Store
 from chatspan.sdk import Address, Message, SessionEndReason
-
-from ..store import Batch, Commit, Store
 
 _RECORD = Batch("SELECT session_key, record FROM sessions WHERE session_key IN ({rows})")
 _SAVE = Batch(

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from chatspan.core import Gateway
-from chatspan.core.config_file import ConfigFile
+from chatspan.core.loading.config_file import ConfigFile
 from chatspan.core.plugins.installing.plugins import remove
 from chatspan.sdk import Chat, InboundEvent, Plugin, Sender, SettingsError, hooks
 from chatspan.testing.discord import FakeDiscord

@@ -9,19 +9,19 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from chatspan.core.inbound import work
+from chatspan.core.outbound import outbox
+from chatspan.core.store import Commit, Row
+from chatspan.core.store.postgres import DISCONNECT_EXPIRED, PostgresStore
+from chatspan.core.tasks import on_each
 from chatspan.sdk import Address
 
-from .inbound import work
-from .outbound import outbox
 from .placement import Placement
-from .store import Commit, Row
-from .store.postgres import DISCONNECT_EXPIRED, PostgresStore
-from .tasks import on_each
 
 if TYPE_CHECKING:
-    from .account import Account
-    from .inbound.session import Session
-    from .runtime import Runtime
+    from chatspan.core.account import Account
+    from chatspan.core.inbound.session import Session
+    from chatspan.core.runtime import Runtime
 
 log = logging.getLogger("chatspan")
 

@@ -11,13 +11,12 @@ from mcp import types
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
+from chatspan.core.agent.tools.function import as_result
+from chatspan.core.agent.tools.tool import Plan, Tool, ToolError
 from chatspan.sdk import Context, ToolResult, ToolSpec
 
-from .function import as_result
-from .tool import Plan, Tool, ToolError
-
 if TYPE_CHECKING:
-    from .mcp_server import McpServer
+    from .connection import McpServer
 
 log = logging.getLogger(__name__)
 

@@ -11,20 +11,20 @@ from pathlib import Path
 from typing import TypeVar
 from urllib.parse import urlsplit
 
+from chatspan.core.agent.models.provider import Provider
+from chatspan.core.agent.models.request import ModelError, ModelRequest
+from chatspan.core.config import AgentSettings, Config, ProviderSettings
+from chatspan.core.inbound.access import ALL_GRANTS, Access
+from chatspan.core.loading.adapters import build_channel
+from chatspan.core.loading.config_file import ConfigFile
+from chatspan.core.loading.setup import InCode, Setup
+from chatspan.core.plugins.registry import Registry
+from chatspan.core.store import Store, store_at
+from chatspan.core.telemetry import exporters
+from chatspan.core.telemetry.redaction import Secrets
 from chatspan.sdk import Channel, Checks, Connects, Finding, Message, SettingsError, nearest
 
-from . import telemetry
-from .adapters import build_channel
-from .admin.status import TRY_TO_WRITE, status
-from .agent.models.provider import Provider
-from .agent.models.request import ModelError, ModelRequest
-from .config import AgentSettings, Config, ProviderSettings
-from .config_file import ConfigFile
-from .inbound.access import ALL_GRANTS, Access
-from .plugins.registry import Registry
-from .redaction import Secrets
-from .setup import InCode, Setup
-from .store import Store, store_at
+from .status import TRY_TO_WRITE, status
 
 T = TypeVar("T")
 CHECK_SECONDS = 90
@@ -141,7 +141,7 @@ def _load(
             found[f"plugins.{id}"] = [Finding("ok", "It loads.")]
     for module, is_on in (("metrics", config.telemetry.metrics), ("spans", config.telemetry.otlp_url)):
         if is_on:
-            built(telemetry.load, module)
+            built(exporters.load, module)
     if not faults:
         faults.append(Finding("ok", f"Read from {source.path or 'the environment'}."))
     if not config.channels:

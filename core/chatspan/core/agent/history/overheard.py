@@ -2,13 +2,12 @@
 
 from typing import TYPE_CHECKING
 
+from chatspan.core.agent.prompt import overheard_line
+from chatspan.core.store import Batch, Commit, Store
 from chatspan.sdk import InboundEvent
 
-from ..store import Batch, Commit, Store
-from .prompt import overheard_line
-
 if TYPE_CHECKING:
-    from ..inbound.session import Session
+    from chatspan.core.inbound.session import Session
 
 _ADD = Batch("INSERT INTO overheard VALUES {rows} ON CONFLICT DO NOTHING", "(?, ?, ?)")
 _PRUNE = """DELETE FROM overheard WHERE session_key = ?

@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from chatspan import sdk
+from chatspan.core.checks import MALFORMED, checked
+from chatspan.core.config import Config
+from chatspan.core.plugins.importing import import_entry_point, import_file, import_object
 from chatspan.sdk import Channel, Limits, SettingsError
-
-from .checks import MALFORMED, checked
-from .config import Config
-from .plugins.importing import import_entry_point, import_file, import_object
 
 _ABILITIES = "Connects Edits Drafts Typing Reactions Pins Buttons Uploads Downloads Threads Menus Checks"
 

@@ -8,7 +8,7 @@ import msgspec
 from chatspan.sdk import Context, Message, MessageWrite, hooks
 
 if TYPE_CHECKING:
-    from ..scope import Scope
+    from chatspan.core.scope import Scope
 
 MAX_DETAILS_BYTES = 8 * 1024
 WITHHELD = "[This result was withheld.]"

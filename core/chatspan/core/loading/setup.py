@@ -8,23 +8,23 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from chatspan.core.agent.models.provider import Provider
+from chatspan.core.agent.skills import equip, load_skills
+from chatspan.core.agent.tools.builtin import builtin_tools, check_workspace
+from chatspan.core.agent.tools.tool import Tool
+from chatspan.core.agent.tools.toolbox import Toolbox
+from chatspan.core.config import AgentSettings, Config
+from chatspan.core.inbound.builtin_commands import command_tables
+from chatspan.core.inbound.enrich import Enrichers
+from chatspan.core.plugins.importing import import_object
+from chatspan.core.plugins.registry import LoadedPlugin, Registry
+from chatspan.core.telemetry.redaction import Secrets
 from chatspan.sdk import Agent, Channel, InboundEvent, MenuEntry, Plugin, SettingsError, Turn, nearest
 
 from .adapters import load_channels, takes
-from .agent.models.provider import Provider
-from .agent.skills import equip, load_skills
-from .agent.tools.builtin import builtin_tools, check_workspace
-from .agent.tools.tool import Tool
-from .agent.tools.toolbox import Toolbox
-from .config import AgentSettings, Config
-from .inbound.builtin_commands import command_tables
-from .inbound.enrich import Enrichers
-from .plugins.importing import import_object
-from .plugins.registry import LoadedPlugin, Registry
-from .redaction import Secrets
 
 if TYPE_CHECKING:
-    from .agent.tools.mcp import McpServers
+    from chatspan.core.agent.tools.mcp.servers import McpServers
 
 MAX_MENU = 100
 
@@ -73,9 +73,9 @@ class Setup:
         self.providers = {name: Provider(name, settings) for name, settings in config.providers.items()}
         self.mcp: McpServers | None = None
         if config.mcp:
-            from .agent.tools import mcp
+            from chatspan.core.agent.tools.mcp import servers
 
-            self.mcp = mcp.McpServers(config.mcp, base_dir)
+            self.mcp = servers.McpServers(config.mcp, base_dir)
         tools = self._plugin_tools()
         skills = load_skills(base_dir / config.skills.expanduser())
         self.agents: dict[str, LoadedAgent] = {}
@@ -134,7 +134,7 @@ class Setup:
         declared = [(each, id) for id, loaded in self.registry.plugins.items() for each in loaded.plugin.declared.tools]
         if not declared:
             return []
-        from .agent.tools.function import FunctionTool
+        from chatspan.core.agent.tools.function import FunctionTool
 
         return [FunctionTool(*each) for each in declared]
 

@@ -11,21 +11,21 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
+from chatspan.core.account import Account
+from chatspan.core.agent.history import lifecycle
+from chatspan.core.deadline import Overdue, within
+from chatspan.core.inbound.access import ALL_GRANTS
+from chatspan.core.outbound.courier import SEND_SECONDS
+from chatspan.core.plugins.importing import forget_file_of
+from chatspan.core.plugins.services import dismiss, take_attendance
+from chatspan.core.plugins.state import clean_up
 from chatspan.sdk import Channel, ChannelSettings, Checks, Connects, GatewayEvent, SettingsError, hooks
 
-from .account import Account
-from .agent import lifecycle
-from .deadline import Overdue, within
-from .inbound.access import ALL_GRANTS
-from .outbound.courier import SEND_SECONDS
-from .plugins.importing import forget_file_of
-from .plugins.services import dismiss, take_attendance
-from .plugins.state import clean_up
 from .setup import Setup
 
 if TYPE_CHECKING:
-    from .inbound.session import Session
-    from .runtime import Runtime
+    from chatspan.core.inbound.session import Session
+    from chatspan.core.runtime import Runtime
 
 log = logging.getLogger("chatspan")
 

@@ -4,15 +4,15 @@ import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from chatspan.core.agent.models.request import ModelError, ModelRequest
 from chatspan.sdk import Compacted, Compaction, Context, Message, hooks
 
-from .history import StoredTurn, tokens_in
 from .lifecycle import end_session, open_session
-from .models.request import ModelError, ModelRequest
+from .recent import StoredTurn, tokens_in
 from .writing import fit_for_history
 
 if TYPE_CHECKING:
-    from .run import Run
+    from chatspan.core.agent.run import Run
 
 log = logging.getLogger("chatspan")
 

@@ -2,12 +2,11 @@
 
 from typing import TYPE_CHECKING
 
+from chatspan.core.store import Batch, Commit, Store
 from chatspan.sdk import InboundEvent
 
-from ..store import Batch, Commit, Store
-
 if TYPE_CHECKING:
-    from ..inbound.work import Work
+    from chatspan.core.inbound.work import Work
 
 _MARK = "INSERT INTO blocked VALUES (?) ON CONFLICT DO NOTHING"
 _IS_MARKED = Batch("SELECT message_key FROM blocked WHERE message_key IN ({rows})")

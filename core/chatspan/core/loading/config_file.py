@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from chatspan.core.config import Config
+from chatspan.core.telemetry.redaction import Secrets
 from chatspan.sdk import SettingsError, validate_settings
-
-from .config import Config
-from .redaction import Secrets
 
 DEFAULT_FILE = Path("chatspan.toml")
 MAX_FILE_BYTES = 1 << 20

@@ -14,10 +14,10 @@ import httpx2
 from mcp import Client, MCPError, StdioServerParameters, stdio_client, types
 from mcp.client.streamable_http import streamable_http_client
 
+from chatspan.core.agent.tools.tool import ToolError
 from chatspan.core.config import McpSettings
 
-from .mcp_tool import McpTool, offer
-from .tool import ToolError
+from .tool import McpTool, offer
 
 log = logging.getLogger(__name__)
 

@@ -8,13 +8,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from chatspan.core.agent.tools.tool import Tool
 from chatspan.core.config import McpSettings
 from chatspan.sdk import SettingsError
 
-from .tool import Tool
-
 if TYPE_CHECKING:
-    from .mcp_server import McpServer
+    from .connection import McpServer
 
 START_SECONDS = 10
 
@@ -32,9 +31,9 @@ class McpServers:
                 )
             if importlib.util.find_spec("mcp") is None:
                 raise SettingsError(f'mcp.{name}: needs an extra; run: pip install "chatspan[mcp]"')
-            from . import mcp_server
+            from . import connection
 
-            self._servers.append(mcp_server.McpServer(name, settings, base_dir))
+            self._servers.append(connection.McpServer(name, settings, base_dir))
 
     async def start(self) -> None:
         """Wait a while for each server's first try. One that is slower joins when it is ready."""

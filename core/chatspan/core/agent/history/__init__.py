@@ -1,0 +1,1 @@
+"""What a session remembers, from its start to its end."""

@@ -1,0 +1,1 @@
+"""Which process handles an account or a session: one alone, or several on PostgreSQL."""
