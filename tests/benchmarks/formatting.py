@@ -3,7 +3,7 @@
 import time
 import timeit
 
-from chatspan.sdk.markdown import parse, split, to_markdown, to_spans
+from chatspan.sdk.markdown import parse, split, to_markdown, to_plain, to_spans
 
 SECTION = """## A heading
 
@@ -22,7 +22,7 @@ def add(a, b):
 
 
 def inputs():
-    for name, size in ("2 KB", 2_000), ("200 KB", 200_000), ("2 MB", 2_000_000):
+    for name, size in ("2 KB", 2_000), ("10 KB", 10_000), ("200 KB", 200_000), ("2 MB", 2_000_000):
         yield f"mixed, {name}", SECTION * round(size / len(SECTION))
     for depth in 5_000, 50_000:
         yield f"quotes {depth} deep", "> " * depth + "x"
@@ -32,11 +32,12 @@ def inputs():
 
 
 def as_spans(node):
-    return [to_spans(part) for part in split(node, 4096, unit="utf16", markup="spans", max_spans=100)]
+    parts = split(node, 4096, unit="utf16", markup="spans", max_spans=100)
+    return [(to_plain(part), to_spans(part)) for part in parts]
 
 
 def as_markdown(node):
-    return [to_markdown(part) for part in split(node, 2000, unit="utf16", markup="markdown")]
+    return [(to_plain(part), to_markdown(part)) for part in split(node, 2000, unit="utf16", markup="markdown")]
 
 
 def cpu_seconds(function, argument, runs):

@@ -22,23 +22,29 @@ def repair(text: str) -> str:
     """Close the styles left open in the last block, and hide markup that is still being typed."""
     # The last run of delimiters may be an opener or half a closer; if it was whole, it is put back below.
     trimmed = text.rstrip(text[-1]) if text.endswith(tuple("*_~`|\\")) else text
-    trimmed = _HALF_LINK.sub(r"\1", trimmed).rstrip()
-    unmatched: list[tuple[int, int]] = []  # the last block's text, where any delimiter lacks its partner
-    code_start = None
-    for event, place in read_events(trimmed):
-        if isinstance(event, str):
-            continue
-        if tag := event.get("Start"):
-            name = tag if isinstance(tag, str) else next(iter(tag))
-            if name not in _INLINE_TAGS:
-                unmatched, code_start = [], place["start"] if name == "CodeBlock" else None
-        elif "Text" in event:
-            unmatched.append((place["start"], place["end"]))
+    earlier, newline, last_line = trimmed.rpartition("\n")
+    trimmed = (earlier + newline + _HALF_LINK.sub(r"\1", last_line)).rstrip()
+    unmatched, code_start = _last_block(trimmed)
     if code_start is not None:
         return _HALF_FENCE.sub("", text) if unmatched else trimmed.encode()[:code_start].decode()
     if text.rstrip(" ").endswith("\n\n"):
         return text
     return trimmed + _closers(trimmed.encode(), unmatched)
+
+
+def _last_block(text: str) -> tuple[list[tuple[int, int]], int | None]:
+    """The ranges of its bare text, where any delimiter lacks its partner; and its start, if it is code."""
+    bare: list[tuple[int, int]] = []
+    for event, place in reversed(list(read_events(text))):
+        if isinstance(event, str):
+            continue
+        if tag := event.get("Start"):
+            name = tag if isinstance(tag, str) else next(iter(tag))
+            if name not in _INLINE_TAGS:
+                return bare[::-1], place["start"] if name == "CodeBlock" else None
+        elif "Text" in event:
+            bare.append((place["start"], place["end"]))
+    return [], None
 
 
 def _closers(source: bytes, unmatched: list[tuple[int, int]]) -> str:

@@ -21,7 +21,9 @@ _QUOTE_START = re.compile(rb" *(?:>>?)(?:\s|\Z)")
 _QUOTE_PREFIX = re.compile(rb"^[ \t]*> ?", re.MULTILINE)
 _LIST_MARKER = re.compile(rb"[-+*]|\d+[.)]")
 _HASHES = re.compile(rb"#{1,6}(?:[ \t]+|$)", re.MULTILINE)
-_ADDRESS = re.compile(rb"(?<!\]\()https?://(?:(?!\*\*)[!#-;=?-Z^_a-z~])+|<a?:\w+:\d+>")
+# Two patterns, since one that starts with fixed text is searched for many times faster.
+_URL = re.compile(rb"http(?<!\]\(http)s?://(?:(?!\*\*)[!#-;=?-Z^_a-z~])+")
+_CUSTOM_EMOJI = re.compile(rb"<a?:\w+:\d+>")
 _DUNDER = re.compile(rb"__[a-z][a-z_]*__")
 # Elsewhere a backslash is more likely part of a path, a formula or a pattern than an escape.
 _ESCAPE = re.compile(rb"\\[*_`~|#<>&!]|\\\[(?!\s)|(?<!\s)\\\]|(?<=\d)\\[.)]\s|(?<!\S)\\[-+]")
@@ -56,7 +58,9 @@ class _Reader:
         self.open: dict[Kind, int] = {}  # the index of each open mark
         self.spoiler: tuple[int, int, list[int]] | None = None  # piece, mark and parents of an opening ||
         self.rows: list[list[Node]] = []
-        self.addresses = {at for found in _ADDRESS.finditer(self.source) for at in range(*found.span())}
+        self.addresses: set[int] = set()  # the bytes in which nothing is markup
+        for found in (*_URL.finditer(self.source), *_CUSTOM_EMOJI.finditer(self.source)):
+            self.addresses.update(range(*found.span()))
 
     def read(self) -> Node:
         stack: list[tuple[str, Any]] = []
@@ -68,7 +72,7 @@ class _Reader:
                 self._text(event["Text"], start, end)
             elif "Start" in event:
                 tag = event["Start"]
-                name, data = (tag, None) if isinstance(tag, str) else next(iter(tag.items()))
+                name, data = (tag, None) if isinstance(tag, str) else tag.popitem()
                 stack.append((name, self._enter(name, data, start, end)))
                 end = start
             elif "End" in event:
@@ -218,6 +222,9 @@ class _Reader:
         if "pre" in self.open:
             self.pieces.append(text)
             return
+        as_typed = text.encode() == self.source[start:end] and self.source[start - 1 : start] != b"\\"
+        if as_typed and "||" not in text and "blockquote" not in self.open:
+            return  # the next copy takes it along
         escaped = start > self.cursor and _ESCAPE.match(self.source, start - 1)
         self._copy(start - 1 if escaped else start)
         self.cursor = end
@@ -249,9 +256,9 @@ class _Reader:
             return
         if "blockquote" in self.open:
             for prefix in _QUOTE_PREFIX.finditer(self.source, self.cursor, end):
-                self._add(self.source[self.cursor : prefix.start()].decode())
+                self.pieces.append(self.source[self.cursor : prefix.start()].decode())
                 self.cursor = prefix.end()
-        self._add(self.source[self.cursor : end].decode())
+        self.pieces.append(self.source[self.cursor : end].decode())
         self.cursor = end
 
     def _unindent(self) -> bool:
@@ -286,8 +293,12 @@ class _Reader:
 
     def _take(self, first_piece: int, first_mark: int) -> Node:
         """Remove what was written from this piece and mark on, and return it with its edges trimmed."""
-        pieces, marks = self.pieces[first_piece:], []
-        text, offsets = "".join(pieces), [0, *accumulate(map(len, pieces))]
+        pieces = self.pieces[first_piece:]
+        del self.pieces[first_piece:]
+        text = "".join(pieces)
+        if first_mark == len(self.marks):
+            return Node(text.strip())
+        offsets, marks = [0, *accumulate(map(len, pieces))], []
         for mark in self.marks[first_mark:]:
             start, end = offsets[mark.start - first_piece], offsets[mark.end - first_piece]
             inner = text[start:end].rstrip()
@@ -296,6 +307,6 @@ class _Reader:
                 start = end - len(inner.lstrip())
             if inner:
                 marks.append(Mark(mark.kind, start, end, mark.detail))
-        del self.pieces[first_piece:], self.marks[first_mark:]
+        del self.marks[first_mark:]
         start = min([len(text) - len(text.lstrip()), *(m.start for m in marks[:2] if m.kind == "pre")])
-        return clip(text, marks, start, len(text)) if start or text[-1:].isspace() else Node(text, tuple(marks))
+        return clip(text, marks, start, len(text))

@@ -1,13 +1,15 @@
 """A Node as a string: plain text, or the Markdown that chat clients render."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from chatspan.sdk.markdown._tree import Mark, Node
+from chatspan.sdk.markdown._tree import Kind, Mark, Node
 
 _GAP = "\u200b"  # keeps two delimiters from reading as one; code has no other escape
-_DELIMITERS = {"bold": "**", "heading": "**", "italic": "*", "strikethrough": "~~", "spoiler": "||"}
-_MAYBE_SPECIAL = re.compile(r"[-*_`~|\\\]#>+]|\d\.|://")
+_DELIMITERS = {"bold": "**", "italic": "*", "strikethrough": "~~", "spoiler": "||"}
+_SHOWN_IN_PLAIN = ("link", "blockquote", "strikethrough", "spoiler")
+# A quick look ahead of the slow pattern. It starts with one set of characters, which `re` can skip to.
+_MAYBE_SPECIAL = re.compile(r"[*_`~|\\\]#>.:-](?:(?<![.:-])|(?<=\d\.)|(?<=:)//|(?<=-)[\s#])")
 _SPECIAL = re.compile(
     r"""(?P<token><(?:https?://[^\s<>]+|a?:\w+:\d+|/[-\w ]{1,100}:\d+)>)
     | (?P<url>https?://[^\s<>]*[^\s<>.,:;!?"')\]])(?P<tail>[.,:;!?"')\]]*\Z)?
@@ -16,10 +18,11 @@ _SPECIAL = re.compile(
     | (?:^|(?<=•))(?P<indent>[ ]*(?:\d{1,9}(?=\.[ ]))?)(?P<lead>(?<=\d)\.|(?=(?:\#{1,3}|-\#?|>|>>>)\s).)""",
     re.VERBOSE | re.MULTILINE,
 )
+_FENCE = re.compile("``(?=`)")
 _BRACKET = re.compile(r"[\[\]]")
-_URL_QUOTING = str.maketrans({char: f"%{ord(char):X}" for char in "()<>\\*|`"})
+_UNSAFE_IN_URL = re.compile(r"[()<>\\*|`]")
 
-_Text = Callable[[str, int, int, list[Mark]], str]
+_Escape = Callable[[str, int, int, tuple[Kind, ...]], str]
 _Wrap = Callable[[str, Mark, str], str]
 
 
@@ -27,39 +30,64 @@ def to_plain(node: Node) -> str:
     """Text for a place with no formatting. Link targets, quotes, spoilers and deletions stay visible."""
     if not node.marks:
         return node.text
-    return _render(node, lambda text, start, end, _: text[start:end], _wrap_plain, "")
+    marks = [mark for mark in node.marks if mark.kind in _SHOWN_IN_PLAIN]
+    return _Writer(node.text, marks, _as_it_is, _wrap_plain, "").write() if marks else node.text
 
 
 def to_markdown(node: Node) -> str:
     """Chat Markdown. Text is escaped where it would read as markup; URLs and mentions are left working."""
     if not node.marks:
-        return _escape(node.text, 0, len(node.text), [])
-    return _render(node, _escape, _wrap_markdown, "*`~|")
+        return _escape(node.text, 0, len(node.text), ())
+    return _Writer(node.text, node.marks, _escape, _wrap_markdown, "*`~|").write()
 
 
-def _render(node: Node, write: _Text, wrap: _Wrap, delimiters: str) -> str:
-    text, at = node.text, 0
-    parents: list[Mark] = []
-    written: list[list[str]] = [[]]
+def least_markdown(mark: Mark) -> int:
+    """The fewest characters that `to_markdown` adds for this mark."""
+    kind, detail = mark.kind, mark.detail
+    if kind in _DELIMITERS:
+        return 2 * len(_DELIMITERS[kind])
+    if kind == "link":
+        may_be_bare = len(detail) == mark.end - mark.start or detail.lower().startswith("mailto:")
+        return 0 if may_be_bare else len("[]()") + len(detail)
+    if kind == "pre":
+        return len("```\n\n```") + len(detail)
+    if kind == "heading":
+        return min(len(detail) + 1, len("****"))
+    return 0 if kind == "marker" else 2  # the backticks of code, or a quote's "> "
 
-    def advance(end: int) -> None:
-        nonlocal at
-        if at < end:
-            written[-1].append(write(text, at, end, parents))
-            at = end
 
-    for mark in (*node.marks, None):
-        while parents and (mark is None or parents[-1].end <= mark.start):
-            advance(parents[-1].end)
-            piece = wrap(text, parents.pop(), "".join(written.pop()))
-            if written[-1] and piece[0] in delimiters and written[-1][-1][-1] == piece[0]:
+class _Writer:
+    """One walk through the marks. `escape` writes the text between them, and `wrap` each one around its inside."""
+
+    def __init__(self, text: str, marks: Sequence[Mark], escape: _Escape, wrap: _Wrap, delimiters: str) -> None:
+        self.text, self.escape, self.wrap, self.delimiters = text, escape, wrap, delimiters
+        self.waiting = list(reversed(marks))
+
+    def write(self) -> str:
+        return self._within(0, len(self.text), ())
+
+    def _within(self, at: int, end: int, parents: tuple[Kind, ...]) -> str:
+        text, waiting, written = self.text, self.waiting, []
+        while waiting and waiting[-1].start < end:
+            mark = waiting.pop()
+            if at < mark.start:
+                written.append(self.escape(text, at, mark.start, parents))
+            if mark.kind in ("code", "pre", "marker"):
+                inner = text[mark.start : mark.end]
+            else:
+                inner = self._within(mark.start, mark.end, (*parents, mark.kind))
+            piece = self.wrap(text, mark, inner)
+            if written and piece[0] in self.delimiters and written[-1][-1] == piece[0]:
                 piece = _GAP + piece
-            written[-1].append(piece)
-        advance(mark.start if mark else len(text))
-        if mark:
-            parents.append(mark)
-            written.append([])
-    return "".join(written[0])
+            written.append(piece)
+            at = mark.end
+        if at < end:
+            written.append(self.escape(text, at, end, parents))
+        return "".join(written)
+
+
+def _as_it_is(text: str, start: int, end: int, parents: tuple[Kind, ...]) -> str:
+    return text[start:end]
 
 
 def _wrap_plain(text: str, mark: Mark, inner: str) -> str:
@@ -67,23 +95,23 @@ def _wrap_plain(text: str, mark: Mark, inner: str) -> str:
         return inner if mark.detail in (inner, f"mailto:{inner}") else f"{inner} ({mark.detail})"
     if mark.kind == "blockquote":
         return "> " + inner.replace("\n", "\n> ")
-    if mark.kind in ("strikethrough", "spoiler"):
-        return _DELIMITERS[mark.kind] + inner + _DELIMITERS[mark.kind]
-    return inner
+    return _DELIMITERS[mark.kind] + inner + _DELIMITERS[mark.kind]
 
 
 def _wrap_markdown(text: str, mark: Mark, inner: str) -> str:
     kind = mark.kind
+    if kind in _DELIMITERS:
+        return _DELIMITERS[kind] + inner + _DELIMITERS[kind]
     if kind == "marker":
         return "-" if inner == "•" else inner
     if kind == "code":
         return f"`` {inner.replace('``', f'`{_GAP}`{_GAP}')} ``" if "`" in inner else f"`{inner}`"
     if kind == "pre":
-        return f"```{mark.detail}\n{re.sub('``(?=`)', f'``{_GAP}', inner)}\n```"
+        return f"```{mark.detail}\n{_FENCE.sub(f'``{_GAP}', inner)}\n```"
     if kind == "link":
-        label, url = text[mark.start : mark.end], mark.detail.translate(_URL_QUOTING)
+        label, url = text[mark.start : mark.end], _UNSAFE_IN_URL.sub(_quoted, mark.detail)
         if mark.detail.lower().startswith("mailto:"):  # clients link an address, but do not mask one
-            target = _escape(mark.detail, 0, len(mark.detail), [])
+            target = _escape(mark.detail, 0, len(mark.detail), ())
             return inner if mark.detail == f"mailto:{label}" else f"{inner} ({target})"
         if label == mark.detail:
             return f"<{url}>"
@@ -91,15 +119,17 @@ def _wrap_markdown(text: str, mark: Mark, inner: str) -> str:
     if kind == "blockquote":
         return _wrap_plain(text, mark, inner)
     starts_line = mark.start == 0 or text[mark.start - 1] == "\n"
-    if kind == "heading" and starts_line and len(mark.detail) <= 3 and "\n" not in inner:
+    if starts_line and len(mark.detail) <= 3 and "\n" not in inner:
         return f"{mark.detail} {inner}"
-    return _DELIMITERS[kind] + inner + _DELIMITERS[kind]
+    return f"**{inner}**"
 
 
-def _escape(text: str, start: int, end: int, parents: list[Mark]) -> str:
-    if parents and parents[-1].kind in ("code", "pre", "marker"):
-        return text[start:end]
-    in_link = bool(parents) and any(mark.kind == "link" for mark in parents)
+def _quoted(found: re.Match[str]) -> str:
+    return f"%{ord(found[0]):X}"
+
+
+def _escape(text: str, start: int, end: int, parents: tuple[Kind, ...]) -> str:
+    in_link = "link" in parents
     if not in_link and not _MAYBE_SPECIAL.search(text, start, end):
         return text[start:end]
     pieces: list[str] = []

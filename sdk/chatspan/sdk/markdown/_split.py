@@ -5,7 +5,9 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
 
-from chatspan.sdk.markdown._render import to_markdown, to_plain
+import msgspec
+
+from chatspan.sdk.markdown._render import least_markdown, to_markdown, to_plain
 from chatspan.sdk.markdown._spans import span_ranges
 from chatspan.sdk.markdown._tree import Mark, Markup, Node, Unit, clip, measure
 
@@ -18,7 +20,38 @@ _LINE = re.compile(r"\n")
 _SENTENCE = re.compile(r"(?<=[.!?…])\s|(?<=[。！？])(?![」』）”。！？])")
 _WORD = re.compile(r"[^\S\xa0\u202f]+")
 
-_Load = Callable[[Node], float]
+
+class _Room(msgspec.Struct, frozen=True):
+    """What one message can hold."""
+
+    limit: int
+    unit: Unit
+    markup: Markup
+    max_spans: int | None
+
+    def load(self, part: Node) -> float:
+        """The share of the room that this part takes."""
+        if self.markup != "spans":
+            return measure(to_plain(part) if self.markup == "plain" else to_markdown(part), self.unit) / self.limit
+        spans = len(span_ranges(part)) / self.max_spans if self.max_spans and part.marks else 0
+        return max(measure(part.text, self.unit) / self.limit, spans)
+
+    def reach(self, marks: list[Mark], start: int) -> int:
+        """No part from `start` fits if it ends later. Unlike `load`, this renders nothing."""
+        stop = start + self.limit
+        if self.markup == "markdown":
+            for mark in marks:
+                if mark.start >= stop:
+                    break
+                stop = max(mark.start, stop - least_markdown(mark))
+        elif self.markup == "spans" and self.max_spans:
+            outermost, covered = 0, start  # each of those makes a span or more
+            for mark in marks:
+                if mark.start >= covered and mark.kind != "marker":
+                    outermost, covered = outermost + 1, mark.end
+                    if outermost > self.max_spans:
+                        return mark.start
+        return stop
 
 
 def split(
@@ -33,19 +66,13 @@ def split(
         raise ValueError(f"A limit of {limit} leaves no room for text: use {_SMALLEST_LIMIT} or more.")
     if max_spans is not None and max_spans < 1:
         raise ValueError(f"max_spans is {max_spans}: use 1 or more, or markup='plain' for no spans.")
-
-    def load(part: Node) -> float:
-        if markup != "spans":
-            return measure(to_plain(part) if markup == "plain" else to_markdown(part), unit) / limit
-        spans = len(span_ranges(part)) / max_spans if max_spans and part.marks else 0
-        return max(measure(part.text, unit) / limit, spans)
-
-    if len(node.text) <= limit and load(node) <= 1:
+    room = _Room(limit, unit, markup, max_spans)
+    if len(node.text) <= limit and room.load(node) <= 1:
         return [node] if node.text.strip() else []
-    return list(_parts(_spell_out_long_links(node, limit, load), limit, load))
+    return list(_parts(_spell_out_long_links(node, room), room))
 
 
-def _spell_out_long_links(node: Node, limit: int, load: _Load) -> Node:
+def _spell_out_long_links(node: Node, room: _Room) -> Node:
     """Links are never cut, so one that cannot fit a part becomes its label and its target as text."""
     text = node.text
     long: list[Mark] = []
@@ -53,9 +80,9 @@ def _spell_out_long_links(node: Node, limit: int, load: _Load) -> Node:
     added, at = [0], 0
     for mark in node.marks:
         # No character takes more than four units, however it is escaped and measured.
-        if mark.kind != "link" or 4 * (mark.end - mark.start + len(mark.detail) + 4) <= limit:
+        if mark.kind != "link" or 4 * (mark.end - mark.start + len(mark.detail) + 4) <= room.limit:
             continue
-        if load(link := clip(text, [mark], mark.start, mark.end)) > 1:
+        if room.load(link := clip(text, [mark], mark.start, mark.end)) > 1:
             long.append(mark)
             pieces += text[at : mark.start], to_plain(link)
             added.append(added[-1] + len(pieces[-1]) - len(link.text))
@@ -71,8 +98,8 @@ def _spell_out_long_links(node: Node, limit: int, load: _Load) -> Node:
     return Node("".join(pieces) + text[at:], tuple(marks))
 
 
-def _parts(node: Node, limit: int, load: _Load) -> Iterator[Node]:
-    text, end, seen = node.text, 0, 0
+def _parts(node: Node, room: _Room) -> Iterator[Node]:
+    text, limit, end, seen = node.text, room.limit, 0, 0
     marks: list[Mark] = []  # those that reach into the next `limit` characters
     while visible := _VISIBLE.search(text, end):
         start = visible.start()
@@ -87,31 +114,33 @@ def _parts(node: Node, limit: int, load: _Load) -> Iterator[Node]:
         # Under a tiny limit the delimiters alone may not fit, and then the styles give way to the text.
         links = [mark for mark in marks if mark.kind == "link"]
         end, part = (
-            _cut(text, marks, start, limit, load)
-            or _cut(text, links, visible.start(), limit, load)
-            or _cut(text, links, visible.start(), limit, load, anywhere=True)
+            _cut(text, marks, start, room)
+            or _cut(text, links, visible.start(), room)
+            or _cut(text, links, visible.start(), room, anywhere=True)
             or (visible.end(), Node(visible[0]))
         )
         yield part
 
 
-def _cut(
-    text: str, marks: list[Mark], start: int, limit: int, load: _Load, *, anywhere: bool = False
-) -> tuple[int, Node] | None:
+def _cut(text: str, marks: list[Mark], start: int, room: _Room, *, anywhere: bool = False) -> tuple[int, Node] | None:
     """The end of the best part that begins at `start`, and that part; None if nothing fits."""
-    stop = min(start + limit, len(text))
+    stop = min(room.reach(marks, start), len(text))
     starts = [mark.start for mark in marks]
     loads: dict[int, tuple[float, Node]] = {}
 
     def load_at(end: int) -> float:
         if end not in loads:
             part = clip(text, marks[: bisect_left(starts, end)], start, end)
-            loads[end] = load(part), part
+            loads[end] = room.load(part), part
         return loads[end][0]
 
     # Nothing is cut out of a link, or parted from its list marker.
-    barred = {at for m in marks if m.kind == "link" for at in range(m.start + 1, m.end)}
-    barred.update(mark.end for mark in marks if mark.kind == "marker")
+    barred: set[int] = set()
+    for mark in marks:
+        if mark.kind == "link":
+            barred.update(range(mark.start + 1, mark.end))
+        elif mark.kind == "marker":
+            barred.add(mark.end)
     levels = [(list(range(start, stop + 1)), 0.0)] if anywhere else _boundaries(text, marks, start, stop)
     for boundaries, least in levels:
         ends = [end for end in boundaries if start < end <= stop and end not in barred]

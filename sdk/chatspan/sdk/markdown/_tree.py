@@ -52,9 +52,10 @@ def clip(text: str, marks: Iterable[Mark], start: int, end: int) -> Node:
     """`text[start:end]` without trailing whitespace, under the marks that reach into it."""
     text = text[start:end].rstrip()
     end = start + len(text)
-    kept = [
-        Mark(mark.kind, max(mark.start - start, 0), min(mark.end, end) - start, mark.detail)
-        for mark in marks
-        if mark.start < end and mark.end > start
-    ]
+    kept = []
+    for mark in marks:
+        if start <= mark.start and mark.end <= end:
+            kept.append(Mark(mark.kind, mark.start - start, mark.end - start, mark.detail) if start else mark)
+        elif mark.start < end and mark.end > start:
+            kept.append(Mark(mark.kind, max(mark.start, start) - start, min(mark.end, end) - start, mark.detail))
     return Node(text, tuple(kept))
