@@ -2,7 +2,7 @@ import random
 
 from chatspan.sdk.markdown import escape, parse
 
-PIECES = [*"*_`~|[]()<>&\\#-+=:!.; \n\ta1é", "https://a.b/c_d", "&amp;", "    ", "**", "```", "\n\n", "word"]
+PIECES = [*"*_`~|[]()<>&\\#-+=:!.; \n\r\ta1é", "https://a.b/c_d", "&amp;", "    ", "**", "```", "\n\n", "word"]
 
 
 def test_escaped_text_is_shown_as_typed():
