@@ -8,11 +8,13 @@ import sys
 from pathlib import Path
 
 import pytest
+from mcp import types
 
 import support
-from chatspan.core.agent.tools.mcp import connection as mcp_server
 from chatspan.core.agent.tools.mcp import servers as mcp
+from chatspan.core.agent.tools.mcp.connection import McpServer
 from chatspan.core.agent.tools.mcp.servers import McpServers
+from chatspan.core.agent.tools.mcp.tool import offer
 from chatspan.core.agent.tools.tool import ToolError
 from chatspan.core.config import McpSettings
 from chatspan.sdk import Context, SettingsError
@@ -22,7 +24,6 @@ SERVER = (sys.executable, str(Path(support.__file__).with_name("mcp_server.py"))
 
 @pytest.fixture
 async def start(tmp_path, monkeypatch):
-    monkeypatch.setattr(mcp_server, "FIRST_WAIT_SECONDS", 0.05)
     monkeypatch.setattr(mcp, "START_SECONDS", 60)
     started = []
 
@@ -103,6 +104,15 @@ async def test_a_server_that_never_answers_holds_up_neither_start_nor_close(star
     await servers.close()
     with pytest.raises(ProcessLookupError):
         os.kill(int((tmp_path / "pid").read_text()), 0)
+
+
+def test_a_pattern_that_python_cannot_read_is_left_to_the_server(tmp_path):
+    schema = {"type": "object", "properties": {"name": {"type": "string", "pattern": r"^\p{L}+$"}}}
+    server = McpServer("people", McpSettings(command=SERVER), tmp_path)
+    [tool] = offer(server, [types.Tool(name="greet", input_schema=schema)])
+    assert tool.check({"name": "Zoë"}) == {"name": "Zoë"}
+    with pytest.raises(ToolError, match="string"):
+        tool.check({"name": 5})
 
 
 def test_wrong_settings_name_the_fix(tmp_path, monkeypatch):

@@ -16,6 +16,8 @@ from mcp.client.streamable_http import streamable_http_client
 
 from chatspan.core.agent.tools.tool import ToolError
 from chatspan.core.config import McpSettings
+from chatspan.core.tasks import back_off
+from chatspan.core.telemetry.redaction import Secrets
 
 from .tool import McpTool, offer
 
@@ -24,8 +26,7 @@ log = logging.getLogger(__name__)
 CONNECT_SECONDS = 120  # a launcher may first download the server
 LIST_SECONDS = 30
 REFRESH_SECONDS = 30
-FIRST_WAIT_SECONDS = 0.5
-LONGEST_WAIT_SECONDS = 60
+STEADY_SECONDS = 60  # a connection that lasted this long begins its count of failures anew
 MAX_PAGES = 100
 
 
@@ -37,13 +38,15 @@ class McpServer:
         self.problem: str | None = "not connected yet"
         self.tried = asyncio.Event()
         self._base_dir = base_dir
+        self._secrets = Secrets()
+        self._secrets.learn(settings)
         self._client: Client | None = None
         self._calls = 0
         self._look_again = asyncio.Event()
         self._stopping = self._leaving = False
 
     async def keep_connected(self) -> None:
-        wait = FIRST_WAIT_SECONDS
+        failures = 0
         while not self._stopping:
             began = time.monotonic()
             try:
@@ -52,11 +55,9 @@ class McpServer:
                 self._report(error)
             self._leaving = False
             self.tried.set()
-            if time.monotonic() - began > LONGEST_WAIT_SECONDS:
-                wait = FIRST_WAIT_SECONDS
+            failures = 1 if time.monotonic() - began > STEADY_SECONDS else failures + 1
             if not self._stopping:
-                await asyncio.sleep(wait)
-            wait = min(wait * 2, LONGEST_WAIT_SECONDS)
+                await asyncio.sleep(back_off(failures))
 
     def stop(self, task: asyncio.Task[None]) -> None:
         """End the task that runs `keep_connected`."""
@@ -155,11 +156,7 @@ class McpServer:
     def _describe(self, error: BaseException) -> str:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
-        text = str(error) or type(error).__name__
-        for secret in (*self.settings.env.values(), *self.settings.headers.values()):
-            if len(value := secret.get_secret_value().removeprefix("Bearer ")) >= 6:
-                text = text.replace(value, "***")
-        return text[:500]
+        return self._secrets.scrub(str(error) or type(error).__name__)[:500]
 
 
 async def _list_tools(client: Client) -> list[types.Tool]:

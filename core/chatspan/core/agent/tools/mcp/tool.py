@@ -24,8 +24,8 @@ log = logging.getLogger(__name__)
 class McpTool(Tool):
     def __init__(self, server: "McpServer", name: str, listed: types.Tool) -> None:
         schema = {"type": "object", "properties": {}, **listed.input_schema}
-        validator = jsonschema.validators.validator_for(schema)
-        validator.check_schema(schema)
+        validator: Any = jsonschema.validators.validator_for(schema)
+        validator.check_schema(schema, format_checker=None)  # or a pattern in JavaScript's dialect would fail it
         self.spec = ToolSpec(name, listed.description or "", schema, "mcp")
         self.owner_only = server.settings.owner_only
         self.roles = server.settings.roles
@@ -37,7 +37,7 @@ class McpTool(Tool):
     def check(self, params: dict[str, Any]) -> dict[str, Any]:
         try:
             fault = jsonschema.exceptions.best_match(self._validator.iter_errors(params))
-        except Unresolvable:
+        except (Unresolvable, re.error):
             return params  # the server judges them
         if fault:
             raise ToolError(f"Wrong parameters. {fault.json_path}: {fault.message[:300]}")
