@@ -13,7 +13,7 @@ from chatspan.core.config import AgentSettings
 from chatspan.core.loading.config_file import read_text
 from chatspan.sdk import SettingsError, nearest
 
-from .tools.tool import Tool, ToolError
+from .tools.tool import Tool, ToolError, page_of
 
 MAX_SKILLS = 500
 MAX_FRONT_MATTER_CHARS = 32_000
@@ -74,8 +74,9 @@ def load_skills(root: Path) -> dict[str, Skill]:
 def equip(agent_id: str, agent: AgentSettings, skills: Mapping[str, Skill]) -> tuple[AgentSettings, list[Tool]]:
     """The agent's settings with its skills listed in the system prompt, and the tool that reads them."""
     if agent.skills is not None:
-        for name in set(agent.skills) - skills.keys():
-            raise SettingsError(f'agents.{agent_id}.skills: there is no skill "{name}". {nearest(name, skills)}')
+        for name in agent.skills:
+            if name not in skills:
+                raise SettingsError(f'agents.{agent_id}.skills: there is no skill "{name}". {nearest(name, skills)}')
         skills = {name: skills[name] for name in agent.skills}
     if not skills:
         return agent, []
@@ -86,11 +87,11 @@ def equip(agent_id: str, agent: AgentSettings, skills: Mapping[str, Skill]) -> t
         f"{agent.system_prompt}\n\nWhen one of these skills fits the task, read it with the read_skill tool "
         f"and follow it.\n<skills>\n{listed}</skills>"
     )
-    tool = _reading_tool(skills, agent.max_tool_result_chars - 60)  # room for a page's last line
+    tool = _reading_tool(skills, agent.max_tool_result_chars)
     return agent.model_copy(update={"system_prompt": prompt}), [tool]
 
 
-def _reading_tool(skills: Mapping[str, Skill], page: int) -> Tool:
+def _reading_tool(skills: Mapping[str, Skill], max_result_chars: int) -> Tool:
     from .tools.function import FunctionTool, declare
 
     def read_skill(name: str, path: str = "SKILL.md", offset: Annotated[int, Field(ge=0)] = 0) -> str:
@@ -107,8 +108,6 @@ def _reading_tool(skills: Mapping[str, Skill], page: int) -> Tool:
             raise ToolError(f"The skill has no file {path[:200]}.") from None
         except SettingsError:
             raise ToolError(f"{path} is not UTF-8 text of up to 1 MiB.") from None
-        end = offset + page
-        more = f"\n[It goes on at offset {end} of {len(text)}.]" if end < len(text) else ""
-        return text[offset:end] + more or "[Nothing to read.]"
+        return page_of(text, offset, max_result_chars)
 
     return FunctionTool(declare(read_skill), None, "builtin")

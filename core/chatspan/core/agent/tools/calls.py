@@ -84,9 +84,8 @@ class ToolCalls:
         scope.trace.add("tool", name if tool else "(unknown)", "error" if result.is_error else "ok", began)
 
         secrets = scope.runtime.secrets
-        result = ToolResult(
-            _capped(secrets.scrub(result.content), run), secrets.scrub_json(result.details), result.is_error
-        )
+        content = _capped(secrets.scrub(result.content), run.agent.settings.max_tool_result_chars)
+        result = ToolResult(content, secrets.scrub_json(result.details), result.is_error)
         ended = ToolCallEnded(
             **msgspec.structs.asdict(call),
             result=result,
@@ -98,9 +97,8 @@ class ToolCalls:
             "tool", result.content, tool_call_id=call_id, is_error=result.is_error, details=result.details
         )
         written, verdict = await scope.rewrite(hooks.tool_result_persist, MessageWrite(message), ctx)
-        message = (Message("tool", WITHHELD, is_error=True) if verdict else written.message).replace(
-            role="tool", tool_call_id=call_id
-        )
+        kept = Message("tool", WITHHELD, is_error=True) if verdict else written.message
+        message = kept.replace(role="tool", tool_call_id=call_id)
         await run.journal.put(key, message)
         return message
 
@@ -158,8 +156,7 @@ def _parsed(arguments: str) -> dict[str, Any]:
         raise ToolError(f"The arguments must be one JSON object: {error}") from None
 
 
-def _capped(content: str, run: "Run") -> str:
-    limit = run.agent.settings.max_tool_result_chars
-    return (
-        content if len(content) <= limit else f"{content[:limit]}\n[{len(content) - limit:,} more characters were cut]"
-    )
+def _capped(content: str, limit: int) -> str:
+    if len(content) <= limit:
+        return content
+    return f"{content[:limit]}\n[{len(content) - limit:,} more characters were cut]"

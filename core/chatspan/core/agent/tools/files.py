@@ -11,7 +11,7 @@ from chatspan.core.config import AgentSettings
 from chatspan.sdk import Context, Media, ReplyPayload, SettingsError
 
 from .function import FunctionTool, declare
-from .tool import Tool, ToolError
+from .tool import Tool, ToolError, page_of
 from .workspace import Workspace
 
 MAX_TEXT_BYTES = 20_000_000
@@ -33,15 +33,10 @@ class _FileTool(FunctionTool):
 
 
 def read_tool(agent_id: str, agent: AgentSettings) -> Tool:
-    page = agent.max_tool_result_chars - 60  # room for the last line
-
     def read_file(ctx: Context, path: FilePath, offset: Annotated[int, Field(ge=0)] = 0) -> str:
         """Read a text file, from the character at `offset`. A long file comes in pages."""
         text = _read_text(Workspace(ctx.workspace_dir), path).removeprefix("\ufeff").replace("\r\n", "\n")
-        end = offset + page
-        if end >= len(text):
-            return text[offset:] or "[Nothing to read.]"
-        return f"{text[offset:end]}\n[It goes on at offset {end} of {len(text)}.]"
+        return page_of(text, offset, agent.max_tool_result_chars)
 
     return _FileTool(read_file, for_all=agent.share_workspace)
 

@@ -49,15 +49,16 @@ class FunctionTool(Tool):
         self.spec = ToolSpec(declaration.name, declaration.description, schema, kind)
 
     def check(self, params: dict[str, Any]) -> dict[str, Any]:
-        """Known keys of the right types. They are returned as given, so that checking twice changes nothing."""
+        """Known keys of the right types. Checking twice changes nothing."""
         try:
             checked: dict[str, Any] = msgspec.json.decode(_to_json(params))
         except (TypeError, ValueError, msgspec.DecodeError, RecursionError) as error:
             raise ToolError(f"The parameters are not JSON: {error}") from None
-        dumped = self._validate(checked).model_dump(mode="json", by_alias=True, exclude_unset=True)
+        values = self._validate(checked)
+        dumped = values.model_dump(mode="json", by_alias=True, exclude_unset=True)
         # Hooks must judge the values that run ("5" runs as 5), unless writing them out would change them.
         try:
-            return dumped if self._validate(dumped) == self._validate(checked) else checked
+            return dumped if self._validate(dumped) == values else checked
         except ToolError:
             return checked
 

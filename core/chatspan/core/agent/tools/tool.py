@@ -22,6 +22,14 @@ def refusals_to_model() -> Iterator[None]:
         raise ToolError(str(error)) from None
 
 
+def page_of(text: str, offset: int, max_result_chars: int) -> str:
+    """As much of the text from `offset` as a result holds, and where it goes on."""
+    end = offset + max_result_chars - 60  # room for the last line
+    if end < len(text):
+        return f"{text[offset:end]}\n[It goes on at offset {end} of {len(text)}.]"
+    return text[offset:] or "[Nothing to read.]"
+
+
 @dataclass(frozen=True)
 class Plan:
     """A call that is ready to run."""

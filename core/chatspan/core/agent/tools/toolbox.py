@@ -22,7 +22,9 @@ class Toolbox:
                 )
 
     def offered(self, ctx: Context) -> dict[str, Tool]:
-        tools = {tool.spec.name: tool for tool in self._live()} | self._fixed if self._live else self._fixed
+        tools = self._fixed
+        if self._live:
+            tools = {tool.spec.name: tool for tool in self._live()} | tools
         return {name: tool for name, tool in tools.items() if tool.is_offered(ctx)}
 
     def specs(self, ctx: Context) -> tuple[ToolSpec, ...]:

@@ -1,38 +1,23 @@
-"""Pausing a tool call until an approver decides. The table of approvals is also their audit record."""
+"""Pausing a tool call until an approver decides."""
 
 import asyncio
 import base64
 import hashlib
 import inspect
 import logging
-import re
 import time
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import msgspec
 
-from chatspan.core.outbound.buttons import APPROVE
+from chatspan.core.agent.tools.tool import ToolError
 from chatspan.core.outbound.dispatch import dispatch
 from chatspan.core.plugins.registry import Handler
 from chatspan.core.scope import Scope
-from chatspan.core.store import Store
-from chatspan.core.telemetry.readable import visible
-from chatspan.sdk import (
-    Address,
-    Button,
-    Context,
-    Decision,
-    Dispatch,
-    Presentation,
-    Record,
-    ReplyPayload,
-    RequireApproval,
-    Resolution,
-    ToolCall,
-)
+from chatspan.sdk import Address, Context, Dispatch, RequireApproval, Resolution, ToolCall
 
-from .tool import ToolError
+from .question import DECIDE, STATE, Question, decide, wording
 
 if TYPE_CHECKING:
     from chatspan.core.account import Account
@@ -41,43 +26,10 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("chatspan")
 
-_LABELS = {"allow-once": "Allow once", "allow-always": "Always allow", "deny": "Deny"}
 _REFUSALS = {"deny": "An approver denied this call.", "timeout": "Nobody approved this call in time."}
 
 _ADD = "INSERT INTO approvals VALUES (?, ?, ?, ?, ?, ?, ?, ?, NULL) ON CONFLICT DO NOTHING"
-_STATE = "SELECT decision, expires_at, request FROM approvals WHERE id = ?"
 _REMEMBERED = "SELECT id FROM approvals WHERE fingerprint = ? AND decision = 'allow-always' AND revoked_at IS NULL"
-_DECIDE = """UPDATE approvals SET decision = ?, decided_by = ?, decided_at = ?
-    WHERE id = ? AND decision IS NULL RETURNING id"""
-
-
-class Question(Record):
-    """An approval as it was asked."""
-
-    title: str
-    description: str
-    severity: str
-    allowed_decisions: tuple[Decision, ...]
-    plugin_id: str | None
-    tool_name: str
-    params: dict[str, Any]
-    note: str
-    requester: str | None
-    session_key: str | None
-
-
-async def decide(store: Store, id: str, decision: str, decided_by: str) -> None:
-    """Record an approver's decision, from any process. A `ValueError` says why it does not count."""
-    rows = await store.query(_STATE, id) if id.isalnum() else []
-    if not rows:
-        raise ValueError("There is no such approval.")
-    allowed = msgspec.json.decode(rows[0][2], type=Question).allowed_decisions
-    if decision not in allowed:
-        raise ValueError(f"The decision is one of: {', '.join(allowed)}.")
-    commit = store.commit().add(_DECIDE, decision, decided_by, time.time(), id)
-    store.announce(commit, "approvals")
-    if rows[0][1] < time.time() or not await commit.apply():
-        raise ValueError("That approval has already been decided, or has run out.")
 
 
 class Approvals:
@@ -114,55 +66,56 @@ class Approvals:
     ) -> None:
         """Return if the call may run, or raise `ToolError`. A rerun finds the question that it asked before."""
         requester = f"{ctx.account_id}:{ctx.on_behalf_of.id}" if ctx.on_behalf_of else None
-        asked = (
-            request.plugin_id,
-            call.tool_kind,
-            call.tool_name,
-            requester or ctx.job_id or ctx.trigger,
-            call.params,
-            note,
-        )
-        fingerprint = hashlib.sha256(msgspec.json.encode(asked, order="sorted")).hexdigest()
-        id = (
-            base64.b32encode(hashlib.sha256(f"{ctx.run_id}/{place}/{fingerprint}".encode()).digest())[:10]
-            .decode()
-            .lower()
-        )
         question = Question(
-            *(request.title, request.description, request.severity, request.allowed_decisions, request.plugin_id),
-            *(call.tool_name, call.params, note, requester, ctx.session_key),
+            title=request.title,
+            description=request.description,
+            severity=request.severity,
+            allowed_decisions=request.allowed_decisions,
+            plugin_id=request.plugin_id,
+            tool_name=call.tool_name,
+            params=call.params,
+            note=note,
+            requester=requester,
+            session_key=ctx.session_key,
         )
+        # "Always allow" holds for every call with the same fingerprint.
+        asker = requester or ctx.job_id or ctx.trigger
+        same_call = (request.plugin_id, call.tool_kind, call.tool_name, asker, call.params, note)
+        fingerprint = hashlib.sha256(msgspec.json.encode(same_call, order="sorted")).hexdigest()
+        id = _short_id(f"{ctx.run_id}/{place}/{fingerprint}")
         try:
-            if not await self._runtime.store.query(_STATE, id):
+            if not await self._runtime.store.query(STATE, id):
                 await self._ask(ctx, id, fingerprint, question, request.timeout_ms / 1000)
             resolution = await self._wait(session, id)
         except asyncio.CancelledError:
             if not self._runtime.closing:  # at a shutdown it stays open, for the rerun
-                self._runtime.store.write(_DECIDE, "cancelled", "the run was stopped", time.time(), id)
+                self._runtime.store.write(DECIDE, "cancelled", "the run was stopped", time.time(), id)
                 self._runtime.in_background(_tell(ctx, request, "cancelled"))
             raise
         Scope.of(ctx).trace.add("approval", id, resolution)
         await _tell(ctx, request, resolution)
-        if not (request.timeout_behavior if resolution == "timeout" else resolution).startswith("allow"):
+        outcome = request.timeout_behavior if resolution == "timeout" else resolution
+        if outcome not in ("allow", "allow-once", "allow-always"):
             raise ToolError(_REFUSALS.get(resolution, "This call needs an approval, and nobody could be asked."))
 
     async def _ask(self, ctx: Context, id: str, fingerprint: str, question: Question, seconds: float) -> None:
         store, now = self._runtime.store, time.time()
         commit = store.commit()
         remembered = "allow-always" in question.allowed_decisions and await store.query(_REMEMBERED, fingerprint)
-        decided: tuple[object, ...] = (None, None, None)
+        decision = decided_by = None
         if remembered:
-            decided = ("allow-once", f"remembered from {remembered[0][0]}", now)
+            decision, decided_by = "allow-once", f"remembered from {remembered[0][0]}"
         else:
             sends = [
-                await dispatch(Scope.of(ctx), ctx, Dispatch(to, (_wording(id, question),), "notice"), commit)
+                await dispatch(Scope.of(ctx), ctx, Dispatch(to, (wording(id, question),), "notice"), commit)
                 for to in self._places_to_ask(ctx)
             ]
             if not any(sent.delivery_ids for sent in sends):
-                decided = ("cancelled", "nobody could be asked", now)
+                decision, decided_by = "cancelled", "nobody could be asked"
             else:
                 log.info("A call of %s waits for approval %s; see `chatspan approvals list`.", question.tool_name, id)
-        await commit.add(_ADD, id, fingerprint, msgspec.json.encode(question), now, now + seconds, *decided).apply()
+        request, decided_at = msgspec.json.encode(question), now if decision else None
+        await commit.add(_ADD, id, fingerprint, request, now, now + seconds, decision, decided_by, decided_at).apply()
 
     def _places_to_ask(self, ctx: Context) -> list[Address]:
         accounts = self._runtime.accounts.values()
@@ -188,17 +141,18 @@ class Approvals:
             self._waiting[change] = session
             session.parked += 1
             try:
-                ((decision, expires_at, _),) = await store.query(_STATE, id)
+                ((decision, expires_at, _),) = await store.query(STATE, id)
                 if decision:
                     return decision  # type: ignore[no-any-return]
                 if expires_at <= time.time():
-                    await store.write(_DECIDE, "timeout", None, time.time(), id)
+                    await store.write(DECIDE, "timeout", None, time.time(), id)
                     continue
                 with suppress(TimeoutError):
                     await asyncio.wait_for(change.wait(), expires_at - time.time())
             finally:
                 del self._waiting[change]
-                session.parked -= not change.is_set()
+                if not change.is_set():  # else `wake` has counted it
+                    session.parked -= 1
 
 
 async def _tell(ctx: Context, request: RequireApproval, resolution: Resolution) -> None:
@@ -210,12 +164,6 @@ async def _tell(ctx: Context, request: RequireApproval, resolution: Resolution) 
         await Scope.of(ctx).call(Handler(request.plugin_id or "", "on_resolution", call, 15), resolution, ctx, bool)
 
 
-def _wording(id: str, question: Question) -> ReplyPayload:
-    """The parameters stand whole in a code block that they cannot close, with invisible characters spelt out."""
-    params = msgspec.json.format(msgspec.json.encode(question.params)).decode()
-    shown = visible("\n".join(filter(None, [question.tool_name, params, question.note])))
-    fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`+", shown) or [""]))
-    asker = f"Asked for by {question.requester}." if question.requester else ""
-    lines = [f"**Approval needed ({question.severity}):** {question.title}", question.description, asker]
-    buttons = tuple(Button(_LABELS[each], f"{APPROVE}{id} {each}") for each in question.allowed_decisions)
-    return ReplyPayload("\n".join(filter(None, [*lines, fence, shown, fence])), presentation=Presentation(buttons))
+def _short_id(text: str) -> str:
+    """Ten letters and digits that an approver can type."""
+    return base64.b32encode(hashlib.sha256(text.encode()).digest())[:10].decode().lower()
