@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, StrictInt, model_validator
 
 from chatspan.sdk import Address, BaseUrl, Id, Job, Schedule, Secret, Settings, SettingsError, hooks, nearest
+
+P = TypeVar("P", str, Path)
 
 BudgetMs = Annotated[StrictInt, Field(ge=1, le=600_000)]
 Port = Annotated[int, Field(ge=0, le=65535)]
@@ -26,9 +28,26 @@ def _known_zone(name: str) -> str:
     return zone(name).key
 
 
+def _known_home(path: P) -> P:
+    try:
+        Path(path).expanduser()
+    except RuntimeError:
+        raise ValueError('its "~" names no home folder; write "~/" for your own, or the whole path') from None
+    return path
+
+
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _known_program_home(command: tuple[str, ...]) -> tuple[str, ...]:
+    return (_known_home(command[0]), *command[1:])
+
+
 Command = Annotated[
-    tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value), Field(min_length=1)
+    tuple[str, ...], BeforeValidator(_as_list), Field(min_length=1), AfterValidator(_known_program_home)
 ]
+Folder = Annotated[Path, AfterValidator(_known_home)]
 HookName = Annotated[str, AfterValidator(_known_hook)]
 TimeZone = Annotated[str, AfterValidator(_known_zone)]
 TimeOfDay = Annotated[str, Field(pattern=r"^([01]?\d|2[0-3]):[0-5]\d$")]
@@ -173,7 +192,7 @@ class SecuritySettings(Settings):
     approvers: tuple[str, ...] = Field(
         default=(), description='Who decides approvals, as "account:sender id". Without it, the owners.'
     )
-    media_dirs: tuple[Path, ...] = Field(default=(), description="Folders whose files a reply may attach by path.")
+    media_dirs: tuple[Folder, ...] = Field(default=(), description="Folders whose files a reply may attach by path.")
     install_policy: Command | None = Field(
         default=None, description="A program that allows or blocks each install, or a list with its arguments."
     )
@@ -320,9 +339,13 @@ class TelemetrySettings(Settings):
 class Config(Settings):
     """The whole of `chatspan.toml`."""
 
-    store: str = Field(default="chatspan.db", description='A SQLite file, or "postgresql://..." for several nodes.')
-    workspace: Path = Field(default=Path("workspace"), description="The folder that the file tools and `exec` work in.")
-    skills: Path = Field(default=Path("skills"), description="The folder that holds a folder for each skill.")
+    store: Annotated[str, AfterValidator(_known_home)] = Field(
+        default="chatspan.db", description='A SQLite file, or "postgresql://..." for several nodes.'
+    )
+    workspace: Folder = Field(
+        default=Path("workspace"), description="The folder that the file tools and `exec` work in."
+    )
+    skills: Folder = Field(default=Path("skills"), description="The folder that holds a folder for each skill.")
     providers: dict[str, ProviderSettings] = Field(default={}, description="Model servers, by name.")
     agents: dict[str, AgentSettings] = Field(
         default={}, description='Agents, by name. "default" answers unrouted chats.'

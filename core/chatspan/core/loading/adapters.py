@@ -11,7 +11,10 @@ from chatspan.core.config import Config
 from chatspan.core.plugins.importing import import_entry_point, import_file, import_object
 from chatspan.sdk import Channel, Limits, SettingsError
 
-_ABILITIES = "Connects Edits Drafts Typing Reactions Pins Buttons Uploads Downloads Threads Menus Checks"
+_ABILITIES = (
+    sdk.Connects, sdk.Edits, sdk.Drafts, sdk.Typing, sdk.Reactions, sdk.Pins,
+    sdk.Buttons, sdk.Uploads, sdk.Downloads, sdk.Threads, sdk.Menus, sdk.Checks,
+)  # fmt: skip
 
 
 def load_channels(config: Config, base_dir: Path, in_code: Sequence[Channel]) -> dict[str, Channel]:
@@ -34,6 +37,8 @@ def build_channel(account_id: str, table: Mapping[str, Any], base_dir: Path) -> 
     """The adapter of a `[channels.*]` table."""
     key, settings = f"channels.{account_id}", dict(table)
     kind, path = str(settings.pop("type", account_id)), settings.pop("path", None)
+    if "account_id" in settings:
+        raise SettingsError(f"{key}.account_id: the table's name is the id. Remove this key, and rename the table.")
     if path is None:
         adapter = import_entry_point("chatspan.channels", kind, key)
     else:
@@ -80,7 +85,7 @@ def _check_adapter(adapter: Any, key: str) -> None:
 def _check_abilities(channel: Channel) -> None:
     """A mistake in one would otherwise show only when it is first used, or never."""
     key = f"channels.{channel.account_id}: {type(channel).__name__}"
-    for ability in (getattr(sdk, name) for name in _ABILITIES.split()):
+    for ability in _ABILITIES:
         for name, wanted in inspect.getmembers(ability, inspect.iscoroutinefunction):
             method, parameters = getattr(channel, name, None), list(inspect.signature(wanted).parameters)
             if callable(method) and not (inspect.iscoroutinefunction(method) and takes(method, *parameters[1:])):

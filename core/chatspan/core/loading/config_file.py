@@ -43,7 +43,7 @@ class ConfigFile:
     @classmethod
     def find(cls, given: Path | str | None = None) -> "ConfigFile":
         """The file that was named, or else `chatspan.toml` here if there is one."""
-        path = Path(given or DEFAULT_FILE).expanduser().absolute()
+        path = Path(os.path.expanduser(given or DEFAULT_FILE)).absolute()
         return cls(path if given or path.exists() else None, path.parent)
 
     def read(self, secrets: Secrets | None = None) -> Config:
@@ -86,7 +86,7 @@ class ConfigFile:
 def read_text(path: Path) -> str:
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
-            raise SettingsError(f"{path.name}: it is larger than 1 MiB, which no settings file is.")
+            raise SettingsError(f"{path.name}: it is larger than 1 MiB, which is the limit.")
         text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise SettingsError(f"{path.name}: {path} cannot be read: {error.strerror}.") from None

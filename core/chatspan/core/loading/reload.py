@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from chatspan.core.account import Account
 from chatspan.core.agent.history import lifecycle
@@ -51,7 +51,9 @@ class Reloader:
         # In a task of its own, which a stop cancels but a caller who gives up does not.
         task = self._runtime.receivers.spawn(self._attempt(self.load))
         await asyncio.wait([task])
-        if problem := "The gateway is stopping." if task.cancelled() else task.result():
+        if task.cancelled():
+            raise SettingsError("The gateway is stopping.")
+        if problem := task.result():
             raise SettingsError(problem)
 
     async def _attempt(self, load: Callable[[], Setup]) -> str | None:
@@ -85,7 +87,8 @@ class Reloader:
                 raise SettingsError(
                     f"{key}: this cannot change while the gateway runs. Put it back, or stop and start the process."
                 )
-        if old.config.channels != new.config.channels == {"terminal": {}}:
+        only_terminal: dict[str, Any] = {"terminal": {}}  # what settings with no account are given
+        if new.config.channels == only_terminal and old.config.channels != only_terminal:
             raise SettingsError("channels: no account is left. To run without one, stop and start the process.")
 
     def _stays(self, account: Account, new: Setup) -> bool:
