@@ -35,16 +35,17 @@ def repair(text: str) -> str:
 def _last_block(text: str) -> tuple[list[tuple[int, int]], int | None]:
     """The ranges of its bare text, where any delimiter lacks its partner; and its start, if it is code."""
     bare: list[tuple[int, int]] = []
-    for event, place in reversed(list(read_events(text))):
+    code_start = None
+    for event, place in read_events(text):
         if isinstance(event, str):
             continue
         if tag := event.get("Start"):
             name = tag if isinstance(tag, str) else next(iter(tag))
             if name not in _INLINE_TAGS:
-                return bare[::-1], place["start"] if name == "CodeBlock" else None
+                bare, code_start = [], place["start"] if name == "CodeBlock" else None
         elif "Text" in event:
             bare.append((place["start"], place["end"]))
-    return [], None
+    return bare, code_start
 
 
 def _closers(source: bytes, unmatched: list[tuple[int, int]]) -> str:
