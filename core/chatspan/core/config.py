@@ -2,55 +2,15 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, StrictInt, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from chatspan.sdk import Address, BaseUrl, Id, Job, Schedule, Secret, Settings, SettingsError, hooks, nearest
+from chatspan.sdk import Address, BaseUrl, Id, Job, Schedule, Secret, Settings, SettingsError, nearest
 
-P = TypeVar("P", str, Path)
+from .config_types import BudgetMs, Command, Folder, HookName, Location, Port, TimeOfDay, TimeZone
 
-BudgetMs = Annotated[StrictInt, Field(ge=1, le=600_000)]
-Port = Annotated[int, Field(ge=0, le=65535)]
 QueueMode = Literal["collect", "followup", "steer", "interrupt"]
-
-
-def _known_hook(name: str) -> str:
-    try:
-        return hooks.find(name).name
-    except SettingsError as error:
-        raise ValueError(str(error)) from None
-
-
-def _known_zone(name: str) -> str:
-    from .schedule.times import zone
-
-    return zone(name).key
-
-
-def _known_home(path: P) -> P:
-    try:
-        Path(path).expanduser()
-    except RuntimeError:
-        raise ValueError('its "~" names no home folder; write "~/" for your own, or the whole path') from None
-    return path
-
-
-def _as_list(value: object) -> object:
-    return [value] if isinstance(value, str) else value
-
-
-def _known_program_home(command: tuple[str, ...]) -> tuple[str, ...]:
-    return (_known_home(command[0]), *command[1:])
-
-
-Command = Annotated[
-    tuple[str, ...], BeforeValidator(_as_list), Field(min_length=1), AfterValidator(_known_program_home)
-]
-Folder = Annotated[Path, AfterValidator(_known_home)]
-HookName = Annotated[str, AfterValidator(_known_hook)]
-TimeZone = Annotated[str, AfterValidator(_known_zone)]
-TimeOfDay = Annotated[str, Field(pattern=r"^([01]?\d|2[0-3]):[0-5]\d$")]
 
 
 class ProviderSettings(Settings):
@@ -339,7 +299,7 @@ class TelemetrySettings(Settings):
 class Config(Settings):
     """The whole of `chatspan.toml`."""
 
-    store: Annotated[str, AfterValidator(_known_home)] = Field(
+    store: Location = Field(
         default="chatspan.db", description='A SQLite file, or "postgresql://..." for several nodes.'
     )
     workspace: Folder = Field(
