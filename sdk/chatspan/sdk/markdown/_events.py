@@ -1,6 +1,7 @@
 """The parser's events, and the repair of a text that a stream has only half written."""
 
 import re
+from bisect import bisect_right
 from collections.abc import Iterator
 from typing import Any
 
@@ -50,10 +51,11 @@ def _last_block(text: str) -> tuple[list[tuple[int, int]], int | None]:
 
 def _closers(source: bytes, unmatched: list[tuple[int, int]]) -> str:
     opened: list[bytes] = []
-    inside = {at for start, end in unmatched for at in range(start, end)}
+    edges = [edge for pair in unmatched for edge in pair]
     for found in _DELIMITER.finditer(source, unmatched[0][0] if unmatched else len(source)):
         start, end = found.span()
-        if start not in inside or source.endswith(b"\\", 0, start):
+        is_bare = bisect_right(edges, start) % 2 == 1
+        if not is_bare or source.endswith(b"\\", 0, start):
             continue
         if found[0] == b"||" and found[0] in opened:
             opened.remove(found[0])
