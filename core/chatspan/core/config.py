@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from chatspan.sdk import Address, BaseUrl, Id, Job, Schedule, Secret, Settings, SettingsError, nearest
+from chatspan.sdk import Address, BaseUrl, Id, Job, Schedule, Secret, Settings, SettingsError, hooks, nearest
 
-from .config_types import BudgetMs, Command, Folder, HookName, Location, Port, TimeOfDay, TimeZone
+from .config_types import BudgetMs, Command, Folder, Location, Port, TimeOfDay, TimeZone
 
 QueueMode = Literal["collect", "followup", "steer", "interrupt"]
 
@@ -82,6 +82,16 @@ class Route(Settings):
     chat: Id | None = Field(default=None, description="A chat, or a category or server that holds it.")
     thread: Id | None = Field(default=None, description="A thread or topic.")
     sender: Id | None = Field(default=None, description="A sender's id.")
+
+
+def _known_hook(name: str) -> str:
+    try:
+        return hooks.find(name).name
+    except SettingsError as error:
+        raise ValueError(str(error)) from None
+
+
+HookName = Annotated[str, AfterValidator(_known_hook)]
 
 
 class HookSettings(Settings):
