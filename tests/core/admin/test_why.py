@@ -173,3 +173,14 @@ async def test_a_telegram_message_is_found_by_its_id_and_a_blocked_bot_is_named(
                 return "bot was blocked" in await operator.run("why", "--chat", "42", "--message", message_id)
 
             await eventually(is_named)
+
+
+@BOTH
+async def test_a_sessions_key_finds_its_events_however_old(operator, monkeypatch):
+    monkeypatch.setattr(events, "_RECENT", events._RECENT.replace("LIMIT 10000", "LIMIT 1"))
+    bot = await operator.start()
+    for thread in ("old", "new"):
+        await bot.say("hello", chat="team", thread_id=thread, message_id=f"in-{thread}")
+    for thread in ("old", "new"):
+        (story,) = await operator.json("why", f"test:team:{thread}", "-n", "5")
+        assert story["message_id"] == f"in-{thread}"

@@ -2,16 +2,21 @@
 
 from statistics import mode
 
+import msgspec
+
+from chatspan.core.agent.history.recent import SessionRecord
 from chatspan.core.store import Store
 
 _RECENT_ROWS = 10_000
 _CHATS_AT_ONCE = 5000
 
-_RECENT = f"""SELECT id FROM (SELECT id, account_id, chat_id, message_id FROM inbox
+_RECENT = f"""SELECT id FROM (SELECT id, account_id, chat_id, message_id, session_key FROM inbox
     ORDER BY id DESC LIMIT {_RECENT_ROWS}) AS recent WHERE {{condition}} ORDER BY id DESC LIMIT ?"""
 _NEXT_ACCOUNT = "SELECT min(account_id) FROM inbox WHERE account_id > ?"
 # "+ 0" keeps the planner from walking the whole table backwards in search of a quiet chat.
 _IN_CHAT = "SELECT id FROM inbox WHERE account_id = ? AND chat_id = ? ORDER BY id + 0 DESC LIMIT ?"
+_IN_SESSION = """SELECT id FROM inbox WHERE account_id = ? AND chat_id = ? AND session_key = ?
+    ORDER BY id + 0 DESC LIMIT ?"""
 _SAMPLE = "SELECT event_id, message_id FROM inbox WHERE account_id = ? ORDER BY chat_id, event_id LIMIT 50"
 _EVENT = "SELECT id FROM inbox WHERE account_id = ? AND chat_id = ? AND event_id = ?"
 # The index leads with the chat, so this steps from chat to chat and looks the event up in each.
@@ -52,6 +57,15 @@ async def newest(store: Store, account: str | None, chat: str | None, message: s
                 ids |= await _in_any_chat(store, each, event_id)
         ids.update(id for (id,) in rows)
     return sorted(ids, reverse=True)[:limit]
+
+
+async def of_session(store: Store, key: str, limit: int) -> list[int]:
+    """No index holds session keys. Recent rows are read, and those of the chat where it last spoke."""
+    rows = await store.query(_RECENT.format(condition="session_key = ?"), key, limit)
+    for (record,) in await store.query("SELECT record FROM sessions WHERE session_key = ?", key):
+        if len(rows) < limit and (to := msgspec.json.decode(record, type=SessionRecord).address):
+            rows += await store.query(_IN_SESSION, to.account_id, to.chat_id, key, limit)
+    return sorted({id for (id,) in rows}, reverse=True)[:limit]
 
 
 async def _prefix_of_event_ids(store: Store, account: str) -> str:

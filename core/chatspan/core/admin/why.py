@@ -66,18 +66,22 @@ async def why(
 ) -> list[Story]:
     """The newest events that match, newest first.
 
-    `target` is tried as the id of an event or a reply, as a chat, as "account:chat", and as a message id.
+    `target` is tried as the id of an event or a reply, as a chat, as "account:chat", as a message id,
+    and as a session's key.
     """
     if not (target := (target or "").strip()):
         return await _matching(store, account, chat, message, limit)
     if story := await _by_id(store, target):
         return [story]
+    if chat:
+        return await _matching(store, account, chat, target, limit)
     named_account, _, named_chat = target.partition(":")
-    readings = [] if chat else [(account, target, message), (named_account, named_chat, message)]
-    for reading in [*readings, (account, chat, target)]:
-        if reading[1] != "" and (stories := await _matching(store, *reading, limit)):
-            return stories
-    return []
+    return (
+        await _matching(store, account, target, message, limit)
+        or await _matching(store, named_account, named_chat, message, limit)
+        or await _matching(store, account, None, target, limit)
+        or await _events(store, await events.of_session(store, target, limit))
+    )
 
 
 async def _matching(
@@ -88,9 +92,12 @@ async def _matching(
         for story in map(_refused, await store.query(_REFUSALS))
         if account in (None, story.account_id) and chat in (None, story.chat_id) and message in (None, story.message_id)
     ]
-    for id in await events.newest(store, account, chat, message, limit):
-        stories += filter(None, [await _event(store, id)])
+    stories += await _events(store, await events.newest(store, account, chat, message, limit))
     return sorted(stories, key=lambda story: -story.at)[:limit]
+
+
+async def _events(store: Store, ids: list[int]) -> list[Story]:
+    return [story for id in ids if (story := await _event(store, id))]
 
 
 async def _by_id(store: Store, id: str) -> Story | None:
@@ -166,7 +173,8 @@ async def _follow_replies(store: Store, story: Story, replies: list[tuple[float,
         if index >= _MAX_REPLIES or not (rows := await store.query(_REPLY, id)):
             continue
         account, chat, state, error, trace = rows[0]
-        replies += _add_steps(story, steps := steps_of(trace), offset)
+        steps = steps_of(trace)
+        replies += _add_steps(story, steps, offset)
         if undelivered:
             continue
         if state == "open":
@@ -180,7 +188,7 @@ async def _follow_replies(store: Store, story: Story, replies: list[tuple[float,
         elif error:
             advice = f"{story.advice} {RETRY.format(id=id) if state == 'dead' else ''}"
             story.conclude(f"{story.outcome}, but not delivered: {error}", "bad", advice.strip())
-        elif story.outcome.startswith("refused_by") and any(step[2] == "outbox" for step in steps):
+        elif story.outcome.startswith("refused_by") and any(kind == "outbox" for _, _, kind, *_ in steps):
             story.conclude("answered, once its held reply was retried", "good")
         undelivered = state == "open" or bool(error)
     story.steps.sort(key=lambda step: step.start_ms)
