@@ -131,3 +131,12 @@ async def test_what_is_still_on_its_way_is_listed_apart_and_left_alone(operator)
     (waiting,) = await operator.json("outbox", "list", "--waiting")
     for action in ("retry", "drop"):
         assert "still on its way" in await operator.run("outbox", action, waiting["id"], exit_code=1)
+
+
+@pytest.mark.parametrize("verb", ["drop", "retry"])
+async def test_an_empty_id_does_not_mean_all(operator, verb):
+    bot = await operator.start(channel=(channel := Unreliable()))
+    channel.refuse()
+    await bot.say("keep me")
+    assert "There is no dead letter" in await operator.run("outbox", verb, "", exit_code=1)
+    assert len(await operator.json("outbox", "list")) == 1

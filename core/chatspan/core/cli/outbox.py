@@ -1,5 +1,6 @@
 """`chatspan outbox`."""
 
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import get_args
 
@@ -38,12 +39,14 @@ def show(letter: letters.Letter) -> None:
     say(f"\n{letter.text}")
 
 
-async def _for_ids(store: Store, ids: tuple[str, ...], every: bool, retry: bool) -> Done:
+async def _for_ids(
+    operation: Callable[[Store, str], Awaitable[Done]], store: Store, ids: tuple[str, ...], every: bool
+) -> Done:
     if bool(ids) == every:
         raise click.UsageError("Give either the ids of dead letters or --all.")
-    return await (letters.retry if retry else letters.drop)(store, " ".join(ids) or "all")
+    return await operation(store, "all" if every else " ".join(ids))
 
 
 _ids = click.Argument(["ids"], nargs=-1), click.Option(["--all", "every"], is_flag=True, help="Every one.")
-action(outbox, "retry", partial(_for_ids, retry=True), "Queue dead letters again.", *_ids)
-action(outbox, "drop", partial(_for_ids, retry=False), "Give dead letters up, and remove their content.", *_ids)
+action(outbox, "retry", partial(_for_ids, letters.retry), "Queue dead letters again.", *_ids)
+action(outbox, "drop", partial(_for_ids, letters.drop), "Give dead letters up, and remove their content.", *_ids)
