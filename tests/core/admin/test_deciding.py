@@ -1,7 +1,10 @@
 """Pairing and approvals from the command line."""
 
+import asyncio
+
 import pytest
 
+from chatspan.core import admin
 from chatspan.testing.model import ToolUse
 from support.operating import billing
 from support.postgres import eventually
@@ -11,22 +14,39 @@ pytestmark = pytest.mark.parametrize("store", ["sqlite", "postgres"], indirect=T
 
 async def test_a_stranger_is_paired_once_and_shut_out_again(operator):
     bot = await operator.start(channel={"dm_policy": "pairing"})
-    access = bot.gateway.runtime.accounts["test"].access
     (notice,) = await bot.say("hello", "stranger")
     (request,) = (await operator.json("pairing", "list"))["requests"]
     assert request["code"] in notice
 
     assert "Paired test:stranger" in await operator.run("pairing", "approve", f" `{request['code'].lower()}`")
     assert "A code works once" in await operator.run("pairing", "approve", request["code"], exit_code=1)
-    await eventually(lambda: access.senders)
     assert await bot.say("hello again", "stranger") == ["hello again"]
     assert "test:stranger  sender" in await operator.run("pairing", "list")
 
     await operator.run("pairing", "revoke", "stranger", "--account", "other", exit_code=1)
     assert "Revoked test:stranger" in await operator.run("pairing", "revoke", "test:stranger")
-    await eventually(lambda: not access.senders)
     assert "and again" not in await bot.say("and again", "stranger")
     assert "is not paired" in await operator.run("pairing", "revoke", "stranger", exit_code=1)
+
+
+async def test_pairing_waits_for_a_slow_gateway_and_says_if_it_gives_up(operator, monkeypatch):
+    bot = await operator.start(channel={"dm_policy": "pairing"})
+    runtime, may_load = bot.gateway.runtime, asyncio.Event()
+    await bot.say("hello", "stranger")
+    (request,) = (await operator.json("pairing", "list"))["requests"]
+
+    async def query(sql, *params, real=runtime.store.query):
+        if "FROM grants" in str(sql):
+            await may_load.wait()
+        return await real(sql, *params)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(runtime.store, "query", query)
+        patched.setattr(admin, "WAIT_SECONDS", 0.1)
+        assert "has not confirmed" in await operator.run("pairing", "approve", request["code"])
+    may_load.set()
+    assert "has not confirmed" not in (await operator.api("pairing.revoke", id="stranger"))["message"]
+    assert not runtime.accounts["test"].access.senders
 
 
 async def test_a_group_is_revoked_and_a_request_turned_down(operator):

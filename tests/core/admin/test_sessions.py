@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from chatspan.core.admin import sessions
+from chatspan.core import admin
 from chatspan.sdk import Plugin, UseModel, hooks
 from chatspan.testing.model import Held
 from support.gateway import rows, stored_text
@@ -74,7 +74,7 @@ async def test_a_reset_passes_the_hooks_and_an_export_keeps_what_came_before(ope
 
 
 async def test_a_reset_waits_for_the_running_turn(operator, monkeypatch):
-    monkeypatch.setattr(sessions, "WAIT_SECONDS", 0.05)
+    monkeypatch.setattr(admin, "WAIT_SECONDS", 0.05)
     bot = await operator.start()
     bot.model.script(held := Held("done"))
     await bot.put("hello")

@@ -8,10 +8,11 @@ from chatspan.core import Gateway
 from chatspan.core.admin.health import nodes
 from chatspan.core.cli import main
 from chatspan.testing.discord import FakeDiscord
+from chatspan.testing.harness import MemoryChannel
 from chatspan.testing.model import Failure, FakeModel
 from chatspan.testing.telegram import FakeTelegram
 from support.gateway import model_tables, write_config
-from support.postgres import PASSWORD, postgres
+from support.postgres import PASSWORD, eventually, postgres
 
 
 @pytest.fixture
@@ -161,3 +162,38 @@ async def test_an_adapter_whose_check_crashes_is_a_fault_shown_as_text(tmp_path)
     arguments = ["doctor", "-c", str(write_config(tmp_path, channels={"odd": {"path": "odd.py"}}))]
     result = await asyncio.to_thread(CliRunner().invoke, main, arguments)
     assert result.exit_code == 1 and r"OSError: \x1b[2J[red]" in result.output and "Fix: " in result.output
+
+
+async def test_an_account_that_is_still_connecting_is_no_fault(doctor, tmp_path):
+    class Slow(MemoryChannel):
+        async def receive(self, inbox):
+            await asyncio.Event().wait()
+
+    async with Gateway(channels=[Slow()], store=tmp_path / "chatspan.db") as gateway:
+
+        async def has_reported():
+            return [node.state for node in await nodes(gateway.runtime.store)] == ["running"]
+
+        await eventually(has_reported)
+        code, findings = await doctor()
+    assert code == 0 and said(findings, "warning store", "not connected yet")
+
+
+async def test_a_gateway_that_is_still_starting_is_no_fault(doctor, tmp_path):
+    seen = []
+
+    class Slow(MemoryChannel):
+        async def open(self):
+            await eventually(lambda: nodes(gateway.runtime.store))
+            seen.extend(await doctor())
+
+        async def close(self): ...
+
+    async with (gateway := Gateway(channels=[Slow()], store=tmp_path / "chatspan.db")):
+        code, findings = seen
+    assert code == 0 and said(findings, "warning store", "is starting")
+
+
+async def test_a_malformed_url_is_a_fault(doctor):
+    code, findings = await doctor(providers={"default": {"base_url": "http://[x/v1", "api_key": "sk-123456"}})
+    assert code == 1 and said(findings, "fault", "URL")

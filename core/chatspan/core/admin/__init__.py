@@ -4,13 +4,19 @@ An operation that cannot be done raises `ValueError`, with a sentence for the op
 gateway's one connection, so each query uses an index or a bounded range of ids.
 """
 
-from typing import Annotated
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from typing import Annotated, TypeVar
 
 import msgspec
 from pydantic import Field
 
 from chatspan.core.telemetry.trace import Step
 
+T = TypeVar("T")
+
+WAIT_SECONDS = 5
 MAX_LIMIT = 1000
 Limit = Annotated[int, Field(ge=1, le=MAX_LIMIT)]
 
@@ -21,6 +27,14 @@ class NotFound(ValueError):
 
 class Done(msgspec.Struct):
     message: str
+
+
+async def wait_for_gateway(look: Callable[[], Awaitable[T]]) -> T:
+    """Look at the store until the answer is true, or time is up. A command hears from a gateway in no other way."""
+    began = time.monotonic()
+    while not (answer := await look()) and (waited := time.monotonic() - began) < WAIT_SECONDS:
+        await asyncio.sleep(0.01 + waited / 20)
+    return answer
 
 
 def row_id(text: str) -> int:

@@ -1,15 +1,12 @@
 """What `chatspan doctor` examines. It starts no account, sends no chat message and consumes no update."""
 
 import asyncio
-import ipaddress
 import os
-import stat
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
-from urllib.parse import urlsplit
 
 from chatspan.core.agent.models.provider import Provider
 from chatspan.core.agent.models.request import ModelError, ModelRequest
@@ -24,7 +21,7 @@ from chatspan.core.telemetry import exporters
 from chatspan.core.telemetry.redaction import Secrets
 from chatspan.sdk import Channel, Checks, Connects, Finding, Message, SettingsError, nearest
 
-from .status import TRY_TO_WRITE, status
+from . import risks, status
 
 T = TypeVar("T")
 CHECK_SECONDS = 90
@@ -40,19 +37,15 @@ async def examine(source: ConfigFile) -> dict[str, list[Finding]]:
         return {"settings": scrubbed(_faults(error), secrets)}
     secrets.learn(config)
     with secrets.kept_from_logs():
-        found: dict[str, list[Finding]] = {"settings": []}
-        channels, setup = _load(source, config, secrets, found)
+        found, channels, setup = _load(source, config, secrets)
         checks: dict[str, Check] = {"store": partial(_check_store, config, source.base_dir, channels)}
         checks |= {f"channels.{id}": partial(check_account, channel) for id, channel in channels.items()}
         checks |= {f"agents.{id}": partial(_check_agent, config, each) for id, each in config.agents.items()}
         if setup and setup.mcp:
             checks["mcp"] = partial(_check_mcp, setup)
+        checks["risks"] = partial(_check_risks, config, source.base_dir, channels)
         results = await asyncio.gather(*(attempt(check, secrets) for check in checks.values()))
     found |= dict(zip(checks, results, strict=True))
-    if "default" not in config.agents:
-        fix = "Add a `model` or an `entry` to [agents.default]."
-        found["agents.default"] = [Finding("warning", "There is no model, so the bot only echoes.", fix)]
-    found["risks"] = [*_risky_access(config, channels), *_exposed_secrets(source, config)]
     return {part: scrubbed(findings, secrets) for part, findings in found.items() if findings}
 
 
@@ -117,10 +110,11 @@ def _faults(error: SettingsError) -> list[Finding]:
 
 
 def _load(
-    source: ConfigFile, config: Config, secrets: Secrets, found: dict[str, list[Finding]]
-) -> tuple[dict[str, Channel], Setup | None]:
+    source: ConfigFile, config: Config, secrets: Secrets
+) -> tuple[dict[str, list[Finding]], dict[str, Channel], Setup | None]:
     """Build it all as `run` would. If that fails, build each account and plugin alone to find every fault."""
-    faults = found["settings"]
+    faults: list[Finding] = []
+    found = {"settings": faults}
 
     def built(build: Callable[..., T], *arguments: object) -> T | None:
         try:
@@ -130,11 +124,10 @@ def _load(
             return None
 
     setup = built(Setup, config, source.base_dir, InCode(), secrets)
-    channels = {
-        id: channel
-        for id, table in config.channels.items()
-        if (channel := setup.channels[id] if setup else built(build_channel, id, table, source.base_dir))
-    }
+    channels = {}
+    for id, table in config.channels.items():
+        if channel := setup.channels[id] if setup else built(build_channel, id, table, source.base_dir):
+            channels[id] = channel
     secrets.learn([channel.settings for channel in channels.values()])
     for id, plugin in config.plugins.items():
         if plugin.enabled and (setup or built(Registry.of_one, id, config, source.base_dir)):
@@ -146,7 +139,10 @@ def _load(
         faults.append(Finding("ok", f"Read from {source.path or 'the environment'}."))
     if not config.channels:
         faults.append(Finding("warning", "With no account, it chats in the terminal.", "Run `chatspan init`."))
-    return channels, setup
+    if "default" not in config.agents:
+        fix = "Add a `model` or an `entry` to [agents.default]."
+        found["agents.default"] = [Finding("warning", "There is no model, so the bot only echoes.", fix)]
+    return found, channels, setup
 
 
 async def _check_store(config: Config, base_dir: Path, channels: Mapping[str, Channel]) -> list[Finding]:
@@ -159,17 +155,18 @@ async def _check_store(config: Config, base_dir: Path, channels: Mapping[str, Ch
             return [Finding("ok", f"`chatspan run` will create {path}.")]
         return [Finding("fault", f"{path} cannot be created.", "Set `store` to a file in a writable folder.")]
     async with store:
-        await store.write(TRY_TO_WRITE)
-        state, unowned = await status(store), await without_owner(store, channels.values())
+        await store.write(status.TRY_TO_WRITE)
+        state, unowned = await status.status(store), await without_owner(store, channels.values())
     findings = [Finding("ok", f"It can be written, and {'a' if state.running else 'no'} gateway is running.")]
-    if state.running:  # it may have met a second poller, which no check may provoke
-        fix = "See `chatspan status` and its log."
-        findings += [Finding("fault", f"The gateway reports: {each}", fix) for each in state.problems]
+    # A running gateway may have met a second poller, which no check may provoke.
+    fix = "See `chatspan status` and its log."
+    findings += [Finding("fault", f"The gateway reports: {each}", fix) for each in status.faults(state.nodes)]
+    findings += [Finding("warning", each, f"Wait a moment. {fix}") for each in status.delays(state.nodes)]
     if dead := sum(queue.dead for queue in state.queues.values()):
         findings.append(Finding("warning", f"Dead letters: {dead}.", "See `chatspan outbox list`."))
     fix = "Send the bot the code that `chatspan run` shows, or set `owners`."
     findings += [Finding("warning", f"{id} has no owner yet.", fix) for id in unowned]
-    return [*findings, *(_readable_by_others(path) if path else ())]
+    return [*findings, *(risks.readable_by_others(path) if path else ())]
 
 
 async def _check_agent(config: Config, agent: AgentSettings) -> list[Finding]:
@@ -184,9 +181,11 @@ async def _check_agent(config: Config, agent: AgentSettings) -> list[Finding]:
 
 
 async def _check_mcp(setup: Setup) -> list[Finding]:
-    await setup.open()
-    health = setup.mcp.health() if setup.mcp else {}
-    await setup.close()
+    try:
+        await setup.open()
+        health = setup.mcp.health() if setup.mcp else {}
+    finally:
+        await setup.close()
     return [
         Finding("fault", f"{name}: {problem}", f"Check `command` or `url` in [mcp.{name}].")
         if problem
@@ -195,56 +194,5 @@ async def _check_mcp(setup: Setup) -> list[Finding]:
     ]
 
 
-def _risky_access(config: Config, channels: Mapping[str, Channel]) -> Iterator[Finding]:
-    open_ids = [id for id, each in channels.items() if "open" in (each.settings.dm_policy, each.settings.group_policy)]
-    for name, agent in config.agents.items():
-        routes = [route for route in config.routes if route.agent == name and not route.sender]
-        reached = [id for id in open_ids if name == "default" or any(r.account in (None, id) for r in routes)]
-        anyone, shell = f"Anyone may write to {', '.join(reached)}", agent.exec
-        if "exec" in agent.tools:
-            fix = f'Keep `owner_only` and `approval` on in [agents.{name}.exec], and set host = "sandbox" there.'
-            unguarded = not (shell.owner_only or shell.approval or shell.host == "sandbox")
-            if reached and unguarded:
-                yield Finding("fault", f"{anyone}, and run commands unasked through `exec`.", fix)
-            elif reached:
-                problem = f"{anyone}, and a stranger's text can steer the `exec` of agent {name}."
-                yield Finding("warning", problem, f"Close `dm_policy` and `group_policy`, or else: {fix}")
-            elif unguarded:
-                yield Finding("warning", "Any admitted sender can run commands unasked with `exec`.", fix)
-        opened = agent.tools if agent.share_workspace else ()
-        shared = [tool for tool in opened if tool.endswith("_file") or tool == "send_message"]
-        shared += [
-            f"mcp.{id}"
-            for id, server in config.mcp.items()
-            if not (server.owner_only or server.roles) and name in (server.agents or (name,))
-        ]
-        if reached and shared:
-            fix = f"Close `dm_policy` and `group_policy`, or route strangers to another agent than {name}."
-            yield Finding("warning", f"{anyone}, and use {', '.join(shared)}.", fix)
-    for id in open_ids if config.providers else ():
-        if not channels[id].settings.tokens_per_day:
-            fix = f"Set `tokens_per_day` in [channels.{id}]."
-            yield Finding("warning", f"Anyone may write to {id}, and spend the model's tokens.", fix)
-
-
-def _exposed_secrets(source: ConfigFile, config: Config) -> Iterator[Finding]:
-    yield from _readable_by_others(source.base_dir / ".env")
-    for name, provider in config.providers.items():
-        url = urlsplit(provider.base_url)
-        if provider.api_key and url.scheme == "http" and not _is_loopback(url.hostname or ""):
-            yield Finding("warning", f"providers.{name} sends its key unencrypted.", "Use an https:// URL.")
-    if config.admin and not _is_loopback(config.admin.host):
-        fix = "Put a proxy with TLS in front of it, or remove `admin.host`."
-        yield Finding("warning", "The control page listens beyond this machine, without encryption.", fix)
-
-
-def _readable_by_others(path: Path) -> Iterator[Finding]:
-    if os.name == "posix" and path.is_file() and path.stat().st_mode & (stat.S_IROTH | stat.S_IWOTH):
-        yield Finding("warning", f"Any user of this machine can open {path.name}.", f"Run: chmod 600 {path}")
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
+async def _check_risks(config: Config, base_dir: Path, channels: Mapping[str, Channel]) -> list[Finding]:
+    return [*risks.open_access(config, channels), *risks.exposed_secrets(config, base_dir)]

@@ -12,8 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from chatspan.core.store import Store
+from chatspan.core.store import Commit, Store
+from chatspan.core.tasks import on_each
 from chatspan.core.telemetry.trace import Step
+
+from . import wait_for_gateway
 
 if TYPE_CHECKING:
     from chatspan.core.runtime import Runtime
@@ -28,6 +31,10 @@ _NOTE_BYTES = 512
 _REPORT = """INSERT INTO health VALUES (?, ?, ?)
     ON CONFLICT (node) DO UPDATE SET at = excluded.at, report = excluded.report"""
 _FORGET = "DELETE FROM health WHERE node <> ? AND at < ?"
+# A count of the operator's changes to the grants, kept under the id that no account has.
+_REVISION = "SELECT value FROM account_state WHERE account_id = '' AND name = 'grants'"
+_REVISE = """INSERT INTO account_state VALUES ('', 'grants', '1') ON CONFLICT (account_id, name)
+    DO UPDATE SET value = CAST(CAST(account_state.value AS BIGINT) + 1 AS TEXT) RETURNING value"""
 
 
 class AccountHealth(msgspec.Struct):
@@ -63,6 +70,8 @@ class Node(msgspec.Struct, kw_only=True):
     """The traces so far of the oldest running turns, by event."""
     stall: str | None = None
     """What the watchdog has seen of a blocked event loop."""
+    grants_revision: int = 0
+    """The last of the operator's changes to the grants that is in force here."""
 
     @property
     def is_live(self) -> bool:
@@ -74,11 +83,12 @@ class Node(msgspec.Struct, kw_only=True):
         return "in trouble" if account.problem and account.state == "receiving" else account.state
 
     def problems(self) -> list[str]:
+        """What is wrong, as opposed to not ready yet."""
         found = [f"The store cannot be written: {self.store_problem}"] if self.store_problem else []
-        for account in self.accounts:
-            if account.problem or (self.is_live and account.state == "starting"):
-                found.append(f"{account.id}: {account.problem or 'it has not connected yet'}")
-        return found + [f"MCP server {name}: {problem}" for name, problem in self.mcp.items() if problem]
+        found += [f"{account.id}: {account.problem}" for account in self.accounts if account.problem]
+        if self.state == "running":
+            found += [f"MCP server {name}: {problem}" for name, problem in self.mcp.items() if problem]
+        return found
 
     def not_ready(self) -> str | None:
         """Why it should get no traffic, in words that anyone may read."""
@@ -103,10 +113,22 @@ async def nodes(store: Store) -> list[Node]:
     return found
 
 
+async def apply_to_grants(store: Store, commit: Commit) -> bool:
+    """Commit a change to the grants, and say whether every running gateway has confirmed that it is in force."""
+    store.announce(commit, "grants")
+    ((revision,),) = await commit.add(_REVISE).apply()
+
+    async def is_in_force() -> bool:
+        return all(node.grants_revision >= int(revision) for node in await nodes(store) if node.is_live)
+
+    return await wait_for_gateway(is_in_force)
+
+
 class Health:
     def __init__(self, runtime: "Runtime") -> None:
         self._runtime = runtime
         self._state, self._started_at = "starting", time.time()
+        self._grants_revision = 0
 
     def now(self) -> Node:
         runtime, setup, scrub = self._runtime, self._runtime.setup, self._runtime.secrets.scrub
@@ -132,6 +154,7 @@ class Health:
             ],
             turns={str(work.id): work.scope.trace.steps for work in islice(runs, _MAX_TURNS)},
             stall=runtime.watchdog.summary(),
+            grants_revision=self._grants_revision,
         )
 
     def started(self) -> None:
@@ -140,11 +163,14 @@ class Health:
     @asynccontextmanager
     async def reporting(self) -> AsyncIterator[None]:
         self._note(None)
-        task = self._runtime.chores.spawn(self._keep_reporting())
+        spawn, grants_changed = self._runtime.chores.spawn, self._runtime.store.watch("grants")
+        grants_changed.set()
+        tasks = spawn(self._keep_reporting()), spawn(on_each(grants_changed, self._confirm_grants))
         try:
             yield
         finally:
-            task.cancel()
+            for task in tasks:
+                task.cancel()
             self._state = "stopped"
             self._report(self.now())  # the store commits it as it closes
             if path := _note_path(self._runtime.store):
@@ -152,23 +178,32 @@ class Health:
                     path.unlink()
 
     async def _keep_reporting(self) -> None:
+        """Write a report when something vital has changed, and otherwise now and then."""
         reported, due, noted, writing = None, 0.0, None, None
         while True:
             node = self.now()
             if node.store_problem or noted:
-                self._note(noted := node.store_problem)
+                noted = node.store_problem
+                self._note(noted)
             vitals = node.state, node.problems(), [account.state for account in node.accounts]
             # While the store is out of use, one report waits for it and no more pile up.
             if (vitals != reported or time.monotonic() >= due) and (writing is None or writing.done()):
                 reported, due, writing = vitals, time.monotonic() + REPORT_SECONDS, self._report(node)
             await asyncio.sleep(_LOOK_SECONDS)
 
+    async def _confirm_grants(self) -> None:
+        rows = await self._runtime.store.query(_REVISION)
+        if rows and (revision := int(rows[0][0])) != self._grants_revision:
+            await self._runtime.load_grants()
+            self._grants_revision = revision
+            await self._report(self.now())
+
     def _report(self, node: Node) -> asyncio.Future[Any]:
         store = self._runtime.store
         commit = store.commit().add(_REPORT, node.id, node.at, msgspec.json.encode(node))
         if store.shared:  # apart, or two nodes that take each other for stale would deadlock
             return commit.then(store.write, _FORGET, node.id, node.at - _FORGET_SECONDS).apply()
-        return commit.add(_FORGET, node.id, 1e18).apply()
+        return commit.add(_FORGET, node.id, 1e18).apply()  # a file has one gateway, so all others are gone
 
     def _note(self, problem: str | None) -> None:
         """The store cannot hold its own trouble. This file is rewritten in place, which a full disk allows."""

@@ -5,9 +5,10 @@ import time
 import msgspec
 
 from chatspan.core.inbound.access import grant
-from chatspan.core.store import Store
+from chatspan.core.store import Commit, Store
 
 from . import MAX_LIMIT, Done, Limit, NotFound
+from .health import apply_to_grants
 
 _ADMITTING = "kind IN ('owner', 'sender', 'chat')"
 _REQUESTS = """SELECT code, account_id, sender_id, sender_name, expires_at FROM pairing
@@ -50,8 +51,8 @@ async def approve(store: Store, code: str) -> Done:
             f"No request has the code {code}. A code works once, for an hour; `chatspan pairing list` shows them."
         )
     commit = store.commit().add(_END_REQUEST, request.code)
-    await grant(store, commit, request.account_id, "sender", request.sender_id).apply()
-    return Done(f"Paired {request.account_id}:{request.sender_id}. Their next message is answered.")
+    grant(store, commit, request.account_id, "sender", request.sender_id)
+    return await _apply(store, commit, f"Paired {request.account_id}:{request.sender_id}.")
 
 
 async def revoke(store: Store, id: str, account: str | None = None) -> Done:
@@ -67,9 +68,13 @@ async def revoke(store: Store, id: str, account: str | None = None) -> Done:
     if len(found) > 1:
         raise ValueError(f"Name one of these: {', '.join(map(':'.join, found))}.")
     commit = store.commit().add(_REVOKE, *found[0])
-    store.announce(commit, "grants")
-    await commit.apply()
-    return Done(f"Revoked {':'.join(found[0])}. Whatever the settings admit still holds.")
+    return await _apply(store, commit, f"Revoked {':'.join(found[0])}. Whatever the settings admit still holds.")
+
+
+async def _apply(store: Store, commit: Commit, message: str) -> Done:
+    if await apply_to_grants(store, commit):
+        return Done(message)
+    return Done(f"{message} It is stored, but a gateway has not confirmed it yet: see `chatspan status`.")
 
 
 async def _request(store: Store, code: str) -> Request | None:

@@ -1,7 +1,6 @@
 """Sessions: their records and history, and resetting, deleting and patching one."""
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -13,7 +12,7 @@ from chatspan.core.store import Batch, Store
 from chatspan.core.store.ids import time_of
 from chatspan.sdk import Context, Message
 
-from . import Done, Limit, NotFound
+from . import Done, Limit, NotFound, wait_for_gateway
 
 if TYPE_CHECKING:
     from chatspan.core.plugins.registry import Registry
@@ -21,7 +20,6 @@ if TYPE_CHECKING:
 Ending = Literal["reset", "delete"]
 Patch = dict[str, Any] | None
 
-WAIT_SECONDS = 5
 _RECENT_TURNS = 10_000
 _PAGE = 500
 
@@ -32,6 +30,7 @@ _KEYS = "SELECT session_key FROM sessions WHERE session_key > ? ORDER BY session
 _RECORDS = Batch("SELECT session_key, record FROM sessions WHERE session_key IN ({rows})")
 _EXTENSIONS = Batch("SELECT session_key, plugin_id, name, value FROM extensions WHERE session_key IN ({rows})")
 _UNFINISHED = "SELECT 1 FROM inbox WHERE state <> 'done' AND session_key = ?"
+_OUTCOME = "SELECT outcome FROM inbox WHERE id = ? AND state <> 'open'"
 _TURNS = "SELECT id, session_id, messages FROM history WHERE session_key = ? AND id >= ? ORDER BY id"
 
 
@@ -100,15 +99,12 @@ async def end(store: Store, do: Callable[[int], Awaitable[None]] | None, ending:
     await commit.apply()
     if do:
         await do(id)
-    began = time.monotonic()
-    while (waited := time.monotonic() - began) < WAIT_SECONDS:
-        ((state, outcome),) = await store.query("SELECT state, outcome FROM inbox WHERE id = ?", id)
-        if state != "open":
-            if outcome != ending:
-                raise ValueError(f"The {ending} of {key} has ended as: {outcome}. The log has the detail.")
-            return Done(f"{'Reset' if ending == 'reset' else 'Deleted'} {key}.")
-        await asyncio.sleep(0.01 + waited / 20)
-    return Done(f"The {ending} of {key} is queued behind the session's running turn.")
+    rows = await wait_for_gateway(lambda: store.query(_OUTCOME, id))
+    if not rows:
+        return Done(f"The {ending} of {key} is queued behind the session's running turn.")
+    if (outcome := rows[0][0]) != ending:
+        raise ValueError(f"The {ending} of {key} has ended as: {outcome}. The log has the detail.")
+    return Done(f"{'Reset' if ending == 'reset' else 'Deleted'} {key}.")
 
 
 async def plugin_patch(

@@ -72,19 +72,32 @@ async def status(store: Store, here: Node | None = None) -> Status:
 
 def problems(known: list[Node]) -> list[str]:
     """All that may keep the bot from answering."""
-    if live := [node for node in known if node.is_live]:
-        found = list(dict.fromkeys(problem for node in live for problem in node.problems()))
-        if not any(node.state == "running" for node in live):
-            return [f"The gateway is {live[0].state}.", *found]
-        accounts = [account for node in live for account in node.accounts]
-        unheld = {each.id for each in accounts} - {each.id for each in accounts if each.state != "idle"}
-        return [*found, *(f"{id}: no running node holds it" for id in sorted(unheld))]
+    if any(node.is_live for node in known):
+        return [*delays(known), *faults(known)]
     last = max(known, key=lambda node: node.at, default=None)
     if last is None:
         return ["No gateway is running."]
     if last.state == "stopped":
         return [f"No gateway is running: it stopped {ago(last.at)}.", *last.problems()]
     return [f"The last report, from {ago(last.at)}, is stale: the gateway was killed or is frozen."]
+
+
+def delays(known: list[Node]) -> list[str]:
+    """What a gateway goes through at any start or stop."""
+    live = [node for node in known if node.is_live]
+    if live and not any(node.state == "running" for node in live):
+        return [f"The gateway is {live[0].state}."]
+    connecting = (each for node in live for each in node.accounts if each.state == "starting" and not each.problem)
+    return [f"{each.id}: it has not connected yet" for each in connecting]
+
+
+def faults(known: list[Node]) -> list[str]:
+    """What is wrong with the gateways that are live."""
+    live = [node for node in known if node.is_live]
+    found = list(dict.fromkeys(problem for node in live for problem in node.problems()))
+    wanted = {each.id for node in live if node.state == "running" for each in node.accounts}
+    held = {each.id for node in live for each in node.accounts if each.state != "idle"}
+    return [*found, *(f"{id}: no running node holds it" for id in sorted(wanted - held))]
 
 
 async def traffic(store: Store, span: Literal["hour", "day"] = "day") -> list[Bucket]:
@@ -101,4 +114,4 @@ async def traffic(store: Store, span: Literal["hour", "day"] = "day") -> list[Bu
 
 
 def _ms_to_reply(trace: bytes | None) -> float | None:
-    return next((step[0] / 1000 for step in reversed(steps_of(trace)) if step[2] == "outbox"), None)
+    return next((start / 1000 for start, _, kind, *_ in reversed(steps_of(trace)) if kind == "outbox"), None)

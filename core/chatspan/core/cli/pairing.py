@@ -1,15 +1,9 @@
 """`chatspan pairing`."""
 
-import asyncio
-from collections.abc import Awaitable, Callable
-from functools import partial
-
 import click
 
-from chatspan.core.admin import MAX_LIMIT, Done
+from chatspan.core.admin import MAX_LIMIT
 from chatspan.core.admin.pairing import Pairings, approve, listing, revoke
-from chatspan.core.store import Store
-from chatspan.core.store.sqlite import POLL_SECONDS
 from chatspan.core.telemetry.readable import ago
 
 from .options import action, limit_option, shows
@@ -30,18 +24,11 @@ def list_(found: Pairings) -> None:
         print_table(("admitted", "as"), [(f"{g.account_id}:{g.id}", g.kind) for g in found.grants])
 
 
-async def _in_force(operation: Callable[..., Awaitable[Done]], store: Store, **params: str | None) -> Done:
-    """Outlast a running gateway's next look at the store, so that the very next message meets the change."""
-    done = await operation(store, **params)
-    await asyncio.sleep(POLL_SECONDS * 1.5)
-    return done
-
-
-action(pairing, "approve CODE", partial(_in_force, approve), "Admit the sender who was given this code.")
+action(pairing, "approve CODE", approve, "Admit the sender who was given this code.")
 action(
     pairing,
     "revoke ID",
-    partial(_in_force, revoke),
+    revoke,
     'Shut out a sender or a group, by its id or "account:id". Given a code, turn that request down.',
     click.Option(["--account"], help="The account, if the id is admitted in several."),
 ).context_settings["ignore_unknown_options"] = True  # an id may start with a minus sign
