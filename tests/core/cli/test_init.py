@@ -195,3 +195,18 @@ async def test_unchecked_it_keeps_odd_characters_and_its_hints_are_real_keys(ini
     config = Gateway(config=path).setup.config
     assert config.providers["default"].api_key.get_secret_value() == key
     assert config.agents["default"].model == 'x"y'
+
+
+async def test_an_account_may_name_its_type(init, tg):
+    assert (await init(*tg.flags, "--token", tg.token, "--set", "type=telegram")).exit_code == 0
+    assert ConfigFile.find().read().channels["telegram"]["token"] == tg.token
+
+
+async def test_text_that_is_not_utf_8_is_refused_and_the_old_settings_stay(init, tg, tmp_path, monkeypatch):
+    (tmp_path / "chatspan.toml").write_text("# mine")
+    flags = ("--channel", "terminal", "--base-url", tg.url, "--no-check", "--force")
+    by_flag = await init(*flags, "--model", "caf\udce9")
+    monkeypatch.setenv("CHATSPAN_MODEL", "caf\udce9")
+    for result in (by_flag, await init(*flags)):
+        assert result.exit_code and "not UTF-8" in result.output
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["# mine"]

@@ -54,3 +54,9 @@ async def test_a_piped_run_says_that_a_turn_waits_and_the_next_run_finishes_it(f
 async def test_ask_fails_if_a_guard_keeps_its_reply_back(folder, prompt, outcome):
     code, _, err = await chatspan(folder, "ask", prompt)
     assert code == 1 and f"{outcome}_message_sending_hook" in err
+
+
+async def test_ask_without_a_model_points_to_the_settings_file(tmp_path):
+    write_config(tmp_path)
+    _, _, err = await chatspan(tmp_path, "ask", "hello")
+    assert "[agents.default]" in err

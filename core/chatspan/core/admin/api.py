@@ -36,7 +36,7 @@ class Api:
             "sessions.export": partial(sessions.export, store),
             "outbox.list": partial(letters.listing, store),
             "outbox.show": partial(letters.show, store),
-            "cron.list": partial(cron.listing, runtime),
+            "cron.list": partial(cron.listing, store),
             "plugins.list": partial(plugins.listing, runtime),
         }
         self.changes: dict[str, Operation] = {
@@ -51,8 +51,8 @@ class Api:
             "outbox.drop": partial(letters.drop, store),
             "cron.add": partial(cron.save, runtime, True),
             "cron.edit": partial(cron.save, runtime, False),
-            "cron.run": partial(cron.run, runtime),
-            "cron.remove": partial(cron.remove, runtime),
+            "cron.run": partial(cron.run, store),
+            "cron.remove": partial(cron.remove, store),
             "plugins.enable": partial(plugins.switch, runtime, True),
             "plugins.disable": partial(plugins.switch, runtime, False),
             "reload": partial(plugins.reload, runtime),

@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from chatspan.core.schedule.jobs import from_form, jobs_of
+from chatspan.core.schedule.jobs import Jobs, from_form, jobs_of
+from chatspan.core.store import Store
 from chatspan.sdk import Job, Schedule
 
 from . import Done
@@ -11,8 +12,8 @@ if TYPE_CHECKING:
     from chatspan.core.runtime import Runtime
 
 
-async def listing(runtime: "Runtime") -> list[Job]:
-    return list(await jobs_of(runtime).list())
+async def listing(store: Store) -> list[Job]:
+    return list(await Jobs(store).list())
 
 
 async def save(
@@ -40,11 +41,11 @@ async def save(
     return await (jobs.add(Job(id=id, **fields)) if is_new else jobs.update(id, **fields))
 
 
-async def run(runtime: "Runtime", id: str) -> Done:
-    await jobs_of(runtime).run(id)
+async def run(store: Store, id: str) -> Done:
+    await Jobs(store).run(id)
     return Done(f"Queued a run of job {id}.")
 
 
-async def remove(runtime: "Runtime", id: str) -> Done:
-    await jobs_of(runtime).remove(id)
+async def remove(store: Store, id: str) -> Done:
+    await Jobs(store).remove(id)
     return Done(f"Removed job {id}.")

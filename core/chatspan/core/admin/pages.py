@@ -128,7 +128,7 @@ class Pages:
             auto_reload=False,
             trim_blocks=True,
             lstrip_blocks=True,
-            finalize=lambda value: readable.as_text(value) if type(value) is str else "" if value is None else value,
+            finalize=_as_shown,
         )
         templates.globals.update(read=self._read, NAVIGATION=NAVIGATION, NOTHING_FOUND=NOTHING_FOUND)
         templates.filters.update(
@@ -139,6 +139,12 @@ class Pages:
             json=lambda value: msgspec.json.format(msgspec.json.encode(value)).decode(),
         )
         return templates
+
+
+def _as_shown(value: object) -> object:
+    if type(value) is str:  # a subclass is markup that a template made
+        return readable.as_text(value)
+    return "" if value is None else value
 
 
 async def _form_of(request: web.Request) -> dict[str, str]:

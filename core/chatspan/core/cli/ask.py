@@ -5,7 +5,6 @@ import logging
 
 import click
 
-from chatspan.core.checks import whole_characters
 from chatspan.core.loading.config_file import ConfigFile
 from chatspan.core.loading.setup import InCode, Setup
 from chatspan.core.runtime import Runtime
@@ -39,22 +38,22 @@ def ask(source: ConfigFile, agent: str | None, prompt: str) -> None:
 
     It starts no account and keeps no history. A tool that needs an approval is refused.
     """
-    if not prompt.strip() or whole_characters(prompt) != prompt:
-        raise click.BadParameter("write some text, in UTF-8.", param_hint="PROMPT")
+    if not prompt.strip():
+        raise click.BadParameter("write some text.", param_hint="PROMPT")
     show_logs()
     logging.getLogger("chatspan").setLevel(logging.WARNING)
     secrets = Secrets()
     config = source.read(secrets).for_one_turn(agent)
     setup = Setup(config, source.base_dir, InCode(channels=[_Asker(owners=["local"])]), secrets)
     with secrets.kept_from_logs():
-        outcome = asyncio.run(_one_turn(setup, secrets, prompt))
+        outcome = asyncio.run(_one_turn(source, setup, secrets, prompt))
     if outcome.startswith(("failed", "blocked", "refused", "cancelled")):
         raise click.ClickException(f"The turn ended as: {outcome}")
 
 
-async def _one_turn(setup: Setup, secrets: Secrets, prompt: str) -> str:
+async def _one_turn(source: ConfigFile, setup: Setup, secrets: Secrets, prompt: str) -> str:
     runtime = Runtime(setup, store_at(":memory:", setup.base_dir, serving=True), secrets)
-    runtime.one_shot = True
+    runtime.one_shot, runtime.source = True, source if source.path else None
     outcomes: list[str] = []
     runtime.on_finished.append(lambda work, outcome: outcomes.append(outcome) if work.account_id else None)
     async with runtime.running():

@@ -6,14 +6,13 @@ from typing import Any
 
 import click
 
-from chatspan.core.config import Config
-from chatspan.core.loading.config_file import ConfigFile
+from chatspan.core.admin.cron import listing, remove, run
 from chatspan.core.schedule.jobs import Entry, Jobs, from_form
 from chatspan.core.schedule.times import written
 from chatspan.core.store import Store
 from chatspan.sdk import Job, Schedule
 
-from .options import with_store
+from .options import action, source_in_use, with_store
 from .output import json_option, print_json, print_table, say, styled
 
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -44,13 +43,8 @@ def _job_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-def _config() -> Config:
-    source: ConfigFile = click.get_current_context().params["source"]
-    return source.read()
-
-
 def _jobs(store: Store) -> Jobs:
-    config = _config()
+    config = source_in_use().read()
     return Jobs(store, config.channels, {"default", *config.agents})
 
 
@@ -64,7 +58,7 @@ def cron() -> None:
 @with_store
 async def list_jobs(store: Store, as_json: bool) -> None:
     """List the jobs, the soonest first."""
-    jobs = await Jobs(store).list()
+    jobs = await listing(store)
     if as_json:
         return print_json([_whole(job) for job in jobs])
     headers = ("id", "name", "schedule", "next run", "to", "by", "last run", "text")
@@ -79,7 +73,7 @@ async def list_jobs(store: Store, as_json: bool) -> None:
 @with_store
 async def add(store: Store, as_json: bool, as_owner: bool, **form: Any) -> None:
     """Add a job: one of --cron, --every and --at, and one of --prompt and --message."""
-    job = Job(**from_form(Schedule(timezone=_config().cron.timezone), **form))
+    job = Job(**from_form(Schedule(timezone=source_in_use().read().cron.timezone), **form))
     _report("Added", await _jobs(store).add_entry(store.commit(), Entry(job, as_owner=as_owner)), as_json)
 
 
@@ -96,22 +90,8 @@ async def edit(store: Store, job_id: str, as_json: bool, **form: Any) -> None:
     _report("Changed", await jobs.update(job_id, **changes), as_json)
 
 
-@cron.command()
-@click.argument("job_id")
-@with_store
-async def remove(store: Store, job_id: str) -> None:
-    """Remove a job."""
-    await Jobs(store).remove(job_id)
-    say(f"Removed job {job_id}.")
-
-
-@cron.command()
-@click.argument("job_id")
-@with_store
-async def run(store: Store, job_id: str) -> None:
-    """Queue one run now, for the gateway to do."""
-    await Jobs(store).run(job_id)
-    say(f"Queued a run of job {job_id}.")
+action(cron, "remove ID", remove, "Remove a job.")
+action(cron, "run ID", run, "Queue one run now, for the gateway to do.")
 
 
 def _report(verb: str, job: Job, as_json: bool) -> None:

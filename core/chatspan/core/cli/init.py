@@ -1,35 +1,25 @@
 """`chatspan init`: from a token to a bot that is ready to run. Nothing is written until all is checked."""
 
-import re
 import shlex
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 import tomlkit
+from pydantic import SecretStr
 
-from chatspan.core.admin.doctor import Check, attempt, check_account, check_model, without_owner
-from chatspan.core.agent.models.provider import Provider
-from chatspan.core.agent.models.request import ModelError, ModelRequest
-from chatspan.core.config import ProviderSettings
+from chatspan.core.admin.doctor import without_owner
 from chatspan.core.inbound.pairing import issue_owner_code
-from chatspan.core.loading.adapters import build_channel
 from chatspan.core.loading.config_file import DEFAULT_FILE, ConfigFile
-from chatspan.core.plugins.importing import import_entry_point
 from chatspan.core.store import store_at
-from chatspan.core.telemetry.redaction import Secrets
-from chatspan.sdk import Channel, Finding, SettingsError, validate_settings
+from chatspan.sdk import Channel, Finding, SettingsError
 
-from .doctor import show, wait_for
-from .output import say
+from .dialogue import NO_MODEL, Dialogue, variable_for
+from .output import say, with_progress
 
-T = TypeVar("T")
-NO_MODEL = "none"
-MAX_LISTED = 40
 _FILE = click.Path(dir_okay=False)
 
 _HEAD = """\
@@ -47,131 +37,6 @@ _AGENT_NOTES = {
     "queue": ('"collect"', 'for messages that arrive mid-turn; or "followup", "steer", "interrupt"'),
     "tools": ('["read_file", "write_file"]', "built-in tools are off until they are listed"),
 }
-
-
-class _Dialogue:
-    """Takes each answer from its flag, then from the environment, and asks only for the rest."""
-
-    def __init__(self, source: ConfigFile, *, asks: bool, checks: bool) -> None:
-        self.source, self.asks, self.checks = source, asks, checks
-        self.variables, self.secrets = source.variables(), Secrets()
-        self.new_variables: dict[str, str] = {}
-        self._last_url: str | None = None
-        self._has_asked = False
-
-    def ask(self, question: str, flag: str, **how: Any) -> str:
-        if not self.asks:
-            raise SettingsError(f"{question}: pass {flag}, or run this in a terminal to be asked.")
-        self._has_asked = True
-        return str(click.prompt(question, **how)).strip()
-
-    def until_right(self, step: Callable[[bool], T]) -> T:
-        """`step` is told whether this is its first try, the only one to use flags and the environment."""
-        first = True
-        while True:
-            self._has_asked = False
-            try:
-                return step(first)
-            except SettingsError as error:
-                if not (self.asks and (first or self._has_asked)):  # no answer can mend it
-                    raise SettingsError(f"{self.secrets.scrub(str(error))}\nNothing was written.") from None
-                say(f"{self.secrets.scrub(str(error))}\nTry again, or leave with Ctrl-C.")
-                first = False
-
-    def passes(self, check: Check, what: str) -> list[Finding]:
-        """It has worked if anything is `ok`. What else it finds can be fixed afterwards."""
-        if not self.checks:
-            return []
-        show(findings := wait_for(attempt(check, self.secrets), f"Checking {what}"))
-        if findings and all(finding.level != "ok" for finding in findings):
-            raise SettingsError(f"The check of {what} has failed.")
-        return findings
-
-    def account(
-        self, kind: str, given: Mapping[str, Any], first: bool
-    ) -> tuple[Channel, dict[str, Any], list[Finding]]:
-        table = dict(given)
-        fields = _adapter(kind).settings_model().model_fields
-        for key in (key for key, field in fields.items() if field.is_required()):
-            known = first and (table.get(key) or self.variables.get(_variable(kind, key)))
-            flag = "--token" if key == "token" else f"--set {key}=..."
-            if not known and self.asks and fields[key].description:
-                say(fields[key].description or "")
-            table[key] = known or self.ask(f"{kind} {key}", flag, hide_input=_is_secret(kind, key))
-        self.secrets.learn(table)
-        channel = build_channel(kind, table, self.source.base_dir)
-        self.secrets.learn(channel.settings)
-        return channel, table, self.passes(partial(check_account, channel), f"the {kind} account")
-
-    def model(
-        self, url: str | None, key: str | None, name: str | None, first: bool
-    ) -> tuple[dict[str, str], str] | None:
-        usual = self.variables.get("OPENAI_BASE_URL") or ProviderSettings().base_url
-        usual_key = self.variables.get("OPENAI_API_KEY")
-        if name == NO_MODEL or not (self.asks or url or key or name):
-            return None
-        if self.asks and not (first and (url or key)):
-            question = f'Model server (OpenAI-compatible), or "{NO_MODEL}"'
-            url = self._last_url = self.ask(question, "", default=self._last_url or url or usual)
-        if url == NO_MODEL:
-            return None
-        table = {"base_url": (url or usual).strip().rstrip("/")}
-        # The environment's key is for the environment's server, and must not be shown to another.
-        key = (key or (usual_key if table["base_url"] == usual.rstrip("/") else None)) if first else None
-        if not key and self.asks:
-            key = self.ask("API key (empty for none)", "", hide_input=True, default="", show_default=False)
-        elif not (key or url or "OPENAI_BASE_URL" in self.variables):
-            raise SettingsError("--model needs a server: pass --api-key or --base-url.")
-        table |= {"api_key": key} if key else {}
-        self.secrets.learn(table)
-        settings = validate_settings(ProviderSettings, table, "providers.default")
-        name = name if first and name else self._choose_model(settings)
-        self.passes(partial(check_model, "default", settings, ModelRequest(name, "", (), ())), "the model")
-        return table, name
-
-    def keep_secret(self, wanted: str, value: str) -> str:
-        """How the settings refer to it. A variable that holds another value is someone else's, and stays."""
-        name, number, value = wanted, 1, value.strip()
-        while self.variables.get(name, value) != value:
-            name = f"{wanted}_{(number := number + 1)}"
-        if self.source.variables(environment=False).get(name) != value:
-            self.new_variables[name] = value
-        return f"${{{name}}}"
-
-    def _choose_model(self, settings: ProviderSettings) -> str:
-        models = sorted(wait_for(_list_models(settings), "Listing the models")) if self.checks else []
-        for number, model in enumerate(models[:MAX_LISTED], 1):
-            say(f"  {number:>2}. {model}")
-        if len(models) > MAX_LISTED:
-            say(f"  ...and {len(models) - MAX_LISTED} more, which you can choose by name.")
-        only = models[0] if len(models) == 1 else None
-        answer = only if only and not self.asks else self.ask("Model", "--model", default=only)
-        return {str(number): model for number, model in enumerate(models, 1)}.get(answer, answer)
-
-
-async def _list_models(settings: ProviderSettings) -> list[str]:
-    provider = Provider("default", settings.model_copy(update={"retries": 0, "timeout_seconds": 30}))
-    try:
-        return await provider.list_models()
-    except ModelError as error:
-        if "HTTP 404" in str(error):
-            return []  # not every server has a list
-        raise SettingsError(str(error)) from None
-    finally:
-        await provider.close()
-
-
-def _adapter(kind: str) -> type[Channel]:
-    adapter: type[Channel] = import_entry_point("chatspan.channels", kind, "--channel")
-    return adapter
-
-
-def _is_secret(kind: str, key: str) -> bool:
-    return "SecretStr" in str(_adapter(kind).settings_model().model_fields[key].annotation)
-
-
-def _variable(kind: str, key: str) -> str:
-    return re.sub(r"\W", "_", f"{kind}_{'bot_token' if key == 'token' else key}").upper()
 
 
 def _table(name: str, values: Mapping[str, Any], notes: Mapping[str, tuple[str, str]]) -> str:
@@ -193,22 +58,40 @@ def _parse_settings(ctx: click.Context, param: click.Parameter, pairs: Sequence[
     return found
 
 
+def _keep_secret(source: ConfigFile, new: dict[str, str], wanted: str, value: str) -> str:
+    """Add it to the new variables, and say how the settings refer to it. Someone else's variable stays as it is."""
+    name, number, value = wanted, 1, value.strip()
+    while source.variables().get(name, value) != value:
+        number += 1
+        name = f"{wanted}_{number}"
+    if source.variables(environment=False).get(name) != value:
+        new[name] = value
+    return f"${{{name}}}"
+
+
+def _dotenv_line(name: str, value: str) -> str:
+    escaped = value.replace("\\", "\\\\").replace("'", "\\'")
+    return f"{name}='{escaped}'\n"
+
+
 def _save(source: ConfigFile, path: Path, settings: str, variables: Mapping[str, str]) -> None:
     """The `.env` is only added to, and is private before a secret enters it."""
     try:
+        text, lines = settings.encode(), "".join(_dotenv_line(*each) for each in variables.items()).encode()
         source.base_dir.mkdir(parents=True, exist_ok=True)
         if variables:
             (dotenv := source.base_dir / ".env").touch(0o600)
             dotenv.chmod(0o600)
-            quoted = {name: re.sub(r"['\\]", r"\\\g<0>", value) for name, value in variables.items()}
-            with dotenv.open("a", encoding="utf-8") as file:
-                file.write("\n" * bool(file.tell()) + "".join(f"{k}='{v}'\n" for k, v in quoted.items()))
+            with dotenv.open("ab") as file:
+                file.write(b"\n" + lines if file.tell() else lines)
         if path.exists():
             spare = Path(f"{path}.bak")
             while spare.exists():
                 spare = Path(f"{spare}.bak")
             say(f"The old settings are now {path.rename(spare)}.")
-        path.write_text(settings, encoding="utf-8")
+        path.write_bytes(text)
+    except UnicodeEncodeError:
+        raise SettingsError("An answer or a variable is not UTF-8 text. Nothing was written.") from None
     except OSError as error:
         raise SettingsError(f"{error.filename} cannot be written: {error.strerror}.") from None
     say(f"\nWrote {path}{', and its secrets to the .env beside it' if variables else ''}.")
@@ -238,30 +121,33 @@ def init(kind: str | None, path: str | None, force: bool, no_input: bool, no_che
     assert source.path
     if source.path.exists() and not force:
         raise SettingsError(f"{source.path} exists already. Edit it, or pass --force to replace it.")
-    dialogue = _Dialogue(source, asks=sys.stdin.isatty() and not no_input, checks=not no_check)
-    choices = click.Choice(sorted(entry_points(group="chatspan.channels").names), case_sensitive=False)
-    kind = (kind or dialogue.ask("Platform", "--channel", type=choices)).strip().lower()
-    _adapter(kind)
+    dialogue = Dialogue(source, asks=sys.stdin.isatty() and not no_input, checks=not no_check)
+    kind = dialogue.platform(kind)
     given = flags["given"] | {key: flags[key] for key in ("token", "api_url") if flags[key]}
     with dialogue.secrets.kept_from_logs():
         channel, account, findings = dialogue.until_right(partial(dialogue.account, kind, given))
         model_flags = flags["base_url"], flags["api_key"], flags["model"]
         chosen = dialogue.until_right(partial(dialogue.model, *model_flags))
 
-    for key in [key for key in account if _is_secret(kind, key)]:
-        account[key] = dialogue.keep_secret(_variable(kind, key), account[key])
+    variables: dict[str, str] = {}
+    for key, value in account.items():
+        if isinstance(getattr(channel.settings, key, None), SecretStr):
+            account[key] = _keep_secret(source, variables, variable_for(kind, key), value)
     settings = _HEAD + _table(f"channels.{tomlkit.key(kind).as_string()}", account, _ACCOUNT_NOTES)
     if chosen:
         provider, name = chosen
         if "api_key" in provider:
-            provider["api_key"] = dialogue.keep_secret("MODEL_API_KEY", provider["api_key"])
+            provider["api_key"] = _keep_secret(source, variables, "MODEL_API_KEY", provider["api_key"])
         settings += _table("providers.default", provider, {})
         settings += _table("agents.default", {"model": name}, _AGENT_NOTES)
-    _save(source, source.path, settings, dialogue.new_variables)
+    _save(source, source.path, settings, variables)
 
     say(f"\nStart the bot:\n  chatspan run{f' --config {shlex.quote(path)}' if path else ''}")
-    code = wait_for(_owner_code(source, channel), "Creating the store")
-    owner_link = code and next((each.owner_link for each in findings if each.owner_link), None)
+    _say_how_to_reach_it(findings, with_progress("Creating the store", _owner_code(source, channel)))
+
+
+def _say_how_to_reach_it(findings: Sequence[Finding], code: str | None) -> None:
+    owner_link = next((each.owner_link for each in findings if each.owner_link), None)
     if code and owner_link:
         say(f"Then open this one-time link within a day, to become its owner:\n  {owner_link}{code}")
         return

@@ -1,17 +1,26 @@
 """What commands print. Names and messages come from strangers, so nothing here reads markup or escapes."""
 
+import asyncio
 import json
-from collections.abc import Iterable, Mapping, Sequence
+import shutil
+import sys
+import textwrap
+from collections.abc import Coroutine, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 import msgspec
 
 from chatspan.core.telemetry.readable import as_text
+from chatspan.sdk import Finding
 
 if TYPE_CHECKING:
     from rich.text import Text
+
+T = TypeVar("T")
+_INDENT = " " * 11
+_COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -25,6 +34,11 @@ def progress(doing: str) -> AbstractContextManager[object]:
     from rich.console import Console
 
     return Console(stderr=True).status(doing)
+
+
+def with_progress(doing: str, work: Coroutine[Any, Any, T]) -> T:
+    with progress(doing):
+        return asyncio.run(work)
 
 
 def print_json(value: object) -> None:
@@ -65,3 +79,19 @@ def print_fields(fields: Mapping[str, Any]) -> None:
     """One thing, a line for each field that is set."""
     rows = [(styled(name, "dim"), value) for name, value in fields.items() if value is not None]
     print_table(("", ""), rows)
+
+
+def print_findings(findings: Iterable[Finding], *, links: bool = False) -> None:
+    for finding in findings:
+        level = click.style(f"{finding.level:<8}", fg=_COLOURS[finding.level])
+        click.echo(f"  {level} {_wrapped(finding.message)}")
+        for more in (finding.fix and f"Fix: {finding.fix}", links and finding.link):
+            if more:
+                click.echo(_INDENT + _wrapped(more))
+
+
+def _wrapped(text: str) -> str:
+    """A link is never broken, and a pipe gets one line."""
+    width = shutil.get_terminal_size().columns - len(_INDENT) if sys.stdout.isatty() else sys.maxsize
+    lines = textwrap.wrap(as_text(text), max(width, 20), break_long_words=False, break_on_hyphens=False)
+    return f"\n{_INDENT}".join(lines)

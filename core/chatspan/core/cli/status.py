@@ -1,7 +1,6 @@
 """`chatspan status`."""
 
 import click
-from msgspec.structs import astuple
 
 from chatspan.core.admin import status as operations
 from chatspan.core.store import Store
@@ -32,12 +31,12 @@ def _print_status(found: operations.Status) -> None:
         print_table(("account", "type", "state", "last heard", "problem"), rows)
         if node.stall:
             say(f"Stalls of the event loop: {node.stall}.")
-        for plugin_id, hook, calls, failures in map(astuple, node.handlers):
-            if failures:
-                say(f'Plugin "{plugin_id}" failed in {failures:,} of {calls:,} calls of {hook}.')
+        for use in node.handlers:
+            if use.failures:
+                say(f'Plugin "{use.plugin_id}" failed in {use.failures:,} of {use.calls:,} calls of {use.hook}.')
     say("")
     queues = [
-        (name, each.waiting, each.oldest_at and ago(each.oldest_at), styled(each.dead, "red" * bool(each.dead)))
+        (name, each.waiting, each.oldest_at and ago(each.oldest_at), styled(each.dead, "red" if each.dead else ""))
         for name, each in found.queues.items()
     ]
     print_table(("queue", "waiting", "oldest", "dead letters"), queues)

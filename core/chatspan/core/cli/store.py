@@ -1,6 +1,5 @@
 """`chatspan backup` and `chatspan store copy`."""
 
-import asyncio
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
@@ -11,7 +10,7 @@ from chatspan.core.store import Store, copying, store_at
 from chatspan.core.store.sqlite import SqliteStore
 
 from .options import config_option, with_store
-from .output import progress, say
+from .output import progress, say, with_progress
 
 if TYPE_CHECKING:
     from chatspan.core.store.postgres import PostgresStore
@@ -56,6 +55,5 @@ def copy(source: ConfigFile, places: tuple[str, ...]) -> None:
         async with old, new:
             return await copying.copy(old, cast("PostgresStore", new))
 
-    with progress("Copying"):
-        rows = asyncio.run(run())
+    rows = with_progress("Copying", run())
     say(f"Copied {rows:,} rows. Set `store` to that URL, and do not run the old store again.")

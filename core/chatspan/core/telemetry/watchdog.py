@@ -23,9 +23,8 @@ _LOG_SECONDS = 60
 
 class Watchdog:
     def __init__(self) -> None:
-        self.lag = 0.0
-        """How many seconds the loop took to answer the latest probe."""
         self.worst_lag = 0.0
+        """The most seconds that the loop has taken to answer a probe."""
         self.stalls = 0
         self.culprit: str | None = None
         """Who caused the latest stall, and at which line."""
@@ -52,9 +51,8 @@ class Watchdog:
             if not (answered.wait(STALL_SECONDS) or ended.is_set()):
                 self._report(_blame(sys._current_frames().get(thread_id)))
                 while not (answered.wait(STALL_SECONDS) or ended.is_set()):
-                    self.lag = perf_counter() - began
-            self.lag = perf_counter() - began
-            self.worst_lag = max(self.worst_lag, self.lag)
+                    pass
+            self.worst_lag = max(self.worst_lag, perf_counter() - began)
 
     def _report(self, culprit: str) -> None:
         """It is logged while the stall lasts, since it may never end."""
