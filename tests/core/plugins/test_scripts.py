@@ -65,6 +65,8 @@ def test_only_hooks_with_a_script_get_a_handler():
         ({"on": "message_sending", "command": ["true"]}, "can only observe"),
         ({"on": "sesion_end", "command": ["true"]}, 'Did you mean "session_end"'),
         ({"on": "session_end", "command": ["echo hello"]}, "missing or not executable"),
+        ({"on": "session_end", "command": ["~no-such-user/notify"]}, "missing or not executable"),
+        ({"on": "session_end", "command": ["echo " + "long " * 100]}, "missing or not executable"),
         ({"on": "session_end", "command": "true"}, "should be a list"),
     ],
 )

@@ -5,20 +5,41 @@ import os
 import signal
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
+from typing import cast
 
 MAX_OUTPUT_BYTES = 256 * 1024
+DRAIN_SECONDS = 1
+"""A process that the program left running may hold its output open for ever."""
 
 
 class ProgramFailed(Exception):
     """It did not start, did not end in time, or ended with an error. The message has the end of what it said."""
 
 
+class _Listener(asyncio.SubprocessProtocol):
+    def __init__(self) -> None:
+        self.output, self.errors = bytearray(), bytearray()
+        self.exited, self.drained = asyncio.Event(), asyncio.Event()
+
+    def pipe_data_received(self, fd: int, data: bytes) -> None:
+        kept = self.output if fd == 1 else self.errors
+        kept += data
+        del kept[:-MAX_OUTPUT_BYTES]
+
+    def process_exited(self) -> None:
+        self.exited.set()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.drained.set()
+
+
 def locate(command: Sequence[str], base_dir: Path) -> list[str]:
     """A program's path is relative to the settings file. A bare name that is not there is left to `PATH`."""
-    beside = base_dir / Path(command[0]).expanduser()
-    return [str(beside) if "/" in command[0] or beside.is_file() else command[0], *command[1:]]
+    program, *arguments = command
+    beside = base_dir / os.path.expanduser(program)
+    return [str(beside) if "/" in program or os.path.isfile(beside) else program, *arguments]
 
 
 async def run_program(
@@ -30,37 +51,38 @@ async def run_program(
     cwd: Path | None = None,
 ) -> str:
     """The end of its standard output. At a timeout or a cancellation, its whole process group is killed."""
-    pipe = asyncio.subprocess.PIPE
     try:
-        process = await asyncio.create_subprocess_exec(
-            *command, stdin=pipe, stdout=pipe, stderr=pipe, env=env, cwd=cwd, start_new_session=True
+        process, heard = await asyncio.get_running_loop().subprocess_exec(
+            _Listener, *map(str, command), env=env, cwd=cwd, start_new_session=True
         )
     except (OSError, ValueError) as error:
         raise ProgramFailed(f"cannot be started: {getattr(error, 'strerror', error)}") from None
-    assert process.stdin and process.stdout and process.stderr
-    try:
-        async with asyncio.timeout(seconds):
-            process.stdin.write(stdin)
-            process.stdin.close()
-            output, errors = await asyncio.gather(_tail(process.stdout), _tail(process.stderr))
-            code = await process.wait()
-    except (TimeoutError, asyncio.CancelledError) as error:
-        with suppress(ProcessLookupError, PermissionError):
-            process.kill() if sys.platform == "win32" else os.killpg(process.pid, signal.SIGKILL)
-        with suppress(TimeoutError):  # a process that left the group may keep the pipes open
-            async with asyncio.timeout(1):
-                await asyncio.gather(_tail(process.stdout), _tail(process.stderr), process.wait())
-        if isinstance(error, TimeoutError):
+    with closing(process):
+        try:
+            pipe = cast(asyncio.WriteTransport, process.get_pipe_transport(0))
+            if not pipe.is_closing():  # it may have ended already
+                pipe.write(stdin)
+                pipe.close()
+            async with asyncio.timeout(seconds):
+                await heard.exited.wait()
+        except TimeoutError:
             raise ProgramFailed(f"did not finish within {seconds:g} s") from None
-        raise
-    if code:
-        said = "\n".join((errors or output).strip().splitlines()[-12:])[-2000:]
+        finally:
+            if not heard.exited.is_set():
+                _kill(process)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(DRAIN_SECONDS):
+                    await heard.drained.wait()
+    if code := process.get_returncode():
+        lines = (heard.errors or heard.output).decode(errors="replace").strip().splitlines()
+        said = "\n".join(lines[-12:])[-2000:]
         raise ProgramFailed(f"ended with code {code}" + (f":\n{said}" if said else ""))
-    return output
+    return heard.output.decode(errors="replace")
 
 
-async def _tail(stream: asyncio.StreamReader) -> str:
-    kept = b""
-    while chunk := await stream.read(MAX_OUTPUT_BYTES):
-        kept = (kept + chunk)[-MAX_OUTPUT_BYTES:]
-    return kept.decode(errors="replace")
+def _kill(process: asyncio.SubprocessTransport) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        if sys.platform == "win32":
+            process.kill()
+        else:
+            os.killpg(process.get_pid(), signal.SIGKILL)
