@@ -43,13 +43,14 @@ class Extensions:
         return model.model_validate_json(rows[0][0], by_name=True) if rows else None
 
     async def set(self, session_key: str, plugin_id: str, name: str, value: BaseModel | None) -> None:
-        self.declared(plugin_id, name)
+        model = self.declared(plugin_id, name)
         if value is None:
             await self._store.write(f"DELETE FROM {_EXTENSION}", session_key, plugin_id, name)
             return
-        encoded = value.model_dump_json().encode()
+        encoded = value.model_dump_json(round_trip=True).encode()
         if len(encoded) > MAX_EXTENSION_BYTES:
             raise ValueError(f"{name} is {len(encoded):,} bytes of JSON; a session extension holds at most 256 KiB")
+        model.model_validate_json(encoded, by_name=True)  # or every later `get` would fail
         await self._store.write(_SET_EXTENSION, session_key, plugin_id, name, encoded)
 
     async def patch(self, session_key: str, plugin_id: str, name: str, changes: Mapping[str, Any] | None) -> None:
@@ -57,10 +58,11 @@ class Extensions:
         model = self.declared(plugin_id, name)
         value = None
         if changes is not None:
-            for field in changes.keys() - model.model_fields.keys():
-                raise ValueError(f'{name} has no field "{field}". {nearest(field, model.model_fields)}')
+            for field in changes:
+                if field not in model.model_fields:
+                    raise ValueError(f'{name} has no field "{field}". {nearest(field, model.model_fields)}')
             old = await self.get(session_key, plugin_id, model)
-            merged = {**(old.model_dump(mode="json") if old else {}), **changes}
+            merged = {**(old.model_dump(mode="json", round_trip=True) if old else {}), **changes}
             value = model.model_validate_json(msgspec.json.encode(merged), by_name=True)
         await self.set(session_key, plugin_id, name, value)
 
