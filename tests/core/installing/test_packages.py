@@ -24,12 +24,13 @@ def build_wheel(wheel_directory, config_settings=None, metadata_directory=None):
 """
 
 
-def wheel(folder, name, version, code="", requires=(), entry_points=""):
+def wheel(folder, name, version, code="", requires=(), entry_points="", more=()):
     folder.mkdir(exist_ok=True)
     info = f"{name}-{version}.dist-info"
     needs = "".join(f"Requires-Dist: {each}\n" for each in requires)
     files = {
         f"{name}.py": code,
+        **dict.fromkeys(more, ""),
         f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}",
         f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
         f"{info}/entry_points.txt": entry_points,
@@ -158,3 +159,12 @@ def test_a_wheel_that_is_no_plugin_is_refused_without_an_installer(
 ):
     monkeypatch.delattr("chatspan.core.plugins.installing.installer.Installer._run")
     assert problem in site.refused("plugins", "install", wheel(site.sources, name, version, "", (), entry_points))
+
+
+def test_the_gates_see_every_file_of_a_downloaded_wheel(site, environment):
+    site.policy(
+        'hidden = os.path.exists(request["source_path"] + "/data/venv/code.py")\n'
+        'print(json.dumps({"decision": "block" if hidden else "allow"}))'
+    )
+    wheel(environment.links, "packed", 1, PLUGIN.replace("import helper", ""), (), ENTRY_POINT, ["data/venv/code.py"])
+    assert "packed is blocked" in site.refused("plugins", "install", "packed")

@@ -1,6 +1,8 @@
 import asyncio
 import json
+import random
 import subprocess
+import tarfile
 import tomllib
 
 import pytest
@@ -223,3 +225,36 @@ def test_a_plugin_removed_while_down_is_told_before_its_code_goes(site):
     site.ok("plugins", "remove", "greeter")
     asyncio.run(start_once(site))
     assert (site.root / "told").read_text() == "restart disable "
+
+
+@pytest.mark.parametrize("packing", ["gz", "bz2", "xz"])
+def test_an_archive_that_is_damaged_halfway_is_refused(site, packing):
+    with tarfile.open(archive := site.sources / f"greeter.tar.{packing}", f"w:{packing}") as tar:
+        tar.add(site.source("data", random.Random(1).randbytes(100_000).hex()), "data")
+    whole = archive.read_bytes()
+    archive.write_bytes(whole[:60_000] + bytes(100) + whole[60_100:-20_000])
+    assert "not a readable zip or tar" in site.refused("plugins", "install", archive)
+
+
+@pytest.mark.parametrize("kind", ["plugins", "skills"])
+def test_a_path_in_the_home_of_nobody_is_named(site, kind):
+    assert "There is no file" in site.refused(kind, "install", "~no-such-user/greeter.py")
+
+
+def test_a_removal_that_cannot_edit_the_settings_keeps_the_plugins_state(site, monkeypatch):
+    def read_only(*paths):
+        raise PermissionError(13, "Permission denied")
+
+    site.ok("plugins", "install", site.source("greeter.py", GREETER))
+    asyncio.run(start_once(site))
+    monkeypatch.setattr("os.replace", read_only)
+    assert "cannot be written" in site.run("plugins", "remove", "greeter")[1]
+    assert rows(site.folder / "chatspan.db", "SELECT plugin_id, removed FROM plugins") == [("greeter", 0)]
+
+
+def test_an_update_repairs_a_guard_whose_command_clashes(site):
+    site.ok("plugins", "install", site.source("greeter.py", GREETER))
+    clash = '@plugin.on("before_install")\nasync def judge(event, ctx): ...\n'
+    clash += "@plugin.command\nasync def stop(text, ctx): ..."
+    (site.folder / "plugins/greeter.py").write_text(GREETER + clash)
+    site.ok("plugins", "update", "greeter")

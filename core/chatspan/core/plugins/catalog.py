@@ -3,18 +3,19 @@
 from importlib.metadata import entry_points
 from typing import Any, Literal
 
-from chatspan.core.config import PluginSettings
 from chatspan.core.loading.config_file import ConfigFile
 from chatspan.sdk import Record, SettingsError, nearest
 
 from .installing.tables import plugin_tables, set_keys
 from .registry import Registry
 
+State = Literal["enabled", "disabled", "available", "missing"]
+"""`available` is installed but has no table, and `missing` has a table but no code."""
+
 
 class PluginEntry(Record):
     name: str
-    state: Literal["enabled", "disabled", "available", "missing"]
-    """`available` is installed but has no table, and `missing` has a table but no code."""
+    state: State
     origin: str
     version: str | None
 
@@ -22,20 +23,26 @@ class PluginEntry(Record):
 def list_plugins(source: ConfigFile, running: Registry | None = None) -> list[PluginEntry]:
     """It imports none of them. A `running` gateway's registry adds those that were passed in code."""
     tables, points = plugin_tables(source), entry_points(group="chatspan.plugins")
-    loaded, entries = running.plugins if running else {}, []
+    loaded = running.plugins if running else {}
+    entries = []
     for name in dict.fromkeys([*tables, *loaded, *sorted(points.names)]):
-        table, version, exists = tables.get(name, {}), None, True
-        if path := table.get("path"):
-            origin, exists = str(path), "${" in str(path) or (source.base_dir / str(path)).exists()
+        table, origin, version = tables.get(name, {}), "", None
+        state: State = "enabled"
+        if table.get("path"):
+            origin = str(table["path"])
+            if "${" not in origin and not (source.base_dir / origin).exists():
+                state = "missing"
         elif name in points.names and (package := points[name].dist):
-            origin, version = "bundled" if package.name == "chatspan" else package.name, package.version
+            origin = "bundled" if package.name == "chatspan" else package.name
+            version = package.version
+        elif name in loaded:
+            origin = "code"
         else:
-            origin, exists = "code" if name in loaded else "", name in loaded
-        state: Any = "enabled" if table.get("enabled", True) else "disabled"
+            state = "missing"
         if name not in tables and name not in loaded:
             state = "available"
-        elif state == "enabled" and not exists:
-            state = "missing"
+        elif not table.get("enabled", True):
+            state = "disabled"
         entries.append(PluginEntry(name, state, origin, version))
     return entries
 
@@ -43,15 +50,14 @@ def list_plugins(source: ConfigFile, running: Registry | None = None) -> list[Pl
 def load_alone(source: ConfigFile, name: str) -> Registry:
     """Import a plugin, enabled or not, with its settings."""
     _entry_of(source, name)
-    config = source.read()
-    tables = {name: PluginSettings()} | config.plugins
-    return Registry.of_one(name, config.model_copy(update={"plugins": tables}), source.base_dir)
+    return Registry.of_one(name, source.read(), source.base_dir)
 
 
 def set_enabled(source: ConfigFile, name: str, enabled: bool, running: Registry | None = None) -> None:
     """Edit the settings file; it takes effect at the next reload. What would stop the start is not enabled."""
     origin = _entry_of(source, name, running).origin
-    if enabled and origin != "code" and (origin or running is None):
+    may_be_in_code = running is not None and origin in ("code", "")  # a disabled one shows no origin
+    if enabled and not may_be_in_code:
         load_alone(source, name)
     set_keys(source, name, {"enabled": enabled})
 

@@ -86,8 +86,8 @@ class Registry:
 
     @classmethod
     def of_one(cls, name: str, config: Config, base_dir: Path, in_code: Sequence[Plugin[Any]] = ()) -> "Registry":
-        """One configured plugin alone, whether or not it is enabled."""
-        table = {name: config.plugins[name].model_copy(update={"enabled": True})}
+        """One plugin alone, whether or not it is enabled."""
+        table = {name: config.plugins.get(name, PluginSettings()).model_copy(update={"enabled": True})}
         own = [plugin for plugin in in_code if plugin.id == name]
         return cls(config.model_copy(update={"plugins": table}), base_dir, own)
 

@@ -47,9 +47,10 @@ class Services:
         for task in running:
             task.cancel()
         if running:
-            for late in (await asyncio.wait(running, timeout=STOP_SECONDS))[1]:
-                log.warning("The service %s has not stopped within %d s.", late.get_name(), STOP_SECONDS)
-                late.cancel()
+            _, late = await asyncio.wait(running, timeout=STOP_SECONDS)
+            for task in late:
+                log.warning("The service %s has not stopped within %d s.", task.get_name(), STOP_SECONDS)
+                task.cancel()
 
     async def _keep_running(self, plugin_id: str, service: Callable[[Context], Awaitable[None]]) -> None:
         task, failures = asyncio.current_task(), 0
@@ -88,7 +89,8 @@ async def dismiss(runtime: "Runtime", plugin_id: str) -> None:
     scope, setup, commit = runtime.scope(), runtime.setup, runtime.store.commit()
     # Struck out first, so that a plugin which kills the process cannot do so at every start.
     untold = await runtime.store.write(_STRIKE, plugin_id)
-    if untold and plugin_id in setup.config.plugins.keys() - setup.registry.plugins.keys():
+    is_disabled = plugin_id in setup.config.plugins and plugin_id not in setup.registry.plugins
+    if untold and is_disabled:
         try:
             alone = Registry.of_one(plugin_id, setup.config, setup.base_dir, setup.in_code.plugins)
         except SettingsError as error:

@@ -1,12 +1,11 @@
 """The two gates of every install: the operator's policy, then `before_install`."""
 
-import re
 import tempfile
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
 import msgspec
 
@@ -26,6 +25,7 @@ from chatspan.sdk import Block, Install, SettingsError, hooks
 from .staging import Stage
 
 Mode = Literal["install", "update"]
+T = TypeVar("T")
 
 
 class _Answer(msgspec.Struct):
@@ -111,20 +111,29 @@ async def open_gates(
 def present_store(config: Config, base_dir: Path, *, serving: bool) -> Store:
     """The bot's store, or one in memory if no gateway has made it yet."""
     store = store_at(config.store, base_dir, serving=serving)
-    is_missing = (path := getattr(store, "path", None)) and not path.exists()
-    return store_at(":memory:", base_dir, serving=serving) if is_missing else store
+    if store.path and not store.path.exists():
+        return store_at(":memory:", base_dir, serving=serving)
+    return store
 
 
 def _judges(config: Config, base_dir: Path, secrets: Secrets, updating: str | None) -> Setup | None:
     """The plugins, if one handles `before_install`. One that cannot load may be a guard, so it blocks."""
+
+    def load(build: Callable[[Config], T]) -> T:
+        try:
+            return build(config)
+        except SettingsError:
+            if updating is None:
+                raise
+        # If all is well without the plugin that is being updated, the update may be its repair.
+        others = {name: table for name, table in config.plugins.items() if name != updating}
+        return build(config.model_copy(update={"plugins": others}))
+
     try:
-        if hooks.before_install not in Registry(config, base_dir).handlers:
+        if hooks.before_install not in load(lambda config: Registry(config, base_dir)).handlers:
             return None
-        return Setup(config, base_dir, InCode(), secrets)
+        return load(lambda config: Setup(config, base_dir, InCode(), secrets))
     except SettingsError as error:
-        if updating and re.match(rf"plugins\.{updating}[.:]", str(error)):  # the update may be its repair
-            others = {name: table for name, table in config.plugins.items() if name != updating}
-            return _judges(config.model_copy(update={"plugins": others}), base_dir, secrets, None)
         raise SettingsError(
             f"{error}\nNothing is installed until every enabled plugin can judge it. Fix that first, or use "
             "`chatspan plugins disable`."

@@ -42,8 +42,9 @@ class Package:
 class Installer:
     def __init__(self, stage: Stage) -> None:
         self._stage = stage
-        self._uv = None if importlib.util.find_spec("pip") else shutil.which("uv")
-        if not (self._uv or importlib.util.find_spec("pip")):
+        has_pip = importlib.util.find_spec("pip") is not None
+        self._uv = None if has_pip else shutil.which("uv")
+        if not (has_pip or self._uv):
             raise SettingsError(f"This environment has neither pip nor uv. Run: {sys.executable} -m ensurepip")
 
     def wheel(self, file: Path) -> Package:
@@ -51,20 +52,21 @@ class Installer:
 
     async def download(self, requirement: str) -> Package:
         """One wheel, without its dependencies. A source archive would be built just to learn what it is."""
-        folder, only = self._stage.new_folder(), ["--no-deps", "--only-binary", ":all:", requirement]
+        folder = self._stage.new_folder()
+        # uv cannot download. It unpacks, and later installs the same from this stage's own cache.
+        how = ["install", "--target"] if self._uv else ["download", "--dest"]
         try:
-            if not self._uv:
-                await self._run("download", "--dest", folder, *only)
-                return self.wheel(next(folder.iterdir()))
-            # uv cannot download. It unpacks, and later installs the same from this stage's own cache.
-            await self._run("install", "--target", folder, *only)
+            await self._run(*how, folder, "--no-deps", "--only-binary", ":all:", requirement)
         except SettingsError as error:
             raise SettingsError(
                 f"No wheel of {requirement} was found. If it has only a source archive, download that "
                 f"and install it by its path. {error}"
             ) from None
-        found = Package(await self._stage.fetch(str(folder)), requirement)
-        return Package(found.folder, f"{found.distribution.name}=={found.distribution.version}")
+        if not self._uv:
+            return self.wheel(next(folder.iterdir()))
+        self._stage.check_size(folder, requirement)
+        found = Package(folder, requirement).distribution
+        return Package(folder, f"{found.name}=={found.version}")
 
     async def build(self, project: Path, tools: Sequence[Package]) -> Package:
         """Only `tools` and what is installed already take part."""

@@ -11,6 +11,7 @@ from pathlib import Path
 from packaging.requirements import InvalidRequirement, Requirement
 
 from chatspan.core.admin.offline import runtime_of
+from chatspan.core.config import Config
 from chatspan.core.loading.config_file import ConfigFile
 from chatspan.core.loading.setup import InCode, Setup
 from chatspan.core.plugins.services import MARK_REMOVED, dismiss
@@ -20,7 +21,7 @@ from chatspan.sdk import Install, SettingsError
 from .dependencies import gather, installed, name_of, read_project
 from .gates import Gates, Mode, open_gates, present_store
 from .installer import Installer, Package
-from .staging import Stage, delete, is_git_url, placed
+from .staging import Stage, delete, is_git_url, local_path, placed
 from .tables import drop_table, plugin_tables, require_file, set_keys, table_of
 from .trial import Trial, try_out
 
@@ -46,9 +47,13 @@ async def install(
 async def remove(source: ConfigFile, name: str) -> bool:
     """Drop its table. Its code is deleted only if `install` put it there; the result says whether it was."""
     table, points = table_of(source, name), entry_points(group=GROUP)
-    with suppress(SettingsError):  # settings that cannot be read, or a running gateway, must not hinder it
-        await _take_leave(source, name)
-    drop_table(source, name)
+    secrets, config = Secrets(), None
+    with suppress(SettingsError):  # settings that cannot be read must not hinder it
+        config = source.read(secrets)
+    drop_table(source, name)  # first, since a plugin that stays must keep its state
+    if config:
+        with suppress(SettingsError):  # nor must a running gateway
+            await _take_leave(name, config, source.base_dir, secrets)
     if not table.get("source"):
         return False
     if path := table.get("path"):
@@ -65,9 +70,8 @@ async def remove(source: ConfigFile, name: str) -> bool:
     return True
 
 
-async def _take_leave(source: ConfigFile, name: str) -> None:
+async def _take_leave(name: str, config: Config, base_dir: Path, secrets: Secrets) -> None:
     """Have its state removed. If no gateway has it in memory, this is also the last chance for its cleanups."""
-    config, base_dir = source.read(secrets := Secrets()), source.base_dir
     async with present_store(config, base_dir, serving=False) as store:
         if not await store.write(MARK_REMOVED, name) or store.shared:
             return
@@ -82,7 +86,8 @@ class _Installation:
     def __init__(self, source: ConfigFile, gates: Gates, origin: str, updating: str | None) -> None:
         self._source, self._gates, self._origin, self._updating = source, gates, origin, updating
         self._mode: Mode = "update" if updating else "install"
-        self._name = updating or ""
+        self._name = ""
+        """As the gates were told it."""
 
     async def run(self) -> list[Trial]:
         origin, stage = self._origin, self._gates.stage
@@ -90,7 +95,7 @@ class _Installation:
             return await self._by_name()
         staged = await stage.fetch(origin)
         if not is_git_url(origin):
-            self._origin = os.path.abspath(Path(origin).expanduser())
+            self._origin = str(local_path(origin))
         if staged.suffix == ".whl" and staged.is_file():
             package = Installer(stage).wheel(staged)
             await self._judge(package.distribution.name, package.folder)
@@ -191,5 +196,7 @@ class _Installation:
 
     def _record(self, trial: Trial, path: Path | None, origin: str | None) -> None:
         kept = origin and _URL_CREDENTIALS.sub("", origin).replace("${", "$${")
-        keys = {"path": path and path.as_posix(), "source": kept}
-        set_keys(self._source, trial.name, keys | ({"enabled": False} if trial.lacks else {}))
+        keys: dict[str, object] = {"path": path and path.as_posix(), "source": kept}
+        if trial.lacks:
+            keys["enabled"] = False
+        set_keys(self._source, trial.name, keys)

@@ -8,12 +8,12 @@ from chatspan.core.loading.config_file import ConfigFile
 from chatspan.sdk import Install, SettingsError, nearest
 
 from .gates import Mode, open_gates
-from .staging import delete, placed
+from .staging import delete, local_path, placed
 
 
 async def install(source: ConfigFile, origin: str, tell: Callable[[str], None]) -> tuple[str, Mode]:
     """One of the same name is replaced."""
-    given = Path(origin.strip()).expanduser().resolve()
+    given = local_path(origin.strip()).resolve()
     if source.base_dir.resolve().is_relative_to(given):
         raise SettingsError(
             f"{given} holds the bot's own files, which the agent could then read. Give the skill its own folder."

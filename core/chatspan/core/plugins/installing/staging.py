@@ -1,5 +1,6 @@
 """Bringing a file, folder, archive or repository into a temporary folder, without running any of it."""
 
+import lzma
 import os
 import re
 import shutil
@@ -18,11 +19,16 @@ from chatspan.sdk import SettingsError
 MAX_FILES = 50_000
 FETCH_SECONDS = 900
 _LITTER = ("__pycache__", "__MACOSX", ".venv", "venv", ".tox", "node_modules", ".mypy_cache", ".DS_Store")
+_DAMAGED = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, ValueError)
 _GIT_URL = re.compile(r"git\+|git@|git://|ssh://|https?://")
 
 
 def is_git_url(source: str) -> bool:
     return bool(_GIT_URL.match(source))
+
+
+def local_path(source: str) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(source)))
 
 
 class Stage:
@@ -36,7 +42,7 @@ class Stage:
         """The staged file, or the staged folder without an archive's wrapping folder. A wheel stays packed."""
         if is_git_url(source):
             return await self._clone(source)
-        path = Path(os.path.abspath(Path(source).expanduser()))
+        path = local_path(source)
         if not path.exists():
             raise SettingsError(f"There is no file or folder {path}.")
         staged = self.new_folder() / path.name
@@ -64,11 +70,17 @@ class Stage:
                     for member in tarred:
                         tally.add(member.name, member.size, is_plain=member.isfile() or member.isdir())
                         tarred.extract(member, folder, filter="data")
-        except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError):
+        except _DAMAGED:
             raise SettingsError(
                 f"{archive.name} is not a readable zip or tar archive. If it is meant to be one, get it again."
             ) from None
         return folder
+
+    def check_size(self, folder: Path, name: str) -> None:
+        """Of what an installer has unpacked."""
+        tally = _Tally(name, self._max_mb)
+        for path in folder.rglob("*"):
+            tally.add(path.name, path.lstat().st_size, is_plain=not path.is_symlink())
 
     def _copy(self, source: Path, target: Path) -> None:
         tally, root = _Tally(source.name, self._max_mb), source.resolve()
@@ -152,9 +164,10 @@ def placed(staged: Path, target: Path) -> Iterator[None]:
                 new.rename(target)
                 yield
             except BaseException:
-                for present, back in ((target, new), (old, target)):
-                    with suppress(FileNotFoundError):
-                        present.rename(back)
+                with suppress(FileNotFoundError):
+                    target.rename(new)
+                with suppress(FileNotFoundError):
+                    old.rename(target)
                 raise
     except BaseException:
         if is_first:

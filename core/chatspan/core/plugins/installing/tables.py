@@ -7,6 +7,7 @@ import shutil
 import tempfile
 import tomllib
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import tomlkit
@@ -16,7 +17,8 @@ from chatspan.sdk import SettingsError, nearest
 
 
 def plugin_tables(source: ConfigFile) -> dict[str, dict[str, Any]]:
-    tables = (_parsed(read_text(source.path)) or {"plugins": None}).get("plugins", {}) if source.path else {}
+    settings = _parsed(read_text(source.path)) if source.path else {}
+    tables = None if settings is None else settings.get("plugins", {})
     if not (isinstance(tables, dict) and all(isinstance(table, dict) for table in tables.values())):
         source.read()  # which says what is wrong
         return {}
@@ -78,13 +80,18 @@ def _edit(source: ConfigFile, change: Callable[[Any], object], tidier: Callable[
             break
     else:
         raise SettingsError(f"{file.name} was not changed. Write each plugin as a table, under [plugins.NAME].")
+    _rewrite(file, after)
+
+
+def _rewrite(file: Path, text: str) -> None:
+    """Whole or not at all, with the file's own mode, owner, line ends and byte order mark."""
     raw = file.read_bytes()
     encoding = "utf-8-sig" if raw.startswith(b"\xef\xbb\xbf") else "utf-8"
     try:
         with tempfile.TemporaryDirectory(dir=file.parent, prefix=".") as beside:
             draft = shutil.copy(file, beside)  # for its mode
             with open(draft, "w", encoding=encoding, newline="\r\n" if b"\r\n" in raw else "\n") as out:
-                out.write(after)
+                out.write(text)
                 out.flush()
                 os.fsync(out.fileno())
             if os.name == "posix" and os.geteuid() == 0:  # under sudo, it stays the gateway's user's
@@ -97,5 +104,5 @@ def _edit(source: ConfigFile, change: Callable[[Any], object], tidier: Callable[
 def _parsed(text: str) -> dict[str, Any] | None:
     try:
         return tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError):
+    except (ValueError, RecursionError):
         return None
