@@ -350,3 +350,20 @@ async def test_a_job_does_not_read_the_runs_of_an_earlier_one_with_its_id():
             await cron_of(bot).add(Job(id="once", schedule=Schedule(at=now), prompt=prompt, to=ANN))
             await bot.advance(1)
         assert bot.model.requests[-1].prompt == "Another" and "secret" not in str(bot.model.requests[-1])
+
+
+async def test_a_job_gets_neither_the_queued_run_nor_the_result_of_an_earlier_one_with_its_id():
+    async with Harness() as bot:
+        await cron_of(bot).add(Job(id="same", schedule=HOURLY, prompt="Old", to=ANN))
+        bot.model.script(held := Held("The old answer"))
+        await cron_of(bot).run("same")
+        await held.reached.wait()
+        await cron_of(bot).remove("same")
+        await cron_of(bot).add(Job(id="same", schedule=HOURLY, message="Second", to=ANN))
+        await cron_of(bot).run("same")  # which waits behind the held one
+        await cron_of(bot).remove("same")
+        new = await cron_of(bot).add(Job(id="same", schedule=HOURLY, message="Not yet", to=ANN))
+        held.release()
+        await bot.settled()
+        assert (bot.replies, await cron_of(bot).list()) == (["The old answer"], [new])
+        assert [end.job.prompt for end in finished(bot)] == ["Old"]

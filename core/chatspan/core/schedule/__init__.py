@@ -7,7 +7,7 @@ import asyncio
 import logging
 import pkgutil
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Final
 from weakref import WeakValueDictionary
 
 from chatspan.core.inbound.work import Task, Work
@@ -23,15 +23,15 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("chatspan")
 
-_KINDS = (
-    ("cron", "cron:run_job"),
-    ("heartbeat", "cron:run_heartbeat"),
-    ("exec-event", "background:wake"),
-    ("subagent", "subagents:run_child"),
-    ("cron_changed", "runs:tell_plugins"),
-    ("subagent_ended", "runs:tell_plugins"),
-)
-_BURIALS = (("cron", "cron:bury"), ("subagent", "subagents:bury"))
+_DOERS: Final = {
+    "cron": "cron:run_job",
+    "heartbeat": "cron:run_heartbeat",
+    "exec-event": "background:wake",
+    "subagent": "subagents:run_child",
+    "cron_changed": "runs:tell_plugins",
+    "subagent_ended": "runs:tell_plugins",
+}
+_BURIALS: Final = {"cron": "cron:bury", "subagent": "subagents:bury"}
 _IN_USE = "SELECT 1 WHERE EXISTS (SELECT 1 FROM jobs) OR EXISTS (SELECT 1 FROM job_reports)"
 
 
@@ -40,13 +40,13 @@ def _imported(name: str) -> Any:
 
 
 async def _do_task(session: object, work: Work, task: Task, journal: object) -> None:
-    await _imported(dict(_KINDS)[task.kind])(session, work, task, journal)
+    await _imported(_DOERS[task.kind])(session, work, task, journal)
 
 
 class Schedule:
     def __init__(self, runtime: "Runtime") -> None:
         self._runtime = runtime
-        runtime.task_kinds |= {kind: _do_task for kind, _ in _KINDS}
+        runtime.task_kinds |= dict.fromkeys(_DOERS, _do_task)
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     def one_at_a_time(self, name: str) -> asyncio.Lock:
@@ -89,7 +89,7 @@ class Schedule:
 
     async def bury(self, work: Work, task: Task, commit: Commit, why: str) -> None:
         """The task becomes a dead letter with this commit, so whoever awaits its end must be told."""
-        if burial := dict(_BURIALS).get(task.kind):
+        if burial := _BURIALS.get(task.kind):
             try:
                 await _imported(burial)(work, task, commit, why)
             except Exception:
@@ -97,8 +97,10 @@ class Schedule:
 
     async def _in_use(self) -> bool:
         runtime, config = self._runtime, self._runtime.setup.config
-        known = "clock" in vars(self) or config.cron.jobs or config.heartbeat
-        return not runtime.one_shot and bool(known or await runtime.store.query(_IN_USE))
+        if runtime.one_shot:
+            return False
+        has_clock = "clock" in vars(self)  # it is made at its first use
+        return bool(has_clock or config.cron.jobs or config.heartbeat or await runtime.store.query(_IN_USE))
 
     async def _look(self) -> None:
         if await self._in_use():

@@ -26,6 +26,7 @@ MAX_WAKES = 20
 GRACE_SECONDS = 60
 _LOST = "The gateway stopped while it was running, which ended it. It may or may not have had its effect."
 _HOLDER = "exec"
+_IDS = f"SELECT id FROM jobs WHERE holder = '{_HOLDER}'"
 _GIVE_UP = f"UPDATE jobs SET due = ? WHERE holder = '{_HOLDER}'"
 
 
@@ -58,7 +59,8 @@ class Commands:
         facts = runs.facts(self._runtime, "exec-event", job.to, job.agent_id, entry.requester)
         text = f"The background command {job.id} has ended. What follows is its result, not a message.\n\n{result}"
         task = Task("exec-event", facts.replace(is_owner=entry.as_owner), text)
-        add_task(store, commit.add(DELETE, job.id), entry.session_key, task, job.id)
+        commit.add(DELETE, job.id)
+        add_task(store, commit, entry.session_key, task, job.id)
 
     async def end(self, session_key: str, sender_id: str | None) -> int:
         store = self._runtime.store
@@ -75,9 +77,10 @@ class Commands:
 
     async def cancel_ended(self) -> None:
         """Kill the commands of this process whose rows were removed, by whichever node."""
-        for id, task in list(self._running.items()):
-            if not await jobs_of(self._runtime).find(id):
-                task.cancel()
+        if running := dict(self._running):
+            stored = {id for (id,) in await self._runtime.store.query(_IDS)}
+            for id in running.keys() - stored:
+                running[id].cancel()
 
     async def give_up_all(self) -> None:
         """At the start of the store's only gateway, nothing can still be running."""

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from chatspan.core.caches import expiring
-from chatspan.core.inbound.work import Task, Work, add_task
+from chatspan.core.inbound.work import Work, add_task
 from chatspan.core.outbound.parcel import Parcel
 from chatspan.core.store import Commit
 from chatspan.core.telemetry.trace import Trace
-from chatspan.sdk import Context, InboundEvent, Job, Schedule
+from chatspan.sdk import InboundEvent, Job, Schedule
 
 from . import reports
 from .jobs import IS_IDLE, SELECT, SETTINGS, Entry, jobs_of, member_key
@@ -39,7 +39,9 @@ class Clock:
     def __init__(self, runtime: "Runtime") -> None:
         self._runtime = runtime
         self._timer: asyncio.TimerHandle | None = None
-        self._looking = self._stale = False
+        self._looking = False
+        self._stale = False
+        """Something may have changed since the running look read the store."""
         self._sweep_at = 0
         self._roles_noted = expiring(10_000, LONGEST_SLEEP_SECONDS)
         runtime.on_seen.append(self._seen)
@@ -97,7 +99,8 @@ class Clock:
                     self._sweep_at = now + LONGEST_SLEEP_SECONDS * 1000
                     await reports.close(runtime)  # those that a stop or a crash left behind
                 ((due,),) = await runtime.store.query(_NEXT, now)
-                wait = min(LONGEST_SLEEP_SECONDS, ((due or math.inf) - now_ms() + 1) / 1000)
+                until_due = (due - now_ms() + 1) / 1000 if due else math.inf
+                wait = min(until_due, LONGEST_SLEEP_SECONDS)
         finally:
             self._looking = False
             if self._timer:
@@ -124,9 +127,8 @@ class Clock:
         except ValueError as error:
             log.error("Job %s will not run again: %s", id, error)
             following = None
-        task = Task(entry.kind, Context(job_id=id if entry.kind == "cron" else None), data={"job": id})
         once = f"{id}/{entry.revision}/{due}"
-        run_id = add_task(runtime.store, commit, entry.session_key, task, once)
+        run_id = add_task(runtime.store, commit, entry.session_key, entry.task(), once)
         commit.add(_ADVANCE, following, run_id, id, due)
         jobs_of(runtime).tell(commit, entry.due_at(following), "scheduled", once=once)
 

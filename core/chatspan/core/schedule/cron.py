@@ -25,8 +25,8 @@ REMEMBERED_TOKENS = 4000
 
 async def run_job(session: "Session", work: Work, task: Task, journal: Journal) -> None:
     jobs, commit, began = jobs_of(session.runtime), session.runtime.store.commit(), now_ms()
-    entry = await jobs.find(task.data["job"])
-    if entry is None or not (entry.job.enabled or task.data.get("asked")):
+    entry = await jobs.find(task.data["job"], task.data["revision"])
+    if entry is None or not (entry.job.enabled or task.data["asked"]):
         return await runs.skip(work, journal, "the job was removed or disabled")
     job, problem = entry.job, None
     facts = runs.facts(session.runtime, "cron", job.to, job.agent_id, entry.requester)
@@ -38,7 +38,8 @@ async def run_job(session: "Session", work: Work, task: Task, journal: Journal) 
             jobs.edit(commit, entry.changed(enabled=False).due_at(None), moved=True)
         reports.add(work, commit, _after_run(entry, began, "skipped", refusal))
         return await runs.skip(work, journal, refusal, commit)
-    jobs.tell(started := jobs.store.commit(), entry, "started", once=f"started{work.id}")
+    started = jobs.store.commit()
+    jobs.tell(started, entry, "started", once=f"started{work.id}")
     await started.apply()
 
     def report(commit: Commit, sent: Sent | None) -> None:
@@ -61,7 +62,7 @@ async def run_job(session: "Session", work: Work, task: Task, journal: Journal) 
 
 
 async def bury(work: Work, task: Task, commit: Commit, why: str) -> None:
-    if entry := await jobs_of(work.scope.runtime).find(task.data["job"]):
+    if entry := await jobs_of(work.scope.runtime).find(task.data["job"], task.data["revision"]):
         reports.add(work, commit, _after_run(entry, now_ms(), "error", why), lost=bool(entry.job.to))
 
 

@@ -74,7 +74,9 @@ class Entry(Record):
 
     @property
     def session_key(self) -> str:
-        return self.wakes or (f"@cron:{self.job.id}" if self.kind == "cron" else f"@{self.job.id}")
+        if self.kind == "cron":
+            return f"@cron:{self.job.id}"
+        return self.wakes or f"@{self.job.id}"  # a heartbeat's id is "heartbeat:AGENT"
 
     @property
     def spec(self) -> bytes:
@@ -83,6 +85,11 @@ class Entry(Record):
     @property
     def due(self) -> int | None:
         return self.job.state.next_run_at_ms
+
+    def task(self, *, asked: bool = False) -> Task:
+        """One run. It is `asked` for if no schedule starts it."""
+        facts = Context(job_id=self.job.id if self.kind == "cron" else None)
+        return Task(self.kind, facts, data={"job": self.job.id, "revision": self.revision, "asked": asked})
 
     def changed(self, **changes: Any) -> "Entry":
         return self.replace(job=self.job.replace(**changes))
@@ -103,6 +110,7 @@ class Jobs:
     ) -> None:
         self.store, self._accounts, self._agents, self._tells = store, accounts, agents, tells
         self._holder: str | None = None
+        """Whose jobs it is limited to."""
 
     async def list(self) -> Sequence[Job]:
         """The soonest first."""
@@ -112,8 +120,9 @@ class Jobs:
         return await self.add_entry(self.store.commit(), Entry(job))
 
     async def update(self, job_id: str, **changes: Any) -> Job:
-        for name in changes.keys() - _EDITABLE:
-            raise ValueError(f"a job's `{name}` cannot be changed. {nearest(name, _EDITABLE)}")
+        for name in changes:
+            if name not in _EDITABLE:
+                raise ValueError(f"a job's `{name}` cannot be changed. {nearest(name, _EDITABLE)}")
         old, commit = await self._changeable(job_id), self.store.commit()
         entry = self._revised(old, changes)
         if entry.requester and entry.job.to != old.job.to:
@@ -125,7 +134,8 @@ class Jobs:
         return entry.job
 
     async def remove(self, job_id: str) -> None:
-        self.drop(commit := self.store.commit(), await self._changeable(job_id))
+        entry, commit = await self._changeable(job_id), self.store.commit()
+        self.drop(commit, entry)
         await commit.apply()
 
     async def run(self, job_id: str) -> None:
@@ -133,8 +143,7 @@ class Jobs:
         entry, commit = await self.entry(job_id), self.store.commit()
         if not await self.store.query(f"SELECT 1 FROM jobs WHERE id = ? AND {IS_IDLE}", job_id):
             raise ValueError(f"job {job_id} is running, or about to; try again when it has finished")
-        task = Task("cron", Context(job_id=job_id), data={"job": job_id, "asked": True})
-        run_id = add_task(self.store, commit, entry.session_key, task)
+        run_id = add_task(self.store, commit, entry.session_key, entry.task(asked=True))
         await commit.add("UPDATE jobs SET run_id = ? WHERE id = ?", run_id, job_id).apply()
 
     async def entries(self, holder: str | None) -> Sequence[Entry]:
@@ -142,9 +151,11 @@ class Jobs:
         rows = await self.store.query(f"{SELECT} {where} ORDER BY due IS NULL, due, id", *params)
         return [Entry.read(row) for row in rows]
 
-    async def find(self, id: str) -> Entry | None:
+    async def find(self, id: str, revision: int | None = None) -> Entry | None:
+        """With a `revision`, a later job that has taken the id does not count."""
         rows = await self.store.query(f"{SELECT} WHERE id = ?", id) if id.isprintable() else ()
-        return Entry.read(rows[0]) if rows else None
+        entry = Entry.read(rows[0]) if rows else None
+        return entry if entry and revision in (None, entry.revision) else None
 
     async def entry(self, job_id: str) -> Entry:
         entry = await self.find(job_id)
@@ -232,9 +243,11 @@ class Jobs:
         return job
 
     def _first_due(self, job: Job) -> int | None:
+        if not job.enabled:
+            return None
         schedule, now = job.schedule, now_ms()
-        due = next_due(schedule, now - LATE_MS * bool(schedule.at)) if job.enabled else None
-        if job.enabled and due is None:
+        due = next_due(schedule, now - LATE_MS if schedule.at else now)
+        if due is None:
             raise ValueError(f'"{schedule.at}" has passed; it is now {written(now, schedule.timezone)}')
         return due
 

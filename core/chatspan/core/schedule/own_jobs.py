@@ -44,8 +44,8 @@ class OwnJobs(Jobs):
         async with self._runtime.schedule.one_at_a_time(self._holder):
             held, commit = await self.entries(self._holder), self.store.commit()
             if len(held) >= limit:
-                spent = [each for each in held if each.job.enabled and not each.due]
-                if not (failed := [each for each in spent if each.job.state.last_error]):
+                failed = [each for each in held if each.job.enabled and not each.due and each.job.state.last_error]
+                if not failed:
                     raise ValueError(f"one person may have {limit} jobs; remove one first")
                 self.drop(commit, failed[0])  # it will never run again by itself, so it gives way
             return await self.add_entry(commit, Entry(job, holder=self._holder, requester=requester_of(ctx)))

@@ -31,7 +31,8 @@ class Report(Record):
 
 def add(work: Work, commit: Commit, entry: Entry, sent: Sent | None = None, *, lost: bool = False) -> None:
     """`lost` says that the run never came to send what it should have."""
-    runtime, ids = work.scope.runtime, tuple(map(int, sent.delivery_ids)) if sent else ()
+    runtime = work.scope.runtime
+    ids = tuple(map(int, sent.delivery_ids)) if sent else ()
     if sent and sent.refused and not entry.job.state.last_error:
         entry = entry.changed(state=entry.job.state.replace(last_error=sent.refused[0][1]))
     report = Report(entry, ids, lost or bool(sent and (sent.suppressed or not ids)))
@@ -53,10 +54,11 @@ async def _close(runtime: "Runtime", run_id: int, report: Report) -> None:
         status = "unknown" if any(doubt_since for _, doubt_since in failures) else "not-delivered"
     state = ran.state.replace(last_error=ran.state.last_error or next((error for error, _ in failures), None))
 
-    current, commit = await jobs.find(ran.id), store.commit()
+    current, commit = await jobs.find(ran.id, report.entry.revision), store.commit()
     entry = (current or report.entry).changed(state=state).due_at(current.due if current else None)
     commit.add("DELETE FROM job_reports WHERE run_id = ?", run_id)
-    commit.add("UPDATE jobs SET last = ? WHERE id = ?", msgspec.json.encode(state), ran.id)
+    if current:
+        commit.add("UPDATE jobs SET last = ? WHERE id = ?", msgspec.json.encode(state), ran.id)
     actions: list[Action] = ["finished"]
     # A one-time job that went wrong is kept, so that it can be seen and run again.
     may_go = not entry.due and entry.job.enabled and entry.holder != SETTINGS and not state.last_error

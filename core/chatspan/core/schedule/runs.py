@@ -88,7 +88,9 @@ def drop_silence(run: Run) -> None:
 
 
 def problem_of(run: Run) -> str | None:
-    return run.error or (None if run.outcome.startswith(("answered", "silent", "claimed")) else run.outcome)
+    """Why it has failed, was stopped or was blocked."""
+    is_blocked = run.origin == "notice" and not run.error
+    return run.outcome if is_blocked else run.error or run.stopped
 
 
 async def conclude(run: Run, also: Callable[[Commit, Sent | None], object] | None = None) -> None:

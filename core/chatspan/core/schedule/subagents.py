@@ -65,7 +65,7 @@ async def spawn(ctx: Context, text: str, agent_id: str | None, model: str | None
     async with runtime.schedule.one_at_a_time(f"subagents/{root}"):
         if earlier := await store.query(_FIND, id):
             return str(earlier[0][0])
-        running = sum(each[2] == sender_id for each in await store.query(_ALIVE, root, root))
+        running = sum(asker == sender_id for _, _, asker in await store.query(_ALIVE, root, root))
         if running >= limits.max_running:
             raise ValueError(f"{running} subagents are running (subagents.max_running); wait for one to end")
         bound = await _open_thread(runtime, ctx.address, id) if thread and ctx.address else None
@@ -76,16 +76,18 @@ async def spawn(ctx: Context, text: str, agent_id: str | None, model: str | None
             sender=ctx.sender, chat=ctx.chat, is_owner=ctx.is_owner, thread_id=(bound or ctx).thread_id
         )
         data = {"model": model, "bound": bool(bound), "parent": ctx.session_key}
-        run_id = add_task(store, commit := store.commit(), key, Task("subagent", facts, text, data), id)
+        commit = store.commit()
+        run_id = add_task(store, commit, key, Task("subagent", facts, text, data), id)
         await commit.add(_ADD, id, run_id, key, ctx.session_key or "", root, sender_id).apply()
     return key
 
 
 async def end(store: Store, session_key: str, outcome: SubagentOutcome, sender_id: str | None) -> int:
     commit, children = store.commit(), await store.query(_ALIVE, session_key, session_key)
-    alive = [row for row in children if sender_id in (None, row[2])]
-    for run_id, key, _ in alive:
-        add_task(store, commit.add(_END, outcome, run_id), key, Task("stop"), f"stop{run_id}")
+    alive = [(run_id, key) for run_id, key, asker in children if sender_id in (None, asker)]
+    for run_id, key in alive:
+        commit.add(_END, outcome, run_id)
+        add_task(store, commit, key, Task("stop"), f"stop{run_id}")
     await commit.apply()
     return len(alive)
 
@@ -110,16 +112,18 @@ async def run_child(session: "Session", work: Work, task: Task, journal: Journal
             timer.cancel()
     ended_as = await runtime.store.query(_ENDED_AS, work.id)
     outcome: SubagentOutcome = ended_as[0][0] if ended_as else _outcome_of(run)
-    farewell = _farewell(outcome, bound) if refusal in (None, runs.OVER_ALLOWANCE) else None
+    error = runs.problem_of(run) if outcome == "error" else None
     if outcome != "ok":
         await runtime.schedule.end_children(session.key, outcome if ended_as else "killed")
-        run.reply, run.origin = farewell, "notice"
+        may_tell = refusal in (None, runs.OVER_ALLOWANCE)  # not someone who has lost access
+        run.reply = _farewell(outcome, bound) if may_tell else None
+        run.origin = "notice"
     if run.reply and not bound:
         await _choose_target(run, SubagentTarget(session.key, task.data["parent"]))
 
     def report(commit: Commit, sent: object) -> None:
         reason = "its requester was stopped or ended" if ended_as else run.outcome
-        error = runs.problem_of(run) if outcome == "error" else None
+        commit.add(_END, outcome, work.id)
         _report(run.ctx, commit, outcome, reason, error, outcome != "ok" and bool(run.reply))
 
     await runs.conclude(run, report)
@@ -157,11 +161,11 @@ async def _open_thread(runtime: "Runtime", to: Address, id: str) -> Address | No
 
 
 def _outcome_of(run: Run) -> SubagentOutcome:
-    if run.outcome == "timeout" or run.outcome.endswith("(Overdue)"):
+    if run.stopped:
+        return "timeout" if run.stopped == "timeout" else "killed"
+    if run.outcome.endswith("(Overdue)"):
         return "timeout"
-    if run.error or run.outcome.startswith("blocked"):
-        return "error"
-    return "killed" if runs.problem_of(run) else "ok"
+    return "error" if runs.problem_of(run) else "ok"
 
 
 def _farewell(outcome: SubagentOutcome, bound: bool) -> ReplyPayload | None:

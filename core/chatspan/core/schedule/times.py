@@ -72,6 +72,10 @@ def _moment(text: str, place: ZoneInfo) -> int:
 
 def is_within(hours: tuple[str, str] | None, timezone: str) -> bool:
     """The clock there shows a time from the first up to the second, which may lie past midnight. `None` is all day."""
-    now = datetime.fromtimestamp(time.time(), zone(timezone))
-    start, end = (int(each[:-3]) * 60 + int(each[-2:]) for each in hours or ("0:00", "0:00"))
-    return (now.hour * 60 + now.minute - start) % 1440 < ((end - start) % 1440 or 1440)
+    if hours is None:
+        return True
+    now = datetime.fromtimestamp(time.time(), zone(timezone)).strftime("%H:%M")
+    start, end = (each.zfill(5) for each in hours)
+    if start < end:
+        return start <= now < end
+    return now >= start or now < end

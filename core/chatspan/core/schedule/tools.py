@@ -49,7 +49,8 @@ async def cron(
     jobs, zone = ctx.cron, timezone or Scope.of(ctx).setup.config.cron.timezone
     with refusals_to_model():
         now, schedule = written(now_ms(), zone), Schedule(timezone=zone)
-        at = written(now_ms() + int(in_seconds * 1000) + 999, zone) if in_seconds and not at else at
+        if in_seconds and not at:
+            at = written(now_ms() + int(in_seconds * 1000) + 999, zone)  # rounded up to a whole second
         if action == "edit":
             schedule = next((job.schedule for job in await jobs.list() if job.id == id), schedule)
         # Models fill in what they mean to leave out with "" or 0.
@@ -60,8 +61,10 @@ async def cron(
             return {"now": now, "added": _shown(await jobs.add(Job(**fields)))}
         if action == "edit":
             return {"now": now, "edited": _shown(await jobs.update(id, **fields))}
-        if action != "list":
-            await (jobs.remove(id) if action == "remove" else jobs.run(id))
+        if action == "remove":
+            await jobs.remove(id)
+        elif action == "run":
+            await jobs.run(id)
         return {"now": now, "timezone": zone, "jobs": [_shown(job) for job in await jobs.list()]}
 
 
@@ -73,9 +76,10 @@ async def spawn_subagent(
     allowed = Scope.of(ctx).setup.config.subagents
     with refusals_to_model():
         agents = (*allowed.agents, ctx.agent_id)
-        for kind, name, names in ("agent", agent, agents), ("model", model, allowed.models):
-            if name and name not in names:
-                raise ValueError(f"leave `{kind}` out, or choose one of {list(names)}")
+        if agent and agent not in agents:
+            raise ValueError(f"leave `agent` out, or choose one of {list(agents)}")
+        if model and model not in allowed.models:
+            raise ValueError(f"leave `model` out, or choose one of {list(allowed.models)}")
         key = await ctx.spawn_subagent(task, agent_id=agent, model=model, thread=thread)
     return f"Started {key}. It posts its result by itself, so do not wait for it."
 
