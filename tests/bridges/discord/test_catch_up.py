@@ -127,3 +127,25 @@ async def test_strangers_grow_neither_the_cursor_nor_the_marks(dc, inbox, receiv
         await dc.say("after")
         await inbox.got(2)
     assert len(inbox.position) <= size + 2 and set(inbox.stored) == keys
+
+
+async def test_a_dm_that_shared_a_commit_with_a_malformed_event_is_caught_up(dc, inbox, receiving):
+    async with receiving():
+        await dc.say("malformed", user=43)
+        await dc.say("before")
+        await inbox.got(1)
+        assert f"mark:{dc.dm()}" in inbox.stored
+        dc.disconnect(resume=False)
+        await dc.say("missed")
+        await inbox.got(2)
+    assert inbox.texts(dc.dm()) == ["before", "missed"]
+
+
+async def test_a_connection_that_falls_silent_is_resumed(dc, inbox, receiving, monkeypatch):
+    monkeypatch.setattr("chatspan.bridges.discord._shard.SILENCE_SECONDS", 0.3)
+    async with receiving():
+        [session] = dc.sockets.sessions.values()
+        session.link = None
+        await dc.say("into the silence")
+        await inbox.got(1)
+    assert dc.sockets.resumes and len(dc.sockets.identifies) == 1

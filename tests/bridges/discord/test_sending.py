@@ -83,7 +83,9 @@ async def test_a_reply_arrives_although_it_cannot_quote(dc, opened):
         await channel.send(at("7"), part("one", quote_id=gone))
         dc.deny(7, "history")
         await channel.send(at("7"), part("two", quote_id=await dc.say("question", chat=7)))
-    assert dc.texts(7) == ["one", "two"]
+        dc.fail("send", 400, code=50035, times=9, when=lambda request: "message_reference" in request.body)
+        await channel.send(at("7"), part("three", quote_id=await dc.say("pinned a message", chat=7, type=6)))
+    assert dc.texts(7) == ["one", "two", "three"]
 
 
 async def test_a_refusal_names_the_permission_or_the_block(dc, opened):

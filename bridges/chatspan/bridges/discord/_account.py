@@ -8,7 +8,8 @@ from ._rest import BadToken, Json, Refused, Rest
 from ._settings import DiscordSettings
 
 APPLICATION = "/oauth2/applications/@me"
-TOKEN_FIX = "Reset it on the developer portal's Bot page, and set `token` to the new one."
+BAD_TOKEN, BAD_SHARD, TOO_FEW_SHARDS, INTENT_REFUSED = 4004, 4010, 4011, 4014  # the gateway's close codes
+_TOKEN_FIX = "Reset it on the developer portal's Bot page, and set `token` to the new one."
 _INTENT_FIX = "Switch on Message Content Intent on the developer portal's Bot page"
 
 
@@ -20,15 +21,15 @@ async def intents(rest: Rest, settings: DiscordSettings) -> discord.Intents:
 
 
 def explain_close(code: int, settings: DiscordSettings) -> str:
-    if code == 4004:
-        return f"Discord rejected the token. {TOKEN_FIX}"
-    if code == 4014:
+    if code == BAD_TOKEN:
+        return f"Discord rejected the token. {_TOKEN_FIX}"
+    if code == INTENT_REFUSED:
         needing = settings.content_needed_by or "overhear"
         return (
             f"Discord refused the Message Content intent, which `{needing}` needs. "
             f"{_INTENT_FIX}, or set `message_content = false`."
         )
-    if code in (4010, 4011):
+    if code in (BAD_SHARD, TOO_FEW_SHARDS):
         return "Discord does not accept this number of `shards`. Remove the setting."
     return f"Discord closed the connection for good, with code {code}. Check `gateway_url`."
 
@@ -37,7 +38,7 @@ async def check(rest: Rest, settings: DiscordSettings) -> list[Finding]:
     try:
         me, application = await rest.call("GET", "/users/@me"), await rest.call("GET", APPLICATION)
     except BadToken:
-        return [Finding("fault", "Discord rejected the token.", TOKEN_FIX)]
+        return [Finding("fault", "Discord rejected the token.", _TOKEN_FIX)]
     except (NotSent, Refused, ValueError, *rest.network_errors) as error:
         return [Finding("fault", f"Discord's API did not answer: {error}", "Check `api_url` and `proxy`.")]
     link = discord.utils.oauth_url(application["id"], permissions=_permissions(settings))

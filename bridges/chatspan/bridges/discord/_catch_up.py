@@ -44,16 +44,19 @@ class CatchUp:
             return
         self.fetched.clear()
         self._awaited |= {guild_id: (seen, {}) for guild_id in guild_ids}
-        stored, ours = await self._inbox.recall(), {*guild_ids, *([""] if with_dms else ())}
-        marks = [(*value.split(" "), key[5:]) for key, value in stored.items() if key.startswith("mark:")]
-        marks = sorted((m for m in marks if m[1] in ours), key=lambda m: int(m[0]), reverse=True)
+        ours = {*guild_ids, ""} if with_dms else set(guild_ids)
+        marks = []
+        for key, value in (await self._inbox.recall()).items():
+            last, _, guild_id = value.partition(" ")
+            if key.startswith("mark:") and guild_id in ours:
+                marks.append((int(last), guild_id, key.removeprefix("mark:")))
         if len(marks) > (most := self._settings.catch_up_chats):
             log.warning("Only the %d latest chats are searched for missed DMs (catch_up_chats)", most)
-        for last, guild_id, channel in marks[:most]:
+        for latest, guild_id, channel in sorted(marks, reverse=True)[:most]:
             if guild_id:
-                self._awaited[guild_id][1][channel] = int(last)
+                self._awaited[guild_id][1][channel] = latest
             else:
-                self._add(channel, None, max(int(last), seen))
+                self._add(channel, None, max(latest, seen))
 
     def guild_arrived(self, guild: Json) -> None:
         if guild.get("unavailable") or guild["id"] not in self._awaited:

@@ -7,17 +7,17 @@ from urllib.parse import quote
 
 from chatspan.sdk import Address, Attachment, Channel, Finding, Inbox, Limits, MenuEntry, Part, Rate, Rejected
 
-from . import _account, _outbound
-from ._directory import Directory
+from . import _account, _outbound, _receiver
+from ._directory import PRIVATE_THREAD, PUBLIC_THREAD, Directory
 from ._fields import DiscordChat, DiscordSender
 from ._files import Files
 from ._inbound import Reader, snowflake
-from ._receiver import Receiver
 from ._rest import CANNOT_REPLY, REQUESTS_PER_SECOND, UNKNOWN_CHANNEL, UNKNOWN_MESSAGE, Json, Refused, Rest
 from ._settings import DiscordSettings
 
 _NONCE_SECONDS = 60  # Discord promises "a few minutes"
 _SERVER_INSTALL = 0
+_INVALID_BODY = 50035  # also the answer to quoting one of Discord's own notices
 
 
 class Discord(Channel):
@@ -55,7 +55,7 @@ class Discord(Channel):
 
     async def receive(self, inbox: Inbox) -> None:
         reader = Reader(self.settings, self._directory, self._files)
-        await Receiver(self.settings, self._rest, self._directory, reader).run(inbox)
+        await _receiver.receive(inbox, self.settings, self._rest, self._directory, reader)
 
     async def send(self, to: Address, part: Part) -> str:
         # The message that a thread starts from is in the parent channel, and shows above it anyway.
@@ -68,7 +68,7 @@ class Discord(Channel):
         except Refused as refusal:
             if refusal.code == UNKNOWN_MESSAGE and part.nonce:
                 return "0"  # an earlier attempt arrived, and someone has deleted it since
-            if part.quote_id and (refusal.code == CANNOT_REPLY or "message_reference" in str(refusal)):
+            if quote_id and refusal.code in (CANNOT_REPLY, _INVALID_BODY):
                 return await self.send(to, part.replace(quote_id=None))
             raise
 
@@ -91,8 +91,8 @@ class Discord(Channel):
 
     async def react(self, to: Address, message_id: str, emoji: str) -> None:
         name = quote(emoji.strip("<>").removeprefix("a:").lstrip(":"), safe="")
+        path = f"/messages/{message_id}/reactions/{name}/@me"
         try:
-            path = f"/messages/{message_id}/reactions/{name}/@me"
             await self._rest.call("PUT", f"/channels/{self._router.channel(to)}{path}")
         except Refused:
             if message_id != to.thread_id:  # a thread's first message is in its parent, except in a forum
@@ -106,10 +106,10 @@ class Discord(Channel):
         return await self._files.download(attachment.ref, max_bytes)
 
     async def create_thread(self, to: Address, title: str) -> str:
-        body = {"name": _outbound.thread_name(title), "type": 11}
+        body = {"name": _outbound.thread_name(title), "type": PUBLIC_THREAD}
         if to.thread_id:  # a thread made from inside a private one must not be open to the whole channel
             current = await self._rest.call("GET", f"/channels/{self._router.channel(to)}")
-            if current["type"] == 12:
+            if current["type"] == PRIVATE_THREAD:
                 raise Rejected("a private thread cannot hold another thread")
         return str((await self._router.call(to.replace(thread_id=None), "POST", "/threads", body))["id"])
 

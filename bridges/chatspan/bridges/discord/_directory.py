@@ -8,6 +8,12 @@ from cachetools import LRUCache
 
 from ._rest import Json, Rest
 
+_GUILD_EVENTS = ("GUILD_CREATE", "GUILD_UPDATE", "CHANNEL_CREATE", "CHANNEL_UPDATE")
+DIRECTORY_EVENTS = (*_GUILD_EVENTS, "THREAD_CREATE", "THREAD_UPDATE", "THREAD_LIST_SYNC")
+PUBLIC_THREAD, PRIVATE_THREAD = 11, 12
+_THREADS = (10, PUBLIC_THREAD, PRIVATE_THREAD)
+_TEXT_CHANNELS = (0, 5)
+
 
 class Place(msgspec.Struct, gc=False):
     """A channel or a thread, under Discord's own field names."""
@@ -22,7 +28,11 @@ class Place(msgspec.Struct, gc=False):
 
     @property
     def is_thread(self) -> bool:
-        return self.type in (10, 11, 12)
+        return self.type in _THREADS
+
+    @property
+    def takes_threads(self) -> bool:
+        return self.type in _TEXT_CHANNELS
 
 
 class Guild(msgspec.Struct, gc=False):
@@ -32,9 +42,6 @@ class Guild(msgspec.Struct, gc=False):
 
 class Directory:
     """Filled by gateway events. A resumed session repeats none of them, so what is missing is fetched."""
-
-    EVENTS: tuple[str, ...] = ("GUILD_CREATE", "GUILD_UPDATE", "CHANNEL_CREATE", "CHANNEL_UPDATE")
-    EVENTS += ("THREAD_CREATE", "THREAD_UPDATE", "THREAD_LIST_SYNC")
 
     def __init__(self, rest: Rest) -> None:
         self._rest = rest
@@ -49,7 +56,8 @@ class Directory:
         if "roles" in data:
             own = (role["id"] for role in data["roles"] if (role.get("tags") or {}).get("bot_id") == self.bot_id)
             self.guilds[data["id"]] = Guild(data.get("name"), next(own, None))
-        for place in (data,) if "type" in data else (*data.get("channels", ()), *data.get("threads", ())):
+        places = [data] if "type" in data else [*data.get("channels", ()), *data.get("threads", ())]
+        for place in places:
             self.places[place["id"]] = msgspec.convert(place, Place)
 
     async def learn(self, places: Collection[tuple[str, str]]) -> None:

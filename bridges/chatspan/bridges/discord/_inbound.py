@@ -4,12 +4,13 @@ import re
 
 from chatspan.sdk import Attachment, Chat, InboundEvent, MediaKind, ReplyTo, Sender
 
-from ._directory import Directory, Place
+from ._directory import PRIVATE_THREAD, Directory, Place
 from ._fields import DiscordChat, DiscordSender
 from ._files import Files
 from ._rest import Json
 from ._settings import DiscordSettings
 
+COMMAND, _PRESS = 2, 3  # the types of interaction
 _WRITTEN = (0, 19, 20, 23)  # the other types are Discord's own notices: joins, pins, boosts
 _VOICE_MESSAGE = 1 << 13
 _MENTION = re.compile(r"<@[!&]?(\d+)>( ?)")
@@ -27,14 +28,15 @@ def snowflake(seconds: float) -> int:
 
 
 class Reader:
-    """Each method returns `None` for what the bot did itself, and for what is no news."""
+    """A method returns `None` for what is no news, and raises `Unusable` for what cannot be answered."""
 
     def __init__(self, settings: DiscordSettings, directory: Directory, files: Files) -> None:
         self._settings, self._directory, self._files = settings, directory, files
+        self._direct = Chat(id="", kind="direct").extend(DiscordChat())
 
-    def message(self, data: Json) -> InboundEvent | None:
+    def message(self, data: Json) -> InboundEvent:
         event = self._written(data)
-        if event and self._settings.auto_thread and self._starts_thread(event):
+        if self._settings.auto_thread and self._starts_thread(event):
             # A thread takes the id of the message it starts from, so its session can begin before it exists.
             self._directory.unborn[event.message_id] = event.content[:100]
             return event.replace(thread_id=event.message_id)
@@ -42,8 +44,9 @@ class Reader:
 
     def edit(self, data: Json) -> InboundEvent | None:
         edited = data.get("edited_timestamp")  # unset when Discord only adds a link's preview
-        event = self._written(data) if edited and "author" in data else None
-        return event and event.replace(kind="edit", event_id=f"{data['id']}:{edited}")
+        if not edited or "author" not in data:
+            return None
+        return self._written(data).replace(kind="edit", event_id=f"{data['id']}:{edited}")
 
     def reaction(self, data: Json, seq: int) -> InboundEvent | None:
         if data["user_id"] == self._directory.bot_id:
@@ -62,7 +65,7 @@ class Reader:
         )
 
     def interaction(self, data: Json) -> InboundEvent | None:
-        if data["type"] not in (2, 3):
+        if data["type"] not in (COMMAND, _PRESS):
             return None
         chat, thread = self._where(data)
         event = InboundEvent(
@@ -73,21 +76,25 @@ class Reader:
             addressed=True,
             sent_at=_time(data["id"]),
         )
-        if data["type"] == 3:
-            pressed = {"message_id": data["message"]["id"], "content": data["data"]["custom_id"]}
-            return event.replace(kind="action", event_id=data["id"], **pressed)
+        if data["type"] == _PRESS:
+            message_id, token = data["message"]["id"], data["data"]["custom_id"]
+            return event.replace(kind="action", event_id=data["id"], message_id=message_id, content=token)
         arguments = (str(option.get("value", "")) for option in data["data"].get("options", ()))
         return event.replace(content=" ".join([f"/{data['data']['name']}", *arguments]))
 
-    def _written(self, data: Json) -> InboundEvent | None:
-        bot_id = self._directory.bot_id
-        if data["author"]["id"] == bot_id:
-            return None
+    def _written(self, data: Json) -> InboundEvent:
         if data.get("type", 0) not in _WRITTEN:
             raise Unusable("it is one of Discord's own notices")
-        chat, thread = self._where(data)
         forwarded = data.get("message_snapshots")
         body = forwarded[0]["message"] if forwarded else data
+        attachments = self._attachments(data, body)
+        if not (_text(body) or attachments):
+            raise Unusable(
+                "it has no text or file; in a server, Discord hides those of a message that does not mention "
+                "the bot unless the Message Content intent is on (message_content = true)"
+            )
+        chat, thread = self._where(data)
+        bot_id = self._directory.bot_id
         guild = self._directory.guilds.get(data["guild_id"]) if "guild_id" in data else None
         own_role = guild.own_role if guild else None
         reply_to = None if forwarded else self._reply_to(data)
@@ -97,12 +104,6 @@ class Reader:
             or bool(reply_to and reply_to.sender and reply_to.sender.id == bot_id)
             or bool(thread and thread.owner_id == bot_id)
         )
-        attachments = self._attachments(data, body)
-        if not (_text(body) or attachments):
-            raise Unusable(
-                "it has no text or file; in a server, Discord hides those of a message that does not mention "
-                "the bot unless the Message Content intent is on (message_content = true)"
-            )
         return InboundEvent(
             message_id=data["id"],
             sender=_sender(data["author"], data),
@@ -118,7 +119,7 @@ class Reader:
 
     def _where(self, data: Json) -> tuple[Chat, Place | None]:
         if not (guild_id := data.get("guild_id")):
-            return Chat(id=data["channel_id"], kind="direct").extend(DiscordChat()), None
+            return self._direct.replace(id=data["channel_id"]), None
         places, guild = self._directory.places, self._directory.guilds.get(guild_id)
         channel = places.get(data["channel_id"])
         thread = channel if channel and channel.is_thread else None
@@ -133,7 +134,7 @@ class Reader:
             topic=channel.topic,
             nsfw=bool(channel.nsfw),
             thread_name=thread.name if thread else None,
-            private_thread=bool(thread and thread.type == 12),
+            private_thread=bool(thread and thread.type == PRIVATE_THREAD),
         )
         parents = (channel.parent_id, guild_id) if channel.parent_id else (guild_id,)
         return Chat(id=channel.id, kind="group", name=channel.name, parent_ids=parents).extend(fields), thread
@@ -169,7 +170,7 @@ class Reader:
             return False
         gates = (rules[key].require_mention for key in (chat.id, *chat.parent_ids) if key in rules)
         gated = next((gate for gate in gates if gate is not None), self._settings.require_mention)
-        return (event.addressed or not gated) and self._directory.places[chat.id].type in (0, 5)
+        return (event.addressed or not gated) and self._directory.places[chat.id].takes_threads
 
 
 def _sender(user: Json, data: Json) -> Sender:
@@ -192,8 +193,10 @@ def _sender(user: Json, data: Json) -> Sender:
 
 def _text(message: Json) -> str:
     """Other bots often write in embeds alone."""
+    if content := message.get("content"):
+        return str(content)
     lines = (embed.get(key) for embed in message.get("embeds", ()) for key in ("title", "description"))
-    return message.get("content") or "\n".join(filter(None, lines))
+    return "\n".join(filter(None, lines))
 
 
 def _readable(message: Json, own: tuple[str | None, ...]) -> str:

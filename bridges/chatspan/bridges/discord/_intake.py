@@ -8,14 +8,14 @@ import msgspec
 from chatspan.sdk import InboundEvent, Inbox, InvalidEvent
 
 from ._catch_up import CatchUp, mark
-from ._directory import Directory
-from ._inbound import Reader, Unusable
+from ._directory import DIRECTORY_EVENTS, Directory
+from ._inbound import COMMAND, Reader, Unusable
 from ._rest import Json, Rest
-from ._shard import SILENCE_SECONDS, Frame, Session
+from ._shard import SILENCE_SECONDS, USER_EVENTS, Frame, Session
 
 _BATCH = 250
 _DISORDER = 5_000 << 22  # as ids: events of different channels can overtake each other by a few seconds
-_EPHEMERAL = 1 << 6
+_ANSWER_TEXT, _ANSWER_NOTHING, _EPHEMERAL = 4, 6, 1 << 6
 
 
 class Position(msgspec.Struct, array_like=True):
@@ -43,7 +43,7 @@ class Intake:
         self._catch_up, self._cursor = catch_up, cursor
         self._newest = [0] * len(cursor.shards)
         self._connected: set[int] = set()
-        self._committed = b""
+        self._committed = ""
         self.frames: asyncio.Queue[Frame] = asyncio.Queue(4 * _BATCH)
 
     async def run(self, tasks: asyncio.TaskGroup) -> None:
@@ -55,49 +55,44 @@ class Intake:
                 if frame.name in ("READY", "GUILD_DELETE"):
                     await self._put_live(news, advance=False)  # they came before the gap that begins here
                     news = []
-                if await self._track(frame):
+                if frame.seq and (session := self._cursor.shards[frame.shard].session):
+                    session.seq = frame.seq
+                if frame.name in USER_EVENTS:
                     news.append(frame)
-            # The bot's own messages come back as events, and are not worth a commit.
-            echoes = not (news or self._catch_up.behind) and all("MESSAGE" in f.name for f in frames)
-            await self._put_live(news, advance=not echoes)
+                else:
+                    await self._follow(frame)
+            await self._put_live(news, advance=True)
             for frame in frames:
                 if frame.name == "INTERACTION_CREATE":
                     tasks.create_task(self._acknowledge(frame.data))
 
-    async def _track(self, frame: Frame) -> bool:
-        """Follow the state of the session, and say whether the frame is something that a user did."""
+    async def _follow(self, frame: Frame) -> None:
+        """Keep up with the state of the session and of its servers."""
         shard, name, data, seq = frame
         position = self._cursor.shards[shard]
-        if position.session and seq:
-            position.session.seq = seq
-        if name.startswith(("MESSAGE", "INTERACTION")):
-            with suppress(KeyError, TypeError, ValueError):  # the reader reports what is malformed
-                if name == "MESSAGE_CREATE":
-                    self._newest[shard] = max(self._newest[shard], int(data["id"]))
-                return bool(data["author"]["id"] != self._directory.bot_id)
-            return True
-        if name in Directory.EVENTS:
+        if name in DIRECTORY_EVENTS:
             with suppress(KeyError, msgspec.ValidationError):  # it is fetched if a message needs it
                 self._directory.note(data)
-        if name == "READY":
-            position.session = Session(data["session_id"], data["resume_gateway_url"], seq)
-            await self._catch_up.begin([guild["id"] for guild in data["guilds"]], shard == 0, position.seen)
-        elif name == "GUILD_CREATE":
-            self._catch_up.guild_arrived(data)
-        elif name == "GUILD_DELETE":
-            self._catch_up.guild_left(data, position.seen)
-        elif name == "UNREADABLE":
-            self._inbox.set_aside("Discord sent an event that is not valid JSON")
-        elif name == "DISCONNECTED":
-            self._connected.discard(shard)
-            if data["reason"]:
-                self._inbox.trouble(f"the connection to Discord is down: {data['reason']}")
-        if name in ("READY", "RESUMED"):
-            self._connected.add(shard)
+        match name:
+            case "READY":
+                position.session = Session(data["session_id"], data["resume_gateway_url"], seq)
+                await self._catch_up.begin([guild["id"] for guild in data["guilds"]], shard == 0, position.seen)
+                self._connected.add(shard)
+            case "RESUMED":
+                self._connected.add(shard)
+            case "GUILD_CREATE":
+                self._catch_up.guild_arrived(data)
+            case "GUILD_DELETE":
+                self._catch_up.guild_left(data, position.seen)
+            case "UNREADABLE":
+                self._inbox.set_aside("Discord sent an event that is not valid JSON")
+            case "DISCONNECTED":
+                self._connected.discard(shard)
+                if "reason" in data:
+                    self._inbox.trouble(f"the connection to Discord is down: {data['reason']}")
         if name in ("READY", "RESUMED", "HEARTBEAT") and len(self._connected) == len(self._cursor.shards):
             bot_id = self._directory.bot_id
             self._inbox.alive(bot_id=bot_id, link=f"https://discord.com/users/{bot_id}", within=SILENCE_SECONDS)
-        return False
 
     async def _put_live(self, frames: list[Frame], advance: bool) -> None:
         """A channel with a live event is fetched first, so that what it missed is put ahead of that event."""
@@ -108,33 +103,38 @@ class Intake:
 
     async def _put(self, frames: list[Frame], advance: bool) -> None:
         located = (frame.data for frame in frames if frame.data.get("guild_id") and "channel_id" in frame.data)
-        await self._directory.learn({(data["guild_id"], data["channel_id"]) for data in located})
-        events, marks = [], {}
-        for frame in frames:
-            if event := self._read(frame):
-                events.append(event)
-                channel, guild_id = frame.data["channel_id"], frame.data.get("guild_id")
-                if frame.name in ("MESSAGE_CREATE", "MISSED"):
-                    marks[channel] = mark(event.message_id, guild_id)
-                elif frame.name == "INTERACTION_CREATE":  # it makes a DM known, but is not in its history
-                    marks.setdefault(channel, mark(self._cursor.shards[frame.shard].seen, guild_id))
+        if places := {(data["guild_id"], data["channel_id"]) for data in located}:
+            await self._directory.learn(places)
+        read = [(frame, event) for frame in frames if (event := self._read(frame))]
         cursor = self._advance() if advance and self._catch_up.done else None
         try:
-            if events or cursor:
-                await self._inbox.put(*events, cursor=cursor, marks=marks)
+            await self._commit(read, cursor)
         except InvalidEvent:
-            for event in events:
+            for one in read:
                 try:
-                    await self._inbox.put(event)
+                    await self._commit([one], None)
                 except InvalidEvent as error:
                     self._inbox.set_aside(f"it could not be read: {error}")
-            await self._inbox.put(cursor=cursor)
+            await self._commit([], cursor)
+
+    async def _commit(self, read: list[tuple[Frame, InboundEvent]], cursor: str | None) -> None:
+        marks = {}
+        for frame, event in read:
+            channel, guild_id = frame.data["channel_id"], frame.data.get("guild_id")
+            if frame.name in ("MESSAGE_CREATE", "MISSED"):
+                marks[channel] = mark(event.message_id, guild_id)
+            elif frame.name == "INTERACTION_CREATE":  # it makes a DM known, but is not in its history
+                marks.setdefault(channel, mark(self._cursor.shards[frame.shard].seen, guild_id))
+        if read or cursor:
+            await self._inbox.put(*(event for _, event in read), cursor=cursor, marks=marks)
 
     def _read(self, frame: Frame) -> InboundEvent | None:
         data, reader = frame.data, self._reader
         try:
             if frame.name == "MESSAGE_CREATE":
-                repeated = int(data["id"]) <= self._catch_up.fetched.get(data["channel_id"], 0)
+                message_id = int(data["id"])
+                self._newest[frame.shard] = max(self._newest[frame.shard], message_id)
+                repeated = message_id <= self._catch_up.fetched.get(data["channel_id"], 0)
                 return None if repeated else reader.message(data)
             if frame.name == "MISSED":
                 return reader.message(data)
@@ -150,13 +150,17 @@ class Intake:
         for position, newest in zip(self._cursor.shards, self._newest, strict=True):
             if newest:  # `seen` starts from this machine's clock, which may be ahead of Discord's
                 position.seen = min(newest, max(position.seen, newest - _DISORDER))
-        before, self._committed = self._committed, msgspec.json.encode(self._cursor)
-        return None if self._committed == before else self._committed.decode()
+        cursor = msgspec.json.encode(self._cursor).decode()
+        if cursor == self._committed:
+            return None
+        self._committed = cursor
+        return cursor
 
     async def _acknowledge(self, interaction: Json) -> None:
         """The real answer is an ordinary message: unlike a follow-up it has a nonce, and no deadline."""
         with suppress(KeyError, *self._rest.network_errors):
-            answer: Json = {"type": 6}
-            if interaction["type"] == 2:
-                answer = {"type": 4, "data": {"content": f"/{interaction['data']['name']}", "flags": _EPHEMERAL}}
+            answer: Json = {"type": _ANSWER_NOTHING}
+            if interaction["type"] == COMMAND:
+                note = {"content": f"/{interaction['data']['name']}", "flags": _EPHEMERAL}
+                answer = {"type": _ANSWER_TEXT, "data": note}
             await self._rest.acknowledge(interaction, answer)

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from copy import copy
 
 import discord
 import msgspec
@@ -17,51 +18,47 @@ from ._rest import BadToken, Refused, Rest
 from ._settings import DiscordSettings
 from ._shard import Login, Shard
 
-_SHARDING_REQUIRED = 4011
+_NOT_FINAL = (-1, 1000)  # close codes that discord.py gives up on, though a new start may work
 
 
-class Receiver:
-    def __init__(self, settings: DiscordSettings, rest: Rest, directory: Directory, reader: Reader) -> None:
-        self._settings, self._rest, self._directory, self._reader = settings, rest, directory, reader
-
-    async def run(self, inbox: Inbox) -> None:
-        shards = self._settings.shards
-        while True:
-            try:
-                await self._connect(inbox, shards)
-            except BadToken:
-                raise ChannelFatal(_account.explain_close(4004, self._settings)) from None
-            except Refused as error:
-                raise ConnectionError(f"{error}. Check `api_url`.") from None
-            except discord.ConnectionClosed as closed:
-                if closed.code in (-1, 1000):
-                    raise
-                if closed.code != _SHARDING_REQUIRED or self._settings.shards:
-                    raise ChannelFatal(_account.explain_close(closed.code, self._settings)) from None
-                shards = (await self._rest.call("GET", "/gateway/bot"))["shards"]
-
-    async def _connect(self, inbox: Inbox, shards: int | None) -> None:
-        settings, rest = self._settings, self._rest
-        bot_id = self._directory.bot_id = (await rest.call("GET", "/users/@me"))["id"]
-        intents = await _account.intents(rest, settings)
-        cursor = await _load(inbox, bot_id, f"{intents.value} {settings.gateway_url}", shards)
-        shards, lanes = len(cursor.shards), 1
-        if shards > 1:
-            lanes = (await rest.call("GET", "/gateway/bot"))["session_start_limit"]["max_concurrency"]
-        paid_until = float((await inbox.recall()).get(_logins.KEY, 0))
-        turns = _logins.Logins(inbox, paid_until, settings.login_interval, shards, lanes)
-        login = Login(settings.token.get_secret_value(), settings.gateway_url, intents, shards, turns)
-        catch_up = CatchUp(inbox, rest, settings, bot_id)
-        intake = Intake(inbox, rest, self._directory, self._reader, catch_up, cursor)
+async def receive(inbox: Inbox, settings: DiscordSettings, rest: Rest, directory: Directory, reader: Reader) -> None:
+    shards = settings.shards
+    while True:
         try:
-            async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(intake.run(tasks))
-                for number, position in enumerate(cursor.shards):
-                    # The shard reads ahead of what is stored, so it counts in a copy.
-                    session = position.session and msgspec.structs.replace(position.session)
-                    tasks.create_task(Shard(number, login, rest, intake.frames).run(session))
-        except ExceptionGroup as failures:
-            raise failures.exceptions[0] from None
+            await _connect(inbox, settings, rest, directory, reader, shards)
+        except BadToken:
+            raise ChannelFatal(_account.explain_close(_account.BAD_TOKEN, settings)) from None
+        except Refused as error:
+            raise ConnectionError(f"{error}. Check `api_url`.") from None
+        except discord.ConnectionClosed as closed:
+            if closed.code in _NOT_FINAL:
+                raise
+            if closed.code != _account.TOO_FEW_SHARDS or settings.shards:
+                raise ChannelFatal(_account.explain_close(closed.code, settings)) from None
+            shards = (await rest.call("GET", "/gateway/bot"))["shards"]
+
+
+async def _connect(
+    inbox: Inbox, settings: DiscordSettings, rest: Rest, directory: Directory, reader: Reader, shards: int | None
+) -> None:
+    bot_id = directory.bot_id = (await rest.call("GET", "/users/@me"))["id"]
+    intents = await _account.intents(rest, settings)
+    cursor = await _load(inbox, bot_id, f"{intents.value} {settings.gateway_url}", shards)
+    shards, lanes = len(cursor.shards), 1
+    if shards > 1:
+        lanes = (await rest.call("GET", "/gateway/bot"))["session_start_limit"]["max_concurrency"]
+    paid_until = float((await inbox.recall()).get(_logins.KEY, 0))
+    turns = _logins.Logins(inbox, paid_until, settings.login_interval, shards, lanes)
+    login = Login(bot_id, settings.token.get_secret_value(), settings.gateway_url, intents, shards, turns)
+    intake = Intake(inbox, rest, directory, reader, CatchUp(inbox, rest, settings, bot_id), cursor)
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(intake.run(tasks))
+            for number, position in enumerate(cursor.shards):
+                # The shard reads ahead of what is stored, so it counts in a copy.
+                tasks.create_task(Shard(number, login, rest, intake.frames, copy(position.session)).run())
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
 
 
 async def _load(inbox: Inbox, bot_id: str, login: str, shards: int | None) -> Cursor:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import random
 from functools import partial
 from types import SimpleNamespace
@@ -13,13 +14,13 @@ import msgspec
 import yarl
 from discord.gateway import DiscordWebSocket, ReconnectWebSocket
 
-from ._directory import Directory
+from ._directory import DIRECTORY_EVENTS
 from ._logins import Logins
 from ._rest import Json, Rest
 
 SILENCE_SECONDS = 60.0  # a heartbeat is answered every 41
-_EVENTS: tuple[str, ...] = ("READY", "RESUMED", "GUILD_DELETE", "INTERACTION_CREATE", *Directory.EVENTS)
-_EVENTS += ("MESSAGE_CREATE", "MESSAGE_UPDATE", "MESSAGE_REACTION_ADD")
+USER_EVENTS = ("MESSAGE_CREATE", "MESSAGE_UPDATE", "MESSAGE_REACTION_ADD", "INTERACTION_CREATE")
+_EVENTS = ("READY", "RESUMED", "GUILD_DELETE", *DIRECTORY_EVENTS, *USER_EVENTS)
 _SESSION_LOST = (4007, 4009)
 
 
@@ -39,6 +40,7 @@ class Frame(NamedTuple):
 
 
 class Login(NamedTuple):
+    bot_id: str
     token: str
     url: str
     intents: discord.Intents
@@ -47,18 +49,19 @@ class Login(NamedTuple):
 
 
 class Shard:
-    def __init__(self, number: int, login: Login, rest: Rest, frames: asyncio.Queue[Frame]) -> None:
+    def __init__(
+        self, number: int, login: Login, rest: Rest, frames: asyncio.Queue[Frame], session: Session | None
+    ) -> None:
         self._number, self._login, self._rest, self._frames = number, login, rest, frames
-        self._session: Session | None = None
+        self._session = session
         self._failures = 0
         self._heard: tuple[str, Json] | None = None
         library_log = logging.getLogger("discord.gateway")
         if not library_log.level:  # its debug lines hold whole messages and interaction tokens
             library_log.setLevel(max(logging.INFO, library_log.getEffectiveLevel()))
 
-    async def run(self, session: Session | None) -> None:
+    async def run(self) -> None:
         """Reconnect until cancelled. Raises `discord.ConnectionClosed` for a close code that is final."""
-        self._session = session
         while True:
             try:
                 await self._connect()
@@ -68,7 +71,8 @@ class Shard:
             except self._rest.network_errors as error:
                 reason = str(error) or type(error).__name__
             # A connection that comes straight back is routine, and no news for the operator.
-            await self._emit("DISCONNECTED", {"reason": self._failures > 1 and reason}, 0)
+            news = {"reason": reason} if self._failures > 1 else {}
+            await self._frames.put(Frame(self._number, "DISCONNECTED", news, 0))
             await asyncio.sleep(min(60, 0.1 * 2**self._failures) * random.uniform(0.5, 1))
             self._failures = min(10, self._failures + 1)
 
@@ -78,13 +82,14 @@ class Shard:
             await self._login.turns.wait_for_turn(self._number)
         socket = await self._open(session.url if session and self._failures < 4 else self._login.url)
         try:
-            await socket.poll_event()
+            await socket.poll_event()  # HELLO
             if session:
                 socket.session_id, socket.sequence = session.id, session.seq
                 await socket.resume()
             else:
                 await socket.identify()
-            await self._listen(socket)
+            async with asyncio.timeout(None) as silence:
+                await self._listen(socket, silence)
         except ReconnectWebSocket as request:
             if not request.resume or socket.socket.close_code in _SESSION_LOST:
                 self._session = None
@@ -92,32 +97,43 @@ class Shard:
         finally:
             await socket.close(4000)  # 1000 would end the session, which a restart wants to resume
 
-    async def _listen(self, socket: DiscordWebSocket) -> None:
-        resumed_at = socket.sequence
+    async def _listen(self, socket: DiscordWebSocket, silence: asyncio.Timeout) -> None:
+        socket._max_heartbeat_timeout = 0  # it would set a timer for each event; `silence` moves once a second
+        resumed_at, moved = socket.sequence, -math.inf
         while True:
-            before, self._heard = socket.sequence, None
-            try:
-                await socket.poll_event()
-            except ValueError:
-                self._heard = "UNREADABLE", {}
+            if (now := socket.loop.time()) > moved + 1:
+                silence.reschedule(now + SILENCE_SECONDS)
+                moved = now
+            before = socket.sequence
+            name, data = await self._next(socket)
             seq = socket.sequence or 0
-            if before == resumed_at and before is not None and seq > before + 1:
+            if before is not None and before == resumed_at and seq > before + 1:
                 self._session = None  # the replay skipped something, which only catching up will find
                 return
-            name, data = self._heard or ("HEARTBEAT" if socket.sequence == before else "", {})
+            if not name or (self._session is None and name != "READY"):
+                continue
+            # The session moves only once the event is handed on, since `silence` can end this wait.
+            await self._frames.put(Frame(self._number, name, data, seq))
             if name == "READY":
                 self._session = Session(data["session_id"], data["resume_gateway_url"], seq)
+            elif self._session:
+                self._session.seq = seq
             if name in ("READY", "RESUMED"):
                 self._failures = 0
-            if self._session and name:
-                self._session.seq = seq
-                await self._emit(name, data, seq)
 
-    async def _emit(self, name: str, data: Json, seq: int) -> None:
-        await self._frames.put(Frame(self._number, name, data, seq))
+    async def _next(self, socket: DiscordWebSocket) -> tuple[str | None, Json]:
+        """The next event. One that is of no use has no name."""
+        before, self._heard = socket.sequence, None
+        try:
+            await socket.poll_event()
+        except ValueError:
+            return "UNREADABLE", {}
+        return self._heard or ("HEARTBEAT" if socket.sequence == before else None, {})
 
     def _hear(self, name: str, data: Json) -> None:
-        self._heard = name, data
+        author = data.get("author")
+        if not (author and author.get("id") == self._login.bot_id):  # the bot's own messages come back too
+            self._heard = name, data
 
     async def _open(self, url: str) -> DiscordWebSocket:
         """What `DiscordWebSocket.from_client` does, without a client and its caches."""
