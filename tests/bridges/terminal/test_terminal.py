@@ -13,6 +13,8 @@ AGENT = """
 async def agent(turn):
     if turn.prompt == "escape":
         return "\\x1b[2Jwiped\\x9b0m\\x07"
+    if len(turn.prompt) > 100:
+        return f"{len(turn.prompt):,} characters"
     return f"{len(turn.messages)} {turn.ctx.is_owner} {turn.prompt}"
 """
 
@@ -40,6 +42,11 @@ async def test_escapes_are_shown_as_text_and_an_endless_line_is_left_out(folder)
     assert "was left out" in err
 
 
+async def test_a_line_of_the_greatest_length_is_answered(folder):
+    lines = "x" * 1_000_001 + "\n" + "x" * 1_000_000 + "\n"
+    assert (await chatspan(folder, "run", stdin=lines))[:2] == (0, "1,000,000 characters\n")
+
+
 def test_a_file_as_windows_saves_it_reads_like_a_clean_one(folder):
     (folder / "lines.txt").write_bytes("\ufeffnaïve\r\ntwo\r\n".encode())
     with (folder / "lines.txt").open() as lines, start(folder, lines) as process:
@@ -57,6 +64,14 @@ def test_lines_are_not_answered_once_nobody_reads(folder):
         process.stdout.close()
         _, err = process.communicate(b"line\n" * 50)
     assert err.count(b"dead letter") == 1
+
+
+def test_a_closed_output_ends_the_run(folder):
+    shell = ["sh", "-c", '"$@" >&-', "sh", *RUN]
+    ran = subprocess.run(
+        shell, cwd=folder, env=clean_environment(), input=b"line\n" * 5, capture_output=True, timeout=20
+    )
+    assert ran.stderr.count(b"dead letter") == 1 and b"Traceback" not in ran.stderr
 
 
 @pytest.mark.parametrize("ending", ["end of input", "interrupt"])

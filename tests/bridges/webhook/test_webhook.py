@@ -181,7 +181,16 @@ def test_a_base64_secret_is_decoded_and_any_one_signature_may_hold():
     assert verify("abc" * 6, headers, b"body")
 
 
-@pytest.mark.parametrize("wrong", [{"secret": "short"}, {"reply_url": "desk.example"}, {"route": "no-slash"}])
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"secret": "short"},
+        {"reply_url": "desk.example"},
+        {"reply_url": "http://127.0.0.1:port/"},
+        {"reply_url": "http://127.0.0.1:1/one\ttwo"},
+        {"route": "no-slash"},
+    ],
+)
 def test_a_bad_setting_is_named(wrong):
     with pytest.raises(SettingsError, match=f"channels.webhook.{next(iter(wrong))}"):
         Webhook(**{"secret": SECRET, "reply_url": "http://127.0.0.1:1", **wrong})

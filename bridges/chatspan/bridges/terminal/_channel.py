@@ -1,6 +1,7 @@
 """The terminal's one user, one chat and two streams."""
 
 import asyncio
+import errno
 import io
 import re
 import sys
@@ -47,7 +48,7 @@ class Terminal(Channel):
         inbox.alive()
         sender, chat = Sender(id=LOCAL), Chat(id=LOCAL, kind="direct")
         while sys.stdin and not self._output_closed and (line := await self._next_line(inbox)):
-            if len(line) > MAX_LINE:
+            if len(line.removesuffix("\n")) > MAX_LINE:
                 inbox.trouble(f"A line of more than {MAX_LINE:,} characters was left out. Split it.")
                 while line and not line.endswith("\n"):
                     line = await self._next_line(inbox)
@@ -59,10 +60,8 @@ class Terminal(Channel):
         inbox.finish()
 
     async def send(self, to: Address, part: Part) -> str:
-        text = _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", part.text)
-        encoding = sys.stdout.encoding or "utf-8"
         try:
-            print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+            _show(part.text)
         except OSError as error:
             self._output_closed = True  # as after `| head`: answering more lines would only cost tokens
             raise Rejected(f"standard output cannot be written: {error.strerror}") from None
@@ -85,6 +84,14 @@ class Terminal(Channel):
             prompt.cancel()
         self._reading = None
         return line
+
+
+def _show(text: str) -> None:
+    if sys.stdout is None:
+        raise OSError(errno.EBADF, "it is closed")
+    text = _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def _read(stream: io.TextIOWrapper, into: Future[str]) -> None:

@@ -42,9 +42,10 @@ class WebhookSettings(ChannelSettings):
     @field_validator("reply_url")
     @classmethod
     def _is_http(cls, url: SecretStr) -> SecretStr:
-        parts = urlsplit(url.get_secret_value())
-        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-            raise ValueError("should be a URL that starts with https:// or http://")
+        text = url.get_secret_value()
+        parts = urlsplit(text)  # reading its `port` refuses one that is no number
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or not text.isprintable():
+            raise ValueError("should be a URL on one line that starts with https:// or http://")
         return url
 
 

@@ -25,13 +25,12 @@ def read_event(body: bytes) -> InboundEvent:
         raise InvalidEvent(f"The body is not an event in UTF-8 JSON: {error}") from None
 
 
-def _check_depth(document: object) -> None:
-    level: list[Any] = [document] if isinstance(document, dict | list) else []
-    for _ in range(MAX_DEPTH):
-        items = (item for one in level for item in (one.values() if isinstance(one, dict) else one))
-        level = [item for item in items if isinstance(item, dict | list)]
-    if level:
-        raise InvalidEvent(_TOO_DEEP)
+def _check_depth(value: object, depth: int = 1) -> None:
+    if isinstance(value, dict | list):
+        if depth > MAX_DEPTH:
+            raise InvalidEvent(_TOO_DEEP)
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_depth(item, depth + 1)
 
 
 def _tidy(value: Any, shape: type[Record], path: str) -> Any:
