@@ -2,16 +2,16 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Generic, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 from aiohttp import web
 
 T = TypeVar("T")
-Asked = TypeVar("Asked")
-Fault = TypeVar("Fault")
-Error = TypeVar("Error")
+Json = dict[str, Any]
+Id = int | str
+Fault = int | Literal["drop", "hang", "stall"]
 
 
 class Watched:
@@ -54,25 +54,50 @@ class FakeServer(Watched, ABC):
         await self._runner.cleanup()
 
 
+class Refusal(Exception):
+    """An error as the platform answers it."""
+
+    def __init__(self, status: int, body: Json) -> None:
+        self.status, self.body = status, body
+
+
 @dataclass
-class Injected(Generic[Asked, Fault, Error]):
+class Injected:
     """A fault for the next `times` calls of one name, or only for those that `when` accepts."""
 
     name: str
     fault: Fault
     times: int
-    error: Error
-    when: Callable[[Asked], bool] | None
+    refusal: Refusal
+    when: Callable[[Any], bool] | None
 
 
-def take_fault(
-    waiting: list[Injected[Asked, Fault, Error]], name: str, asked: Asked
-) -> Injected[Asked, Fault, Error] | None:
-    """The first fault that applies to this call, which uses it up once."""
-    for injected in waiting:
-        if injected.name == name and (injected.when is None or injected.when(asked)):
-            injected.times -= 1
-            if not injected.times:
-                waiting.remove(injected)
-            return injected
-    return None
+class FakePlatform(FakeServer):
+    """A server that spoils the calls that a test has asked it to."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._faults: list[Injected] = []
+
+    def _inject(self, injected: Injected, known: Collection[str]) -> None:
+        if injected.name not in known:
+            raise ValueError(f"No call is named {injected.name!r}. Use one of: {', '.join(sorted(known))}.")
+        self._faults.append(injected)
+
+    def _take_fault(self, name: str, asked: object) -> Fault | Refusal | None:
+        """The first fault that applies to this call, which uses it up once."""
+        for injected in self._faults:
+            if injected.name == name and (injected.when is None or injected.when(asked)):
+                injected.times -= 1
+                if not injected.times:
+                    self._faults.remove(injected)
+                return injected.refusal.with_traceback(None) if isinstance(injected.fault, int) else injected.fault
+        return None
+
+    async def _withhold(self, http: web.Request, fault: object) -> None:
+        """Leave the call without an answer."""
+        self.changed()
+        if fault != "drop":
+            await asyncio.Event().wait()
+        elif http.transport:
+            http.transport.abort()

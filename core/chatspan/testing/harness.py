@@ -48,7 +48,7 @@ class MemoryChannel(Channel):
         return f"sent-{len(self.sent)}"
 
     async def send_buttons(self, to: Address, part: Part) -> str:
-        return await self.send(to, part)
+        return await self.send(to, part)  # not an alias, so that a subclass need only change `send`
 
     async def send_files(self, to: Address, part: Part) -> str:
         return await self.send(to, part)
@@ -82,14 +82,14 @@ class Harness:
         self.model = FakeModel()
         self.hooks: list[Fired] = []
         self._plugins, self._agent, self._config, self._store = plugins, agent, dict(config or {}), store
-        self._skipped = 0.0
+        self._skipped: float | None = None
 
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(self.model)
             self.gateway = self._build()
             await self.gateway.__aenter__()
-            stack.push_async_callback(lambda: self.gateway.__aexit__())
+            stack.push_async_callback(lambda: self.gateway.__aexit__())  # `restart` replaces the gateway
             await self.settled()
             self._stack = stack.pop_all()
         return self
@@ -116,7 +116,7 @@ class Harness:
         before = len(self.channel.sent)
         await self.put(text, sender, chat, **fields)
         await self.settled()
-        return self.replies[before:]
+        return [sent.part.text for sent in self.channel.sent[before:]]
 
     async def put(
         self, text: str, sender: Sender | str = "user", chat: Chat | str | None = None, **fields: Any
@@ -141,7 +141,8 @@ class Harness:
 
     async def advance(self, seconds: float, *, settle: bool = True) -> None:
         """Move the process's clocks forward, until the harness closes, and let whatever is due happen."""
-        if not self._skipped:
+        if self._skipped is None:
+            self._skipped = 0.0
             for name in ("time", "monotonic"):
                 real = getattr(time, name)
                 self._stack.enter_context(mock.patch.object(time, name, lambda real=real: real() + self._skipped))

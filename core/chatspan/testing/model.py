@@ -228,10 +228,13 @@ class FakeModel(FakeServer):
                     pieces.appendleft(piece.pieces)
                 case Failure() if not (streamed and (out or response.prepared)):
                     return _refuse(piece)
-                case Failure() | Cut():
-                    out.append(b"data: %b\n\n" % _error(piece) if isinstance(piece, Failure) else b"")
+                case Failure():
+                    out.append(b"data: %b\n\n" % _error(piece))
+                    pieces.appendleft(Cut())
+                case Cut():
+                    out.append(b"")  # the headers go out even if nothing else has
                     await flush()
-                    if isinstance(piece, Cut) and not piece.cleanly and http.transport:
+                    if not piece.cleanly and http.transport:
                         http.transport.close()
                     return response
                 case _:

@@ -65,3 +65,8 @@ async def test_a_dropped_send_arrives_although_it_fails(served):
     with pytest.raises(error.NetworkError):
         await bot.send_message(42, "arrived")
     assert tg.texts(42) == ["arrived"]
+
+
+def test_a_fault_for_a_misspelt_method_is_refused():
+    with pytest.raises(ValueError, match=r"'sendmesage'.*sendmessage"):
+        FakeTelegram().fail("sendMesage", 500)

@@ -69,7 +69,8 @@ class Trial:
         late = False
         if receiving:
             receiving.cancel()
-            late = bool((await asyncio.wait([receiving], timeout=min(self.driver.patience, 5)))[1])
+            await asyncio.wait([receiving], timeout=min(self.driver.patience, 5))
+            late = not receiving.done()
             receiving.cancel()
         if self.inbox.holding:
             self.inbox.crash()
@@ -106,7 +107,10 @@ class Trial:
     async def until(self, condition: Callable[[], object], advice: str) -> None:
         # A driver is asked rather than awaited, which spares its author any signalling.
         deadline = time.monotonic() + self.driver.patience
-        while not (await value if inspect.isawaitable(value := condition()) else value):
+        while True:
+            holds = condition()
+            if await holds if inspect.isawaitable(holds) else holds:
+                return
             self.inbox.raise_faults()
             if time.monotonic() > deadline or isinstance(self._failure, ChannelFatal):
                 raise self._gave_up(advice)

@@ -5,8 +5,9 @@ import time
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 
+from .._server import Json
 from ._sockets import Sockets
-from ._state import DM, PUBLIC_THREAD, TIMESTAMP, ApiError, ChannelState, Json, Message, Request, Snowflakes, invalid
+from ._state import DM, PUBLIC_THREAD, TIMESTAMP, ApiError, ChannelState, Message, Request, Snowflakes, invalid
 
 _MESSAGE = "/channels/{channel}/messages/{message}"
 ROUTES = (
@@ -199,7 +200,9 @@ class Api:
         return self.guilds[request.ids["guild"]]
 
     def guild_channels(self, request: Request) -> list[Json]:
-        return self._channels_of(self.guild(request)["id"], threads=False)
+        guild_id = self.guild(request)["id"]
+        wires = (channel.wire for channel in self.channels.values())
+        return [wire for wire in wires if wire.get("guild_id") == guild_id and "thread_metadata" not in wire]
 
     def member(self, request: Request) -> Json:
         if member := self.members.get((request.ids["guild"], request.ids["user"])):
@@ -259,17 +262,13 @@ class Api:
             raise ApiError(403, 50013, "Missing Permissions")
         return channel
 
-    def _channels_of(self, guild_id: str, *, threads: bool) -> list[Json]:
-        found = [c.wire for c in self.channels.values() if c.wire.get("guild_id") == guild_id]
-        active = [c for c in found if not c.get("thread_metadata", {}).get("archived")]
-        return [c for c in active if ("thread_metadata" in c) == threads]
-
     def _full_guilds(self) -> list[Json]:
-        return [
-            guild | {"channels": self._channels_of(key, threads=False)}
-            | {"threads": self._channels_of(key, threads=True)}
-            for key, guild in self.guilds.items()
-        ]  # fmt: skip
+        full: dict[str, Json] = {key: guild | {"channels": [], "threads": []} for key, guild in self.guilds.items()}
+        for channel in self.channels.values():
+            guild, thread = full.get(channel.wire.get("guild_id", "")), channel.wire.get("thread_metadata")
+            if guild and not (thread and thread["archived"]):
+                guild["threads" if thread else "channels"].append(channel.wire)
+        return list(full.values())
 
 
 def user_wire(user: object) -> Json:

@@ -1,6 +1,5 @@
 """The fake's two sides: HTTP for the bot, and what a test does in the users' place."""
 
-import asyncio
 import mimetypes
 import re
 import time
@@ -13,7 +12,7 @@ from typing import Any, Literal
 import msgspec
 from aiohttp import web
 
-from .._server import FakeServer, Injected, take_fault
+from .._server import FakePlatform, Fault, Id, Injected, Json, Refusal
 from ._api import ROUTES, Api, user_wire
 from ._state import (
     CATEGORY,
@@ -22,7 +21,6 @@ from ._state import (
     TIMESTAMP,
     ApiError,
     ChannelState,
-    Json,
     Message,
     Request,
     Window,
@@ -31,12 +29,10 @@ from ._state import (
     rate_limited,
 )
 
-Id = int | str
-Fault = int | Literal["drop", "hang", "stall"]
 Permission = Literal["view", "send", "history", "threads", "files", "react", "pin"]
 
 
-class FakeDiscord(FakeServer):
+class FakeDiscord(FakePlatform):
     """Discord for one bot, which is in one server at first.
 
     Wherever a chat is asked for, a user's id stands for the DM with that user, once they have written.
@@ -53,7 +49,6 @@ class FakeDiscord(FakeServer):
         self.guild_id = self.add_guild("Test server")
         self.cdn: dict[str, bytes] = {}  # by attachment id, or a sticker's file name
         self.signature = "1"  # change it, and the links given out so far have expired
-        self._faults: list[Injected[Request, Fault, ApiError]] = []
         self._overall = Window(50, 1) if flood_control else None
         self._buckets: dict[tuple[str, str], Window] = defaultdict(lambda: Window(5, 5))
         self._unlimited = bucket_headers(10_000, 9_999, 1)
@@ -177,11 +172,9 @@ class FakeDiscord(FakeServer):
         A status refuses the call; a 429 is global if `everywhere`. "drop" carries the call out and cuts
         the connection, "hang" carries it out and never answers, and "stall" does neither.
         """
-        if name not in (names := [route[0] for route in ROUTES]):
-            raise ValueError(f"No route is called {name!r}. Use one of: {', '.join(names)}.")
         status = fault if isinstance(fault, int) else 500
         error = rate_limited(retry_after, everywhere) if fault == 429 else ApiError(status, code, "Injected")
-        self._faults.append(Injected(name, fault, times, error, when))
+        self._inject(Injected(name, fault, times, error, when), {route[0] for route in ROUTES})
 
     def messages(self, chat: Id) -> list[Message]:
         known = str(chat) in self.api.dms or str(chat) in self.api.channels
@@ -258,26 +251,23 @@ class FakeDiscord(FakeServer):
         body, files = await _read(http)
         request = Request(name, http.method, http.path, http.match_info, body, files, time.monotonic())
         self.requests.append(request)
-        injected = take_fault(self._faults, request.name, request) if self._faults else None
-        fault, headers = injected and injected.fault, self._unlimited
+        fault, headers = self._take_fault(name, request), self._unlimited
         try:
             if name != "acknowledge":  # which is exempt from both
                 if http.headers.get("Authorization") != f"Bot {self.token}":
                     raise ApiError(401, 0, "401: Unauthorized")
                 headers = self._count(request)
-            if injected and isinstance(fault, int):
-                raise injected.error.with_traceback(None)
+            if isinstance(fault, Refusal):
+                raise fault
             result = None if fault == "stall" else self._call(request)
             status = 204 if result is None else 200
-        except ApiError as error:
+        except Refusal as error:
             status, result, headers = error.status, error.body, {"Via": "1.1 google"}
-        if fault not in ("drop", "hang", "stall"):
+        if isinstance(fault, str):
+            await self._withhold(http, fault)
+        else:
             request.status = status
-        self.changed()
-        if fault == "drop" and http.transport:
-            http.transport.abort()
-        elif fault in ("hang", "stall"):
-            await asyncio.Event().wait()
+            self.changed()
         if result is None:
             return web.Response(status=status, headers=headers)
         data = msgspec.json.encode(result)

@@ -11,11 +11,9 @@ from typing import Any
 import msgspec
 from aiohttp import WSMsgType, web
 
-from ._state import Json
+from .._server import Json
 
-_MESSAGE_CONTENT = 1 << 15
-# The intent that an event needs in a server, and in a DM.
-_NEEDS = (("MESSAGE_REACTION", 1 << 10, 1 << 13), ("MESSAGE", 1 << 9, 1 << 12), ("INTERACTION", 0, 0))
+_GUILDS, _MESSAGE_CONTENT = 1 << 0, 1 << 15
 
 
 @dataclass(slots=True)
@@ -56,7 +54,7 @@ class Sockets:
 
     def dispatch(self, event: str, data: Json) -> None:
         guild_id = data.get("guild_id") or (data["id"] if event.startswith("GUILD") else None)
-        needs = next((n[1] if guild_id else n[2] for n in _NEEDS if event.startswith(n[0])), 1)
+        needs = _intent_for(event, in_guild=bool(guild_id))
         for session in self.sessions.values():
             if session.holds(guild_id) and session.intents & needs == needs:
                 hide = "content" in data and not session.intents & _MESSAGE_CONTENT
@@ -105,8 +103,8 @@ class Sockets:
         elif op in (2, 6):
             if op == 2:
                 self.identifies.append(data)
-            if code := self.refusal or (data.get("token") != self.token and 4004):
-                link.put_nowait(code)
+            if self.refusal or data.get("token") != self.token:
+                link.put_nowait(self.refusal or 4004)
             elif op == 2:
                 self._identify(data, link, url)
             else:
@@ -130,7 +128,7 @@ class Sockets:
         ready = {"v": 10, "user": self.bot, "session_id": session_id, "resume_gateway_url": url}
         ready |= {"application": {"id": self.bot["id"], "flags": 0}, "shard": [shard, shards]}
         session.dispatch("READY", ready | {"guilds": [{"id": g["id"], "unavailable": True} for g in guilds]})
-        for guild in guilds if intents & 1 else ():
+        for guild in guilds if intents & _GUILDS else ():
             session.dispatch("GUILD_CREATE", guild)
 
     def _resume(self, data: Json, link: asyncio.Queue[bytes | int]) -> None:
@@ -147,6 +145,14 @@ class Sockets:
                 link.put_nowait(frame)
         session.link = link
         session.dispatch("RESUMED", {})
+
+
+def _intent_for(event: str, *, in_guild: bool) -> int:
+    if event.startswith("MESSAGE_REACTION"):
+        return 1 << 10 if in_guild else 1 << 13
+    if event.startswith("MESSAGE"):
+        return 1 << 9 if in_guild else 1 << 12
+    return 0 if event.startswith("INTERACTION") else _GUILDS
 
 
 def _frame(op: int, data: Any) -> bytes:

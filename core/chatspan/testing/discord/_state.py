@@ -5,16 +5,15 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
-Json = dict[str, Any]
+from .._server import Json, Refusal
 
 DM, CATEGORY, PUBLIC_THREAD, PRIVATE_THREAD = 1, 4, 11, 12
 TIMESTAMP = "2025-01-01T00:00:00+00:00"
 
 
-class ApiError(Exception):
+class ApiError(Refusal):
     def __init__(self, status: int, code: int, message: str, **fields: Any):
-        self.status = status
-        self.body = {"code": code, "message": message, **fields}
+        super().__init__(status, {"code": code, "message": message, **fields})
 
 
 def invalid(why: str) -> ApiError:

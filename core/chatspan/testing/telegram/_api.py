@@ -6,8 +6,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from .._server import Json
 from ._rules import FloodControl, check_text, checked_buttons
-from ._state import ChatState, Json, Message, Upload, bad_request
+from ._state import ChatState, Message, Upload, bad_request
 from ._updates import Updates
 
 MEGABYTE = 1024 * 1024

@@ -1,28 +1,24 @@
 """The fake's two sides: HTTP for the bot, and what a test does in the users' place."""
 
-import asyncio
 import re
 import time
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 from aiohttp import web
 
-from .._server import FakeServer, Injected, take_fault
+from .._server import FakePlatform, Fault, Id, Injected, Json, Refusal
 from ._api import BotApi
 from ._rules import FloodControl, utf16_length
-from ._state import ApiError, ChatState, Json, Message, Request, Upload, bad_request, too_many_requests
+from ._state import ApiError, ChatState, Message, Request, Upload, bad_request, too_many_requests
 from ._updates import Updates
-
-Id = int | str
-Fault = int | Literal["drop", "hang", "stall"]
 
 _ENTITY = re.compile(r"(?<!\w)(?:/\w+(?:@\w+)?|@\w+)", re.ASCII)
 _STRING_PARAMS = {"text", "caption", "file_id", "callback_query_id", "secret_token"}
 
 
-class FakeTelegram(FakeServer):
+class FakeTelegram(FakePlatform):
     """A Bot API server for one bot.
 
     A chat exists once someone has written in it. A positive id is a private chat, an id that starts
@@ -39,7 +35,6 @@ class FakeTelegram(FakeServer):
         me = {"id": bot_id, "is_bot": True, "first_name": "Bot", "username": self.username}
         me["can_read_all_group_messages"] = not privacy_mode
         self.api = BotApi(me, self.updates, FloodControl() if flood_control else None)
-        self._faults: list[Injected[Json, Fault, ApiError]] = []
 
     def channel_settings(self) -> dict[str, Any]:
         """The keys that point an adapter at this server."""
@@ -125,7 +120,7 @@ class FakeTelegram(FakeServer):
         """
         status = fault if isinstance(fault, int) else 500
         error = too_many_requests(retry_after) if fault == 429 else ApiError(status, description)
-        self._faults.append(Injected(method.lower(), fault, times, error, when))
+        self._inject(Injected(method.lower(), fault, times, error, when), {"getupdates", *self.api.methods})
 
     def chat(self, chat: Id) -> ChatState:
         """A chat, made if it is new, with its `draft`, `pinned` messages and the bot's `reactions`."""
@@ -170,23 +165,20 @@ class FakeTelegram(FakeServer):
         request = Request(http.match_info["method"], await _params(http), time.monotonic())
         self.requests.append(request)
         self.changed()
-        injected = take_fault(self._faults, request.method.lower(), request.params) if self._faults else None
-        fault = injected and injected.fault
+        fault = self._take_fault(request.method.lower(), request.params)
         try:
             if http.match_info["token"] != self.token:
                 raise ApiError(401, "Unauthorized")
-            if injected and isinstance(fault, int):
-                raise injected.error.with_traceback(None)
+            if isinstance(fault, Refusal):
+                raise fault
             status, body = 200, {"ok": True, "result": fault != "stall" and await self._call(request)}
-        except ApiError as error:
+        except Refusal as error:
             status, body = error.status, error.body
-        if fault not in ("drop", "hang", "stall"):
+        if isinstance(fault, str):
+            await self._withhold(http, fault)
+        else:
             request.status = status
-        self.changed()
-        if fault == "drop" and http.transport:
-            http.transport.abort()
-        elif fault in ("hang", "stall"):
-            await asyncio.Event().wait()
+            self.changed()
         return web.Response(body=msgspec.json.encode(body), status=status, content_type="application/json")
 
     async def _call(self, request: Request) -> object:

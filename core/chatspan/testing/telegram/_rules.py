@@ -5,7 +5,8 @@ import time
 from collections import defaultdict, deque
 from itertools import combinations
 
-from ._state import Json, bad_request, too_many_requests
+from .._server import Json
+from ._state import bad_request, too_many_requests
 
 _CODE = {"code", "pre"}
 

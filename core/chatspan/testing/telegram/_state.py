@@ -1,9 +1,8 @@
 """What the fake remembers."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
-Json = dict[str, Any]
+from .._server import Json, Refusal
 
 
 @dataclass(slots=True)
@@ -47,13 +46,12 @@ class ChatState:
     reactions: dict[int, list[str]] = field(default_factory=dict)
     pinned: list[int] = field(default_factory=list)
     draft: str | None = None
-    refusal: "ApiError | None" = None
+    refusal: Refusal | None = None
 
 
-class ApiError(Exception):
+class ApiError(Refusal):
     def __init__(self, status: int, description: str, **parameters: int) -> None:
-        self.status = status
-        self.body: Json = {"ok": False, "error_code": status, "description": description}
+        super().__init__(status, {"ok": False, "error_code": status, "description": description})
         if parameters:
             self.body["parameters"] = parameters
 

@@ -10,7 +10,8 @@ from itertools import islice
 import aiohttp
 from yarl import URL
 
-from ._state import ApiError, Json, bad_request
+from .._server import Json
+from ._state import ApiError, bad_request
 
 _OFF_BY_DEFAULT = {"chat_member", "message_reaction", "message_reaction_count"}
 
