@@ -89,6 +89,18 @@ async def chunks(size):
         return await cpu_ms(running, 20)
 
 
+async def trickle(size):
+    """The same with each chunk in a packet of its own (chunks)"""
+
+    async def pause(request):
+        await asyncio.sleep(0.002)
+        return "word "
+
+    async with started(Chatspan(channel=PLAIN | {"streaming": True})) as running:
+        running.model.answer = lambda request: [b"\n", pause] * size
+        return await cpu_ms(running, 20)
+
+
 async def markdown(size):
     """A Markdown reply (KB)"""
     text = "".join(SECTION.format(n=n) for n in range(size * 1000 // len(SECTION)))
@@ -104,6 +116,20 @@ async def history(size):
         for _ in range(size // 500):
             await cpu_ms(running, 250, 1)
         return await cpu_ms(running, 400, 1)
+
+
+async def context(size, limits=None):
+    """A turn whose whole history fits the context (messages in it)"""
+    async with started(Chatspan(tables={"limits": limits or {}})) as running:
+        running.model.answer = lambda request: "A short answer of a dozen words, more or less, and no more."
+        for _ in range(size // 300):
+            await cpu_ms(running, 150, 1)
+        return median([await cpu_ms(running, 1) for _ in range(20)])
+
+
+async def cold_context(size):
+    """The same when it must be read from the store (messages in it)"""
+    return await context(size, {"cached_history_mb": 0.001})
 
 
 async def tools(size):
@@ -168,15 +194,15 @@ async def reply_sink():
 
 
 SCENARIOS = {
-    plain: 1000, untraced: 1000, own_agent: 1000, defaults: 15, chunks: 2000, markdown: 10, history: 1000, tools: 1,
-    photos: 200, chatter: 1000, webhook: 500,
+    plain: 1000, untraced: 1000, own_agent: 1000, defaults: 15, chunks: 2000, trickle: 200, markdown: 10,
+    history: 1000, context: 300, cold_context: 300, tools: 1, photos: 200, chatter: 1000, webhook: 500,
 }  # fmt: skip
 
 
 async def main():
     print("| Traffic (what the size counts) | Size | CPU ms a message | Ten times the size |\n|---|--:|--:|--:|")
     for scenario, size in SCENARIOS.items():
-        if sys.argv[1:] in ([], [scenario.__name__]):
+        if scenario.__name__ in (sys.argv[1:] or [scenario.__name__]):
             usual, large = [median([await scenario(size * times) for _ in range(RUNS)]) for times in (1, 10)]
             print(f"| {scenario.__doc__} | {size:,} | {usual:.2f} | {large:.2f} |", flush=True)
 

@@ -4,7 +4,8 @@ import asyncio
 import hashlib
 import logging
 import time
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Callable, Coroutine
+from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("chatspan")
 
 _DOWNLOAD_SECONDS = 120
+_TRY_SECONDS = 15
 _STEADY_SECONDS = 60
 
 
@@ -75,22 +77,41 @@ class Account:
         moved = self.access.moved_to.get(to.chat_id)
         return to.replace(chat_id=moved) if moved else to
 
-    def paced_as(self, to: Address) -> str:
+    def _paced_as(self, to: Address) -> str:
         return f"{to.chat_id}/{to.thread_id}" if to.thread_id and self.channel.limits.per_thread else to.chat_id
 
-    async def pace(self, chat_id: str, direct: bool) -> Places:
+    async def pace(self, to: Address, direct: bool) -> Places:
         """Wait until a send may start."""
-        await self.pacer.unthrottled(chat_id)
+        chat_id = self._paced_as(to)
+        while pause := self.pacer.pause_left(chat_id):
+            await asyncio.sleep(pause)
         places = await self.pacer.take(self.channel.limits, chat_id, direct) if self.settings.rate_limit else []
         await self._runtime.placement.confirm()
         if self._runtime.halted:
             raise asyncio.CancelledError  # a send cut short by the exit could show twice
         return places
 
-    def spare(self, chat_id: str, direct: bool, *, is_message: bool) -> Places | None:
+    def spare(self, to: Address, direct: bool, *, is_message: bool) -> Places | None:
+        """Room for a preview or typing, if there is any."""
         limits = self.channel.limits if self.settings.rate_limit else None
         nodes = self._runtime.placement.nodes
-        return self.pacer.take_spare(limits, chat_id, direct, is_message=is_message, nodes=nodes)
+        return self.pacer.take_spare(limits, self._paced_as(to), direct, is_message=is_message, nodes=nodes)
+
+    async def try_once(
+        self, places: Places, to: Address, call: Callable[..., Coroutine[Any, Any, Any]], *args: Any
+    ) -> object:
+        """Make a call that is not worth a retry, in spare room. Gives its result, or its exception."""
+        try:
+            await self._runtime.placement.confirm()
+            return await within(_TRY_SECONDS, call(self.current_address(to), *args))
+        except FAILURES as error:
+            raise_if_cancelled(error)
+            if isinstance(error, sdk.NotSent) and error.retry_after:
+                self.pacer.pause(self._paced_as(to), error.retry_after)
+            log.debug("%s: a preview or typing call failed: %r", self.id, error)
+            return error
+        finally:
+            self.pacer.give_back(places)
 
     async def download(self, attachment: Attachment) -> bytes:
         limit = int(self.settings.max_download_mb * 1_000_000)

@@ -9,15 +9,20 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 _CLEANUP_SECONDS = 0.25
+_TIMER_SLACK = 0.002
 
 
 class Overdue(TimeoutError):
     """Raised by `within` itself, as against a timeout inside the work."""
 
 
+class Stalled(Overdue):
+    """There was time left, but one wait lasted too long."""
+
+
 @types.coroutine
-def within(seconds: float, work: Coroutine[Any, Any, T]) -> Generator[Any, Any, T]:
-    """Await `work` in this task, or raise `Overdue`.
+def within(seconds: float, work: Coroutine[Any, Any, T], longest_wait: float = 0) -> Generator[Any, Any, T]:
+    """Await `work` in this task, or raise `Overdue`. `longest_wait` also bounds each single wait in it.
 
     `asyncio.timeout` sets a timer even for a handler that never waits, which is most of them, and it
     hangs with one that swallows its cancellation. Here such work is cancelled once more, then abandoned.
@@ -26,8 +31,7 @@ def within(seconds: float, work: Coroutine[Any, Any, T]) -> Generator[Any, Any, 
         awaited = work.send(None)
     except StopIteration as finished:
         return finished.value  # type: ignore[no-any-return]
-
-    alarm = _Alarm(seconds)
+    alarm = _Alarm(seconds, longest_wait)
     try:
         while alarm.strikes < 2:
             try:
@@ -36,41 +40,61 @@ def within(seconds: float, work: Coroutine[Any, Any, T]) -> Generator[Any, Any, 
                 awaited = work.throw(error)
             else:
                 awaited = work.send(None)
+            if longest_wait:
+                alarm.waiting_since = alarm.now()
         with suppress(RuntimeError):
             work.close()
     except StopIteration as finished:
         if not alarm.strikes:
             return finished.value  # type: ignore[no-any-return]
-    except (Exception, asyncio.CancelledError):
+    except FAILURES:
         if not alarm.strikes:
             raise
     finally:
-        cancelled_by_another = alarm.stop()
-    if cancelled_by_another:
-        raise asyncio.CancelledError
-    raise Overdue(f"not finished within {seconds:g} s")
+        alarm.timer.cancel()
+    raise alarm.verdict()
 
 
 class _Alarm:
     """Cancels the current task when the time is up, and again and again after that."""
 
-    __slots__ = ("_cancelled_before", "_task", "_timer", "strikes")
+    strikes = 0
+    _stalled = False
 
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, longest_wait: float) -> None:
         task = asyncio.current_task()
         assert task is not None
-        self._task, self._cancelled_before, self.strikes = task, task.cancelling(), 0
-        self._timer = task.get_loop().call_later(seconds, self._strike)
+        self._task, self._cancelled_before, self._seconds = task, task.cancelling(), seconds
+        loop = task.get_loop()
+        if longest_wait:
+            self.now, self._longest_wait = loop.time, longest_wait
+            self.waiting_since = self._began = loop.time()
+            self.timer = loop.call_later(min(seconds, longest_wait), self._check)
+        else:
+            self.timer = loop.call_later(seconds, self._strike)
 
-    def stop(self) -> bool:
-        self._timer.cancel()
+    def verdict(self) -> BaseException:
+        """Take back its own cancellations, and say what to raise."""
         for _ in range(self.strikes):
             self._task.uncancel()
-        return self._task.cancelling() > self._cancelled_before
+        if self._task.cancelling() > self._cancelled_before:
+            return asyncio.CancelledError()
+        if self._stalled:
+            return Stalled(f"nothing happened for {self._longest_wait:g} s")
+        return Overdue(f"not finished within {self._seconds:g} s")
+
+    def _check(self) -> None:
+        """One timer serves all the waits: it is moved only when it comes due."""
+        overdue_at, stalled_at = self._began + self._seconds, self.waiting_since + self._longest_wait
+        if (left := min(overdue_at, stalled_at) - self.now()) > _TIMER_SLACK:
+            self.timer = self._task.get_loop().call_later(left, self._check)
+        else:
+            self._stalled = stalled_at < overdue_at
+            self._strike()
 
     def _strike(self) -> None:
         self.strikes += 1
-        self._timer = self._task.get_loop().call_later(_CLEANUP_SECONDS, self._strike)
+        self.timer = self._task.get_loop().call_later(_CLEANUP_SECONDS, self._strike)
         self._task.cancel()
 
 

@@ -31,8 +31,8 @@ class Scope(HookRunner):
         origin: Origin = "plugin",
         setup: "Setup | None" = None,
     ) -> None:
-        super().__init__(runtime, trace, setup)
-        self.cause, self.origin = cause, origin
+        self.runtime, self.trace, self.cause, self.origin = runtime, trace, cause, origin
+        self.use(setup or runtime.setup)
         self._counts: dict[str, int] = {}
 
     @staticmethod

@@ -1,6 +1,6 @@
 """The base of every event, result and payload."""
 
-from typing import Any, Self, dataclass_transform
+from typing import TYPE_CHECKING, Any, Self, dataclass_transform
 
 import msgspec
 
@@ -15,6 +15,10 @@ class _Frozen:
 class Record(_Frozen, msgspec.Struct, frozen=True, omit_defaults=True, repr_omit_defaults=True):
     """Frozen, typed and storable as JSON. It is checked where it enters the gateway, not when it is made."""
 
-    def replace(self, **changes: Any) -> Self:
-        """A copy with these fields changed."""
-        return msgspec.structs.replace(self, **changes)
+    if TYPE_CHECKING:
+
+        def replace(self, **changes: Any) -> Self:
+            """A copy with these fields changed."""
+
+    else:
+        replace = msgspec.Struct.__replace__

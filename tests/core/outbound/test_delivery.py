@@ -293,3 +293,28 @@ async def test_a_dead_letter_keeps_the_receipts_of_the_parts_that_arrived(tmp_pa
     outcomes = rows(tmp_path / "db", "SELECT state, receipts FROM outbox ORDER BY id")
     assert outcomes == [("dead", b'["sent-1"]'), ("done", b'["sent-2","sent-3","sent-4"]')]
     assert rows(tmp_path / "db", "SELECT * FROM receipts") == []
+
+
+@pytest.mark.parametrize("is_outage", [True, False])
+async def test_unclear_answers_end_a_delivery_unless_the_whole_platform_is_down(is_outage, monkeypatch):
+    monkeypatch.setattr("chatspan.core.outbound.courier.back_off", lambda failures: 0)
+    channel = Flaky(*[ConnectionError("502")] * 30)
+    async with Harness(channel=channel) as bot:
+        await bot.put("hi")
+        if is_outage:
+            bot.gateway.runtime.accounts["test"].inbox.trouble("Polling failed: 502")
+        await bot.gateway.runtime.settled()
+    assert (bot.replies, len(channel.attempts)) == ((["hi"], 31) if is_outage else ([], 12))
+
+
+async def test_a_reply_that_cannot_be_sent_is_not_remembered_as_said():
+    seen = []
+
+    async def agent(turn):
+        seen.append([message.content for message in turn.messages])
+        return ReplyPayload("pick one", presentation=Presentation((Button("A", action="missing"),)))
+
+    async with Harness(agent=agent) as bot:
+        assert await bot.say("hi") == []
+        await bot.say("again")
+    assert seen[1] == ["hi"]

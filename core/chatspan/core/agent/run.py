@@ -70,7 +70,9 @@ class Run:
         """What this turn adds to the history, but for the reply."""
         self.reply: ReplyPayload | None = None
         self.outcome = "answered"
+        """For the operator to read. Code goes by the fields below."""
         self.error: str | None = None
+        self.blocked = self.timed_out = False
         self.attachments: tuple[Attachment, ...] = ()
         self.tools: Sequence[ToolSpec] | None = None
         """Those that the hooks have left it."""
@@ -125,8 +127,9 @@ class Run:
         """Every failure becomes an outcome, with a notice for the chat."""
         self.session.run, task = self, asyncio.current_task()
         assert task
-        if self.account and self.ctx.address:
-            self.preview = Preview(self.scope, self.ctx, self.ctx.address, self.account, self.journal)
+        account, to = self.account, self.ctx.address
+        if account and to and (account.settings.streaming or account.settings.typing or self.work.recovered):
+            self.preview = Preview(self.scope, self.ctx, to, account, self.journal)
         self._task, tasks = task, self.scope.runtime.sessions.tasks
         try:
             if not self.stopped:
@@ -172,7 +175,7 @@ class Run:
         before, built, after = await prepare(self, text)
         final, verdict = await self.guard(built)
         if verdict:
-            self.reply = self.block(verdict)
+            self.reply, self.blocked = self.block(verdict), True
             self.outcome, self.origin = f"blocked by {verdict.plugin_id}", "notice"
             return
         kept = text if final.prompt == built.prompt else final.prompt.removeprefix(before).removesuffix(after)
@@ -227,7 +230,7 @@ class Run:
 
     def _fail(self, error: BaseException) -> None:
         known = isinstance(error, ModelError | Overdue | Refused)
-        self.error = self.scope.runtime.secrets.describe(error)
+        self.error, self.timed_out = self.scope.runtime.secrets.describe(error), isinstance(error, Overdue)
         log.error(
             "The run for event %s in %s failed: %s", self.work.id, self.session.key, self.error, exc_info=not known
         )
@@ -268,22 +271,22 @@ class Run:
         await self.work.finish(commit, self.outcome).apply()
 
         if hooks.agent_end in scope.handlers:
-            success = not (self.error or self.stopped or self.outcome.startswith("blocked"))
+            success = not (self.error or self.stopped or self.blocked)
             error = None if success else self.error or self.outcome
             end = AgentEnd(tuple(kept), success, (perf_counter() - self._began) * 1000, error)
             await scope.observe(hooks.agent_end, end, ctx)
         return sent
 
     def _settle(self, commit: Commit) -> None:
-        runtime, blocked = self.scope.runtime, self.outcome.startswith("blocked")
+        runtime = self.scope.runtime
         self.journal.clear(commit)
         if self.injections and not (self.error or self.stopped):
-            runtime.injections.settle(commit, self.injections, blocked=blocked)
+            runtime.injections.settle(commit, self.injections, blocked=self.blocked)
         if self._overheard and self.added:
             overheard.forget_before(commit, self.session.key, self.works[-1].id)
         if self.account and self.ctx.sender:
             runtime.sender_limits.spend(commit, self.account, self.ctx.sender.id, self.model.tokens_spent)
-        if blocked:
+        if self.blocked:
             mark_blocked(commit, self.work)
 
     def _speaks(self) -> bool:

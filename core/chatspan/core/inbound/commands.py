@@ -58,10 +58,6 @@ def find(work: Work, event: InboundEvent) -> tuple[Command, str] | None:
     return (known[name], arguments) if name in known else None
 
 
-def waiting_command(work: Work) -> tuple[Command, str] | None:
-    return find(work, work.body) if isinstance(work.body, InboundEvent) else None
-
-
 def act_at_once(session: "Session", work: Work) -> bool:
     """Stops and approvals wait for nothing. They are then taken in like any event, which sends the answer."""
     runtime, event = session.runtime, work.body
@@ -69,8 +65,10 @@ def act_at_once(session: "Session", work: Work) -> bool:
         if event.kind == "stop":
             session.stop(event.text or "stopped")
         return False
+    if "/" not in event.content:
+        return False
     name, arguments = _words(event)
-    account = runtime.accounts.get(work.account_id) if name else None
+    account = runtime.accounts.get(work.account_id)
     if account and name == "stop" and event.kind == "message":
         anyones = event.chat.kind == "direct" or event.sender.id in account.access.owners
         sender_id = None if anyones else event.sender.id

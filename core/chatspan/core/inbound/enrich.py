@@ -3,7 +3,7 @@
 import asyncio
 import sys
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, TypeGuard, get_args, get_type_hints
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeGuard, get_args, get_type_hints
 
 from cachetools import TTLCache
 
@@ -19,17 +19,25 @@ CACHE_ENTRIES = 10_000
 _Cache = TTLCache[tuple[str | None, str, str], "ExtensionFields | None"]
 
 
+class _Owner(NamedTuple):
+    kind: Literal["adapter", "plugin"]
+    name: str
+
+    def __str__(self) -> str:
+        return f'the {self.kind} "{self.name}"'
+
+
 class Enrichers:
     def __init__(self, registry: Registry, channels: Iterable[Channel]) -> None:
-        self._owners: dict[tuple[bool, str], str] = {}
+        self._owners: dict[tuple[bool, str], _Owner] = {}
         self.all: list[tuple[Handler, _Cache | None]] = []
         for channel in channels:
             for fields in (*channel.fields, *_defined_beside(type(channel))):
-                self._own(fields, f'the adapter "{channel.name}"')
+                self._own(fields, _Owner("adapter", channel.name))
         for loaded in registry.plugins.values():
             for declared in loaded.plugin.declared.enrichers:
                 for fields in _returned_by(declared.function):
-                    self._own(fields, f'the plugin "{loaded.plugin.id}"')
+                    self._own(fields, _Owner("plugin", loaded.plugin.id))
                 handler = loaded.handler("enrich", declared.function, declared.timeout_ms)
                 handler.refuses_on_failure = True  # only so that a failure can be told from `None`
                 self.all.append((handler, expiring(CACHE_ENTRIES, declared.ttl_ms / 1000) if declared.ttl_ms else None))
@@ -45,7 +53,8 @@ class Enrichers:
         return event
 
     def is_a_plugins(self, key: str, *, of_sender: bool) -> bool:
-        return self._owners.get((of_sender, key), "").startswith("the plugin")
+        owner = self._owners.get((of_sender, key))
+        return owner is not None and owner.kind == "plugin"
 
     def without_plugins_fields(self, event: InboundEvent) -> InboundEvent:
         """An event may not bring a key that a plugin owns, or it would stand whenever the enricher says nothing."""
@@ -77,7 +86,7 @@ class Enrichers:
         def owned(fields: object) -> object:
             if not isinstance(fields, SenderFields | ChatFields):
                 raise TypeError(f"an enricher returns SenderFields, ChatFields or None, not {type(fields).__name__}")
-            self._own(type(fields), f'the plugin "{handler.plugin_id}"')
+            self._own(type(fields), _Owner("plugin", handler.plugin_id))
             return fields
 
         # A cache makes it run on one attempt and not on another, so it counts its sends apart.
@@ -86,7 +95,7 @@ class Enrichers:
             cache[key] = fields
         return fields
 
-    def _own(self, fields: type[ExtensionFields], owner: str) -> None:
+    def _own(self, fields: type[ExtensionFields], owner: _Owner) -> None:
         first = self._owners.setdefault((issubclass(fields, SenderFields), fields.extension_key), owner)
         if first != owner:
             raise SettingsError(

@@ -1,7 +1,5 @@
 """Taking in one event: merge its pieces, enrich it, offer it to plugins, then commands and the gates."""
 
-import asyncio
-import time
 from typing import TYPE_CHECKING
 
 from chatspan.core.agent.history import overheard
@@ -10,17 +8,13 @@ from chatspan.core.outbound.dispatch import dispatch
 from chatspan.core.store.ids import time_of
 from chatspan.sdk import Context, Dispatch, Handled, InboundEvent, ReplyPayload, hooks
 
-from . import commands
+from . import commands, pieces
 from .work import Task, Work
 
 if TYPE_CHECKING:
     from chatspan.core.account import Account
 
     from .session import Session
-
-ALBUM_QUIET_SECONDS = 0.8
-PASTE_QUIET_SECONDS = 2.0
-MAX_PIECES = 50
 
 
 async def take_in(session: "Session", work: Work) -> bool:
@@ -41,8 +35,8 @@ async def take_in(session: "Session", work: Work) -> bool:
         await session.refuse(work, outcome, None)
         return False
 
-    if _quiet_needed(event, account):
-        event = await _merge_pieces(session, work, event, account)
+    if pieces.quiet_needed(event, account):
+        event = await pieces.merge(session, work, event, account)
     if event.reply_to:
         event = await without_blocked_quote(runtime.store, account.id, event)
     if not event.addressed and not account.access.needs_mention(event.chat, event.thread_id):
@@ -89,49 +83,5 @@ async def _pass_gates(session: "Session", work: Work, event: InboundEvent, accou
     if command and not command[0].in_turn:
         await commands.answer(session, work, *command)
         return False
+    work.command = command
     return True
-
-
-def _quiet_needed(piece: InboundEvent, account: "Account") -> float:
-    """How long to wait for a further piece after this one."""
-    if piece.kind != "message":
-        return 0
-    if piece.group_id:
-        return ALBUM_QUIET_SECONDS
-    paste = account.channel.limits.paste
-    return PASTE_QUIET_SECONDS if paste and len(piece.content) >= paste else 0
-
-
-async def _merge_pieces(session: "Session", work: Work, first: InboundEvent, account: "Account") -> InboundEvent:
-    """Join an album, or a paste that the sender's client split. Each piece stays stored until all are done."""
-    pieces, last = [first], work
-    while len(pieces) < MAX_PIECES and (quiet := _quiet_needed(pieces[-1], account)):
-        theirs = (other for other in session.arrivals[1:] if _same_sender(other, first))
-        following = next(theirs, None)
-        if following is None:
-            if time.monotonic() >= last.arrived + quiet:
-                break
-            await asyncio.sleep(0.05)
-        elif isinstance(piece := following.body, InboundEvent) and piece.group_id == first.group_id:
-            session.arrivals.remove(following)
-            work.merged += (following,)
-            pieces.append(piece)
-            last = following
-        else:
-            break
-    return first.replace(
-        content="\n".join(piece.content for piece in pieces if piece.content),
-        attachments=tuple(attachment for piece in pieces for attachment in piece.attachments),
-        addressed=any(piece.addressed for piece in pieces),
-    )
-
-
-def _same_sender(work: Work, first: InboundEvent) -> bool:
-    event = work.body
-    if not isinstance(event, InboundEvent) or work.control or event.kind != "message":
-        return False
-    return (event.sender.id, event.chat.id, event.forwarded_from) == (
-        first.sender.id,
-        first.chat.id,
-        first.forwarded_from,
-    )

@@ -8,16 +8,14 @@ from typing import TYPE_CHECKING
 from chatspan.core.agent.history.recent import History
 from chatspan.core.agent.journal import Journal
 from chatspan.core.agent.run import Run
-from chatspan.core.outbound.preview import Preview
-from chatspan.core.store import Commit
 from chatspan.sdk import InboundEvent
 
 from . import commands
 from .intake import take_in
+from .recovery import take_rest_of_turn, withdraw_preview
 from .work import MAX_ATTEMPTS, Task, Work
 
 if TYPE_CHECKING:
-    from chatspan.core.account import Account
     from chatspan.core.runtime import Runtime
 
 log = logging.getLogger("chatspan")
@@ -27,22 +25,6 @@ _NOTICE_SECONDS = 60
 
 
 class Session:
-    __slots__ = (
-        "_intake",
-        "_told_full",
-        "_turns",
-        "arrivals",
-        "ended",
-        "history",
-        "key",
-        "open",
-        "overheard",
-        "parked",
-        "run",
-        "runtime",
-        "waiting",
-    )
-
     def __init__(self, runtime: "Runtime", key: str) -> None:
         self.runtime, self.key = runtime, key
         self.history = History(runtime.store, key)
@@ -79,26 +61,27 @@ class Session:
             self.arrivals.append(work)
             self._intake = self._intake or self.runtime.sessions.tasks.spawn(self._take_in_all())
         else:
-            event, account = work.body, self.runtime.accounts.get(work.account_id)
-            aside = not event.addressed and account and account.access.needs_mention(event.chat, event.thread_id)
-            awaits_answer = event.kind == "message" and not (aside or work.control)
-            tell = awaits_answer and time.monotonic() - self._told_full > _NOTICE_SECONDS
-            self._told_full = time.monotonic() if tell else self._told_full
+            self._turn_away(work, work.body)
+
+    def _turn_away(self, work: Work, event: InboundEvent) -> None:
+        """Someone who expects an answer is told, but not more than once a minute."""
+        account, notice = self.runtime.accounts.get(work.account_id), None
+        aside = not event.addressed and account and account.access.needs_mention(event.chat, event.thread_id)
+        expects_answer = event.kind == "message" and not (aside or work.control)
+        if expects_answer and time.monotonic() - self._told_full > _NOTICE_SECONDS:
+            self._told_full = time.monotonic()
             notice = "Too many messages are waiting here, so I am skipping new ones. Please try again later."
-            self.runtime.sessions.tasks.spawn(
-                self.refuse(work, "refused: the backlog is full", notice if tell else None)
-            )
+        self.runtime.sessions.tasks.spawn(self.refuse(work, "refused: the backlog is full", notice))
 
     def skip_as_old(self, work: Work) -> None:
         log.warning("Event %s in %s is older than limits.max_age_hours, and is skipped.", work.id, self.key)
         work.finish(self.runtime.store.commit(), "skipped: too old").apply()
 
-    def queue(self, work: Work) -> None:
+    def _queue(self, work: Work) -> None:
         """Put a row in line for its turn."""
         self.waiting.append(work)
         if self.run and self.run.mode == "interrupt" and self.run.may_join(work):
             self.run.interrupt()
-        self._turns = self._turns or self.runtime.sessions.tasks.spawn(self._take_turns())
 
     def stop(self, reason: str, sender_id: str | None = None) -> bool:
         """End the running turn and those in line: one sender's, or all. Says whether there was any."""
@@ -119,26 +102,17 @@ class Session:
         if notice and isinstance(work.body, InboundEvent) and work.account_id in self.runtime.accounts:
             await self.runtime.notify(work.context(), notice, commit)
         if work.recovered and (account := self.runtime.accounts.get(work.account_id)):
-            await self._withdraw_preview(work, account, commit)
+            await withdraw_preview(work, account, commit)
         if dead and isinstance(work.body, Task):
             await self.runtime.schedule.bury(work, work.body, commit, outcome)
         await work.finish(commit, outcome, dead=dead).apply()
-
-    async def _withdraw_preview(self, work: Work, account: "Account", commit: Commit) -> None:
-        """An earlier attempt may have left half a reply in the chat."""
-        journal, ctx = Journal(self.runtime.store, work.id), work.context()
-        await journal.load()
-        assert ctx.address
-        preview = Preview(work.scope, ctx, ctx.address, account, journal)
-        await preview.end()
-        preview.withdraw(commit)
 
     async def _take_in_all(self) -> None:
         turnstile = self.runtime.sessions.turnstile
         while self.arrivals:
             work = self.arrivals[0]
             if work.attempt > MAX_ATTEMPTS:
-                work.merged += await self._rest_of_turn(work)
+                work.merged += await take_rest_of_turn(work, self.arrivals)
                 await self._bury(work, f"the gateway died {MAX_ATTEMPTS} times while handling it")
             elif work.attempt == MAX_ATTEMPTS:
                 await self._last_attempt(work)
@@ -148,12 +122,16 @@ class Session:
                 if work.recovered and self._turns is None:
                     await work.count_attempt()
                 if await self._take_in(work):
-                    self.queue(work)
+                    self._queue(work)
             del self.arrivals[0]
+            if self.arrivals and self.waiting and not self._turns:
+                self._turns = self.runtime.sessions.tasks.spawn(self._take_turns())
             if work.recovered:
                 self.runtime.progressed()
-        self._intake = None
-        self.runtime.progressed()
+        task, self._intake = self._intake, None
+        if self.waiting and not self._turns:
+            self._turns = task  # it is free now, which saves starting another
+            await self._take_turns()
 
     async def _last_attempt(self, work: Work) -> None:
         """Alone in the process, so that a message that kills it takes no other along."""
@@ -163,21 +141,12 @@ class Session:
         try:
             await work.count_attempt()
             if await self._take_in(work):
-                rest = [other for other in await self._rest_of_turn(work) if await self._take_in(other)]
+                rest = [other for other in await take_rest_of_turn(work, self.arrivals) if await self._take_in(other)]
                 self.waiting += (work, *rest)
                 await self._take_turn()
         finally:
             self.runtime.sessions.turnstile.leave()
             self.runtime.progressed()
-
-    async def _rest_of_turn(self, work: Work) -> tuple[Work, ...]:
-        """Once a turn has called tools its messages stay together: apart, each would have them called again."""
-        journal = Journal(self.runtime.store, work.id)
-        await journal.load()
-        members = journal.get("members", list[int]) or ()
-        rest = tuple(other for other in self.arrivals[1:] if other.id in members)
-        self.arrivals[:] = [other for other in self.arrivals if other not in rest]
-        return rest
 
     def _is_recovering(self) -> bool:
         return bool(self.arrivals) and self.arrivals[0].recovered and self.arrivals[0].attempt < MAX_ATTEMPTS
@@ -220,8 +189,8 @@ class Session:
                 await asyncio.gather(work.count_attempt(), journal.load())
             if isinstance(work.body, Task):
                 await self.runtime.task_kinds[work.body.kind](self, work, work.body, journal)
-            elif command := commands.waiting_command(work):
-                await commands.answer(self, work, *command)
+            elif work.command:
+                await commands.answer(self, work, *work.command)
             else:
                 run = Run(self, work, journal)
                 self._collect(run, journal)
@@ -236,7 +205,7 @@ class Session:
 
     def _collect(self, run: Run, journal: Journal) -> None:
         """A turn that had begun to call tools is put together again from the same messages."""
-        members = journal.get("members", list[int])
+        members = journal.get("members", list[int]) if run.work.recovered else None
         while self.waiting and (members or len(run.works) < MAX_COLLECTED):
             following = self.waiting[0]
             joins = run.mode != "followup" and run.may_join(following) if members is None else following.id in members

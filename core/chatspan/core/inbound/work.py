@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from chatspan.core.account import Account
     from chatspan.core.runtime import Runtime
 
+    from .commands import Command
+
 log = logging.getLogger("chatspan")
 
 MAX_ATTEMPTS = 5
@@ -79,22 +81,6 @@ def context_of(account: "Account", event: InboundEvent, scope: Scope, **run: Any
 class Work:
     """An unfinished row, in memory."""
 
-    __slots__ = (
-        "_counted",
-        "account_id",
-        "arrived",
-        "attempt",
-        "body",
-        "control",
-        "ctx",
-        "id",
-        "merged",
-        "recovered",
-        "scope",
-        "session_key",
-        "since",
-        "stopped",
-    )
     ctx: Context
 
     def __init__(self, runtime: "Runtime", id: int, account_id: str, session_key: str, body: InboundEvent | Task):
@@ -106,6 +92,8 @@ class Work:
         self.attempt, self._counted, self.recovered, self.stopped = 1, True, False, False
         self.control: asyncio.Future[str] | None = None
         """The answer to a command that was acted on at once."""
+        self.command: tuple[Command, str] | None = None
+        """A command that waits in line with the turns, and its arguments."""
         self.merged: tuple[Work, ...] = ()
         """Other rows that are handled as part of this one."""
 

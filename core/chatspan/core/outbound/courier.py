@@ -56,18 +56,6 @@ class _AccountReplaced(Exception):
 
 
 class Courier:
-    __slots__ = (
-        "_doubt_since",
-        "_receipts",
-        "_receipts_apart",
-        "_runtime",
-        "_since",
-        "_trace",
-        "account",
-        "id",
-        "parcel",
-    )
-
     def __init__(self, runtime: "Runtime", id: int, parcel: Parcel, retried_at: float | None = None) -> None:
         self._runtime, self.id, self.parcel = runtime, id, parcel
         self._since = retried_at or time_of(id)
@@ -179,7 +167,7 @@ class Courier:
         failures = unknown = 0
         problem = "the gateway was not running"
         while time.time() - self._since < runtime.setup.config.limits.max_age_hours * 3600:
-            places = await account.pace(account.paced_as(to), self.parcel.direct)
+            places = await account.pace(to, self.parcel.direct)
             if runtime.accounts.get(account.id) is not account:
                 raise _AccountReplaced
             began = perf_counter()
@@ -198,7 +186,9 @@ class Courier:
                     wait = error.retry_after or wait
                     outcome = "rate limited" if error.retry_after else "not sent"
                 else:
-                    outcome, unknown = "unknown", unknown + 1
+                    outcome = "unknown"
+                    if not account.health():  # an outage says nothing against this reply, so it is waited out
+                        unknown += 1
                 self._trace.add(action, outcome, problem, began)
                 log.warning("%s: a %s to %s: %s (%s)", account.id, action, to.chat_id, outcome, problem)
             else:
@@ -265,7 +255,7 @@ class Courier:
             commit.add(_DEAD, _encode(self._receipts), error, self._doubt_since, _encode(self._trace.steps), self.id)
         else:
             commit.add(_DONE, self.id, _encode(self._receipts), _encode(self._trace.steps))
-            if any(part.files for part in self.parcel.parts):
+            if self.parcel.has_files:
                 commit.add(_DROP_FILES, self.id)
         return commit.then(self._runtime.delivered, self.id, self.parcel, self._trace, error).apply()
 

@@ -1,8 +1,9 @@
 """The outbound hooks. Everything that is sent, by anyone, passes through here on its way to the outbox."""
 
 import logging
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
+
+import msgspec
 
 from chatspan.core.plugins.runner import Failure, Verdict
 from chatspan.core.store import Commit
@@ -35,14 +36,13 @@ log = logging.getLogger("chatspan")
 MAX_CALL_DEPTH = 3
 
 
-@dataclass(slots=True)
-class Sent:
+class Sent(msgspec.Struct):
     """What became of a dispatch. `message` is as the hooks left it."""
 
     message: Dispatch
-    delivery_ids: list[str] = field(default_factory=list)
-    suppressed: list[Suppression] = field(default_factory=list)
-    refused: list[tuple[Dispatch, str]] = field(default_factory=list)
+    delivery_ids: list[str] = []
+    suppressed: list[Suppression] = []
+    refused: list[tuple[Dispatch, str]] = []
     """What a failed guard held back, as it was before any hook, and why."""
 
     def result(self) -> SendResult:
@@ -95,6 +95,7 @@ async def dispatch(
         except ValueError as error:
             sent.suppressed.append(Suppression("refused_as_invalid", ctx.plugin_id or "", str(error)))
             sent.refused.append((sent.message.replace(payloads=(payload,)), str(error)))
+            sent.message = sent.message.replace(payloads=tuple(p for p in sent.message.payloads if p is not payload))
             continue
         if parcel:
             if preview and parcel.to == preview.to and not preview.buried:
@@ -135,7 +136,8 @@ async def _guard_payload(
         return None
     payload = event.payload
     # Speech that differs from the text is judged too, or it would be a way around a redactor.
-    for content in dict.fromkeys((content_of(payload), payload.spoken_text or payload.text)):
+    shown, spoken = content_of(payload), payload.spoken_text
+    for content in (shown, spoken) if spoken and spoken != shown else (shown,):
         judged, verdict = await scope.rewrite(hooks.message_sending, MessageSending(content, to, origin, partial), ctx)
         if verdict:
             sent.stop(hooks.message_sending, verdict, sent.message.replace(payloads=(original,)))

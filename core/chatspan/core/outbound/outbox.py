@@ -47,7 +47,7 @@ class Outbox:
         """Store the parcel with this commit, and then send it."""
         runtime, to = self._runtime, parcel.to
         id = runtime.store.ids.next()
-        if any(part.files for part in parcel.parts):
+        if parcel.has_files:
             parcel = _put_files_aside(commit, id, parcel)
         # With several nodes it goes by way of the store, or it could overtake a reply that another one stored.
         if not runtime.store.shared and runtime.placement.sends_for(to.account_id):

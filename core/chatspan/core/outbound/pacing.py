@@ -26,7 +26,8 @@ Places = list[_Window]
 class Pacer:
     def __init__(self) -> None:
         self._windows: dict[Hashable, _Window] = {}
-        self._throttled: set[str] = set()
+        self._pauses: dict[str, float] = {}
+        """When each ends, by the event loop's clock."""
 
     async def take(self, limits: Limits, chat_id: str, direct: bool) -> Places:
         """Wait for a place in each window. The chat's come first, so a slow chat holds none of the account's."""
@@ -37,8 +38,7 @@ class Pacer:
                 if window.free:
                     window.free -= 1
                 else:
-                    window.waiters.append(asyncio.get_running_loop().create_future())
-                    await window.waiters[-1]
+                    await self._wait_for(window)
                 places.append(window)
         except BaseException:
             self.give_back(places)
@@ -49,7 +49,7 @@ class Pacer:
         self, limits: Limits | None, chat_id: str, direct: bool, *, is_message: bool, nodes: int = 1
     ) -> Places | None:
         """Places that no final reply will miss: half of each window is left to those."""
-        if chat_id in self._throttled:
+        if self.pause_left(chat_id):
             return None
         rates = [] if limits is None else _rates(limits, chat_id if is_message else None, direct)
         for key, rate in rates:
@@ -65,14 +65,25 @@ class Pacer:
         for window in places:  # uvloop's timers can be a millisecond early
             asyncio.get_running_loop().call_later(window.rate.seconds + 0.002, self._free, window)
 
-    def throttle(self, chat_id: str, seconds: float) -> None:
-        """The platform has asked for a pause: nothing is spare in this chat until it is over."""
-        self._throttled.add(chat_id)
-        asyncio.get_running_loop().call_later(seconds, self._throttled.discard, chat_id)
+    def pause(self, chat_id: str, seconds: float) -> None:
+        """The platform has asked for it: nothing is sent in this chat until it is over."""
+        now = asyncio.get_running_loop().time()
+        self._pauses = {chat: end for chat, end in self._pauses.items() if end > now}
+        self._pauses[chat_id] = max(now + seconds, self._pauses.get(chat_id, 0))
 
-    async def unthrottled(self, chat_id: str) -> None:
-        while chat_id in self._throttled:
-            await asyncio.sleep(0.05)
+    def pause_left(self, chat_id: str) -> float:
+        end = self._pauses.get(chat_id)
+        return max(0, end - asyncio.get_running_loop().time()) if end else 0
+
+    async def _wait_for(self, window: _Window) -> None:
+        ticket = asyncio.get_running_loop().create_future()
+        window.waiters.append(ticket)
+        try:
+            await ticket
+        except asyncio.CancelledError:
+            if not ticket.cancelled():  # the place had just been granted
+                self._free(window)
+            raise
 
     def _window(self, key: Hashable, rate: Rate) -> _Window:
         return self._windows.get(key) or self._windows.setdefault(key, _Window(key, rate))

@@ -11,6 +11,7 @@ class Parcel(Record):
     content: str = ""
     parts: tuple[Part, ...] = ()
     """The bytes of their files are stored apart."""
+    has_files: bool = False
     direct: bool = False
     pin: bool = False
     reaction: tuple[str, str] | None = None

@@ -77,6 +77,5 @@ async def pack(
         parts = [part.replace(silent=True) for part in parts]
     if parts and cause and (not direct if how.quote is None else how.quote):
         parts[0] = parts[0].replace(quote_id=cause)
-    return Parcel(
-        to, message.origin, ctx.replace(host=None), content_of(payload), tuple(parts), direct, how.pin, reaction
-    )
+    facts, content = ctx.replace(host=None), content_of(payload)
+    return Parcel(to, message.origin, facts, content, tuple(parts), bool(attached), direct, how.pin, reaction)

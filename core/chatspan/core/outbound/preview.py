@@ -1,30 +1,27 @@
 """What a chat sees during a turn: typing, and the reply as it grows. Neither is ever waited for or retried."""
 
 import asyncio
-import logging
 import re
-from collections.abc import Callable, Coroutine
-from typing import TYPE_CHECKING, Any
+from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from chatspan.core.checks import whole_characters
-from chatspan.core.deadline import FAILURES, raise_if_cancelled, within
 from chatspan.core.scope import Scope
 from chatspan.core.store import Commit
 from chatspan.sdk import Address, Context, Dispatch, NotSent, Part, Record, Rejected, ReplyPayload, markdown
 
 from .dispatch import guard
+from .pacing import Places
 from .parcel import Parcel
 from .parts import text_parts
+from .typing import keep_typing
 
 if TYPE_CHECKING:
     from chatspan.core.account import Account
     from chatspan.core.agent.journal import Journal
 
-log = logging.getLogger("chatspan")
 
 _QUIET_SECONDS = 0.25  # a turn this quick needs neither typing nor a preview
-_TYPING_SECONDS = 4
-_CALL_SECONDS = 15
 _MAX_ERRORS = 3
 _MAX_PREVIEW_CHARS = 50_000
 _UP_TO_LAST_SPACE = re.compile(r".*\s", re.DOTALL)
@@ -70,7 +67,8 @@ class Preview:
         else:
             self._chunks.append(chunk)
             self._fresh = True
-            self._stream()
+            if not self._streaming:
+                self._stream()
 
     def note_send(self, to: Address) -> None:
         self.buried |= to == self.to and bool(self._shown.message_ids)
@@ -108,23 +106,17 @@ class Preview:
     def _begin(self) -> None:
         runtime = self._scope.runtime
         if self._account.settings.typing and self._account.typing:
-            self._typing = runtime.sessions.tasks.spawn(self._keep_typing(self._account.typing.typing))
+            self._typing = runtime.sessions.tasks.spawn(
+                keep_typing(self._account, self._account.typing, self.to, self._direct)
+            )
         if self.streams:
             self._ended = asyncio.Event()
             self._stream()
 
     def _stream(self) -> None:
         """A task runs only while there is something new to show."""
-        if self._ended and self._fresh and not self._streaming and self._errors < _MAX_ERRORS:
+        if self._ended and self._fresh and self._errors < _MAX_ERRORS:
             self._streaming = self._scope.runtime.sessions.tasks.spawn(self._keep_showing(self._ended))
-
-    async def _keep_typing(self, typing: Callable[[Address], Coroutine[Any, Any, None]]) -> None:
-        errors = 0
-        while errors < _MAX_ERRORS:
-            places = self._account.spare(self._account.paced_as(self.to), self._direct, is_message=False)
-            if places is not None:
-                errors = errors + 1 if isinstance(await self._attempt(places, typing), BaseException) else 0
-            await asyncio.sleep(_TYPING_SECONDS)
 
     async def _keep_showing(self, ended: asyncio.Event) -> None:
         while self._fresh and not ended.is_set() and self._errors < _MAX_ERRORS:
@@ -135,10 +127,8 @@ class Preview:
                 if parts := await self._parts():
                     await self._show(parts)
                     wait = self._account.channel.limits.preview_seconds
-            try:
+            with suppress(TimeoutError):
                 await asyncio.wait_for(ended.wait(), wait)
-            except TimeoutError:
-                continue
         self._streaming = None
 
     async def _parts(self) -> list[Part]:
@@ -162,17 +152,19 @@ class Preview:
         if not stale:
             return
         index, part = stale[0], parts[stale[0]]
-        places = self._account.spare(self._account.paced_as(self.to), self._direct, is_message=not drafts)
+        places = self._account.spare(self.to, self._direct, is_message=not drafts)
         if places is None:
             result = _SKIPPED
         elif drafts:
             draft_id = (self._journal.run_id >> 12) % 0x7FFF0000 + index + 1
-            result = await self._attempt(places, drafts.draft, draft_id, part)
+            result = await self._account.try_once(places, self.to, drafts.draft, draft_id, part)
             if isinstance(result, Rejected):
                 self._drafts, self._showing = None, {}
                 self._errors += 0 if self._account.edits else _MAX_ERRORS
         elif index < known and self._account.edits:
-            result = await self._attempt(places, self._account.edits.edit, self._shown.message_ids[index], part)
+            result = await self._account.try_once(
+                places, self.to, self._account.edits.edit, self._shown.message_ids[index], part
+            )
         else:
             # A repeated nonce brings back the earlier message with its earlier text, which is edited next.
             repeated = self._shown.unanswered
@@ -190,10 +182,10 @@ class Preview:
         quote_id = None if self._direct or earlier else self._ctx.message_id
         return part.replace(nonce=f"p{self._journal.run_id:x}-{earlier:x}", quote_id=quote_id)
 
-    async def _add_message(self, part: Part, places: list[Any]) -> object:
+    async def _add_message(self, part: Part, places: Places) -> object:
         before, part = self._shown, self._as_next(part)
         await self._remember(before.replace(unanswered=True))
-        result = await self._attempt(places, self._account.channel.send, part)
+        result = await self._account.try_once(places, self.to, self._account.channel.send, part)
         if isinstance(result, NotSent | Rejected):
             await self._remember(before)
         elif not isinstance(result, BaseException):
@@ -205,17 +197,3 @@ class Preview:
     async def _remember(self, shown: Shown) -> None:
         self._shown = shown
         await self._journal.put("preview", shown)
-
-    async def _attempt(self, places: list[Any], call: Callable[..., Coroutine[Any, Any, Any]], *args: Any) -> object:
-        """The call's result, or its exception."""
-        try:
-            await self._scope.runtime.placement.confirm()
-            return await within(_CALL_SECONDS, call(self._account.current_address(self.to), *args))
-        except FAILURES as error:
-            raise_if_cancelled(error)
-            if isinstance(error, NotSent) and error.retry_after:
-                self._account.pacer.throttle(self._account.paced_as(self.to), error.retry_after)
-            log.debug("%s: a preview or typing call failed: %r", self._account.id, error)
-            return error
-        finally:
-            self._account.pacer.give_back(places)

@@ -44,10 +44,8 @@ class HookRunner:
 
     __slots__ = ("handlers", "runtime", "setup", "trace")
 
-    def __init__(self, runtime: "Runtime", trace: Trace, setup: "Setup | None" = None) -> None:
-        self.runtime = runtime
-        self.trace = trace
-        self.use(setup or runtime.setup)
+    runtime: "Runtime"
+    trace: Trace
 
     def use(self, setup: "Setup") -> None:
         self.setup = setup
@@ -100,7 +98,7 @@ class HookRunner:
         A failure gives `None`, or a `Failure` if the handler refuses on failure.
         """
         span_id = self.trace.new_span_id()
-        ctx = msgspec.structs.replace(ctx, plugin_id=handler.plugin_id, span_id=span_id, parent_span_id=ctx.span_id)
+        ctx = ctx.replace(plugin_id=handler.plugin_id, span_id=span_id, parent_span_id=ctx.span_id)
         handler.calls += 1
         verdict = ""
         began = perf_counter()

@@ -174,9 +174,10 @@ class Store(ABC):
                     event.set()
 
     def enqueue(self, commit: Commit) -> None:
+        if not self._queue:
+            self._queued.set()
+            self.busy = True
         self._queue.append(commit)
-        self._queued.set()
-        self.busy = True
 
     async def _serve(self) -> None:
         while True:

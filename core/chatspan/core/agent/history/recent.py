@@ -4,7 +4,6 @@ import secrets
 import time
 from collections.abc import Iterable, Sequence
 from itertools import chain
-from typing import NamedTuple
 
 import msgspec
 
@@ -22,6 +21,7 @@ _TURNS = "SELECT id, messages FROM history WHERE session_key = ? AND id >= ? ORD
 _ADD_TURN = Batch("INSERT INTO history VALUES {rows} ON CONFLICT DO NOTHING", "(?, ?, ?, ?)")
 
 _encode = msgspec.json.Encoder().encode
+_decode_turn = msgspec.json.Decoder(tuple[Message, ...]).decode
 
 
 class SessionRecord(msgspec.Struct, omit_defaults=True):
@@ -44,7 +44,7 @@ class SessionRecord(msgspec.Struct, omit_defaults=True):
     bot_turns: int = 0
 
 
-class StoredTurn(NamedTuple):
+class StoredTurn(msgspec.Struct):
     id: int
     messages: tuple[Message, ...]
     tokens: int
@@ -88,7 +88,7 @@ class History:
         record = self.record or await self.load_record()
         if not self._loaded and record.first_turn is not None:
             for id, stored in await self._store.query(_TURNS, self.key, record.first_turn):
-                self._keep(id, msgspec.json.decode(stored, type=tuple[Message, ...]))
+                self._keep(id, _decode_turn(stored))
         self._loaded = True
         return record
 
@@ -127,5 +127,6 @@ class History:
         commit.add(_SAVE, self.key, self.record.updated_at, _encode(self.record))
 
     def _keep(self, id: int, messages: tuple[Message, ...]) -> None:
-        self.turns.append(StoredTurn(id, messages, tokens_of(messages)))
-        self.tokens += self.turns[-1].tokens
+        tokens = tokens_of(messages)
+        self.turns.append(StoredTurn(id, messages, tokens))
+        self.tokens += tokens

@@ -22,7 +22,7 @@ async def fit_for_history(scope: "Scope", ctx: Context, messages: Sequence[Messa
             if not verdict:
                 judged.append(event.message)
         messages = judged
-    elif len(messages) <= 2 and not any(message.tool_calls for message in messages):
+    elif len(messages) <= 2 and not messages[0].tool_calls and not messages[-1].tool_calls:
         return messages
     return _paired([_with_small_details(message) for message in messages])
 

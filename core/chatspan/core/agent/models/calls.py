@@ -26,16 +26,14 @@ class ModelCalls:
         self.provider, self.name = settings.provider, settings.model or ""
         self._calls = self._input = self._output = self._context = 0
         self._answered = self._fell_back = False
+        self._set_budget()
 
     def choose(self, provider: str | None, model: str | None) -> None:
         providers = self._scope.setup.providers
         if provider and provider not in providers:
             raise ModelError(f'there is no provider "{provider}". {nearest(provider, providers)}')
         self.provider, self.name = provider or self.provider, model or self.name
-
-    @property
-    def budget(self) -> int:
-        return min(window := self._window(), self._learnt() or window, self._settings.context_tokens or window)
+        self._set_budget()
 
     @property
     def tokens_spent(self) -> int:
@@ -44,9 +42,9 @@ class ModelCalls:
     def facts(self) -> dict[str, Any]:
         """What the model hooks say of the latest call."""
         facts = {"provider": self.provider, "model": self.name, "context_token_budget": self.budget}
-        if self.budget < self._window():
-            facts["context_window_source"] = "server" if self.budget == self._learnt() else "agent"
-            facts["context_window_reference_tokens"] = self._window()
+        if self.budget < self._window:
+            facts["context_window_source"] = "server" if self.budget == self._learnt else "agent"
+            facts["context_window_reference_tokens"] = self._window
         return {"call_id": f"{self._scope.cause}-{self._calls}", **facts}
 
     def usage_state(self) -> UsageState | None:
@@ -67,6 +65,7 @@ class ModelCalls:
         except ModelError as error:
             if error.window:
                 self._scope.runtime.learnt_windows[self.provider, self.name] = error.window
+                self._set_budget()
             if error.kind != "other" or self._fell_back or not (settings.fallback_model or settings.fallback_provider):
                 raise
             log.warning("%s has failed, so its fallback is called: %s", self.name, error)
@@ -115,9 +114,9 @@ class ModelCalls:
             await scope.observe(hooks.llm_output, output, ctx)
         return completion
 
-    def _window(self) -> int:
+    def _set_budget(self) -> None:
+        """The least of the provider's window, the one that its server has told of, and the agent's cap."""
         provider = self._scope.setup.config.providers.get(self.provider)
-        return provider.context_window if provider else DEFAULT_WINDOW
-
-    def _learnt(self) -> int | None:
-        return self._scope.runtime.learnt_windows.get((self.provider, self.name))
+        self._window = window = provider.context_window if provider else DEFAULT_WINDOW
+        self._learnt = self._scope.runtime.learnt_windows.get((self.provider, self.name), window)
+        self.budget = min(window, self._learnt, self._settings.context_tokens or window)

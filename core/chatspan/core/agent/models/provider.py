@@ -4,13 +4,14 @@ import asyncio
 import random
 import re
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
 from chatspan.core.config import ProviderSettings
-from chatspan.core.deadline import Overdue, within
+from chatspan.core.deadline import Overdue, Stalled, within
 from chatspan.sdk import File
 
 from .encoding import chat_body
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 FIRST_WAIT_SECONDS = 0.5
 LINGER_SECONDS = 0.25
-_TIMER_SLACK = 0.005
+USAGE_SECONDS = 5
 MAX_BODY_BYTES = 50 << 20
 MAX_REFUSAL_BYTES = 16 << 10
 MAX_MESSAGE_CHARS = 600
@@ -42,16 +43,6 @@ class _Model(msgspec.Struct):
 
 class _Models(msgspec.Struct):
     data: list[_Model]
-
-
-class _Deadline(msgspec.Struct):
-    """Each wait is bounded on its own, which takes fewer timers than a read timeout and a total."""
-
-    at: float
-    stall_seconds: float
-
-    def next_wait(self) -> float:
-        return max(0, min(self.stall_seconds, self.at - time.monotonic()))
 
 
 class Provider:
@@ -76,14 +67,14 @@ class Provider:
         body = chat_body(request)
         answer: Answer | None = None
 
-        async def attempt(http: "Transport", deadline: _Deadline) -> Completion:
+        async def attempt(http: "Transport") -> Completion:
             nonlocal answer
             if answer and answer.text.pieces and on_text:
                 on_text(None)
             answer = Answer(VisibleText(on_text, request.model in self._think_first), on_raw)
-            response = await self._open_chat(http, body, deadline)
+            response = await self._open_chat(http, body)
             try:
-                await self._stream(response, answer, deadline)
+                await self._stream(response, answer)
             finally:
                 await response.close()
             if answer.text.thought_first:
@@ -119,7 +110,7 @@ class Provider:
         if transport:
             await transport.close()
 
-    async def _open_chat(self, http: "Transport", body: dict[str, Any], deadline: _Deadline) -> "Response":
+    async def _open_chat(self, http: "Transport", body: dict[str, Any]) -> "Response":
         """Some servers refuse a key that others need. That is learnt once for each model."""
         model = body["model"]
         while True:
@@ -129,7 +120,10 @@ class Provider:
                 if (model, "max_tokens") in self._refused_keys and "max_tokens" in body:
                     body["max_completion_tokens"] = body.pop("max_tokens")
             try:
-                return await _accepted(await within(deadline.next_wait(), http.chat(_encode(body))), deadline)
+                response = await http.chat(_encode(body))
+                if response.status == 200:
+                    return response
+                raise await _refusal(response)
             except ModelError as error:
                 if type(error) is Transient or error.kind == "overflow":
                     raise
@@ -140,60 +134,59 @@ class Provider:
                 else:
                     raise
 
-    async def _stream(self, response: "Response", answer: Answer, deadline: _Deadline) -> None:
+    async def _stream(self, response: "Response", answer: Answer) -> None:
         content_type = response.headers.get("content-type", "")
         if content_type.startswith("text/html"):
             raise ModelError("it answered with a web page; check `base_url`, which often ends in /v1")
         if content_type.startswith("application/json"):
-            body = await _read(response, MAX_EVENT_BYTES, deadline)
-            if body.startswith(b"data:"):
-                return answer.feed(body + b"\n")
-            return answer.event(body)
-        try:
-            while data := await within(deadline.next_wait(), response.read()):
-                answer.feed(data)
-                if answer.done:
-                    # A connection is reused only if it was read to its end, which some servers never send.
-                    await within(LINGER_SECONDS, response.read())
-                    return
-            answer.feed(b"\n")
-        except self._failures:
-            if not (answer.done or answer.finish_reason):
-                raise
+            body = await _read(response, MAX_EVENT_BYTES)
+            return answer.feed(body + b"\n") if body.startswith(b"data:") else answer.event(body)
+        while not (answer.finish_reason or answer.done):
+            data = await response.read()
+            answer.feed(data or b"\n")
+            if not data:
+                return
+        with suppress(Overdue, *self._failures):  # the answer is whole, whatever happens now
+            if not answer.done:
+                await within(min(USAGE_SECONDS, self.settings.stall_seconds / 2), _read_usage(response, answer))
+            # A connection is reused only if it was read to its end, which some servers never send.
+            await within(LINGER_SECONDS, response.read())
 
     async def _fetch(self, method: str, path: str, **body: Any) -> bytes:
-        async def attempt(http: "Transport", deadline: _Deadline) -> bytes:
-            response = await within(deadline.next_wait(), http.request(method, path, **body))
+        async def attempt(http: "Transport") -> bytes:
+            response = await http.request(method, path, **body)
+            if response.status != 200:
+                raise await _refusal(response)
             try:
-                return await _read(await _accepted(response, deadline), MAX_BODY_BYTES, deadline)
+                return await _read(response, MAX_BODY_BYTES)
             finally:
                 await response.close()
 
         return await self._call(attempt)
 
-    async def _call(self, attempt: Callable[["Transport", _Deadline], Awaitable[T]]) -> T:
-        http = self._transport or self._connect()
-        deadline = _Deadline(time.monotonic() + self.settings.timeout_seconds, self.settings.stall_seconds)
+    async def _call(self, attempt: Callable[["Transport"], Coroutine[Any, Any, T]]) -> T:
+        http, settings = self._transport or self._connect(), self.settings
+        deadline = time.monotonic() + settings.timeout_seconds
         tries = 0
         while True:
             try:
-                return await attempt(http, deadline)
+                return await within(deadline - time.monotonic(), attempt(http), settings.stall_seconds)
             except Transient as error:
                 failure = error
             except ModelError as error:
                 raise self._explain(error) from None
+            except Stalled:
+                failure = Transient(f"it was silent for `stall_seconds` ({settings.stall_seconds:g})")
             except Overdue:
-                if deadline.at - time.monotonic() < _TIMER_SLACK:
-                    late = f"no whole answer within `timeout_seconds` ({self.settings.timeout_seconds:g})"
-                    raise self._explain(ModelError(late)) from None
-                failure = Transient(f"it was silent for `stall_seconds` ({deadline.stall_seconds:g})")
+                late = f"no whole answer within `timeout_seconds` ({settings.timeout_seconds:g})"
+                raise self._explain(ModelError(late)) from None
             except self._failures as error:
                 failure = Transient(f"the connection failed ({type(error).__name__}): {error}")
             wait = failure.wait
             if wait is None or not wait >= 0:
                 wait = FIRST_WAIT_SECONDS * 2 ** min(tries, 4) * random.uniform(0.75, 1)
             tries += 1
-            if tries > self.settings.retries or time.monotonic() + wait >= deadline.at:
+            if tries > settings.retries or time.monotonic() + wait >= deadline:
                 raise self._explain(failure)
             await asyncio.sleep(wait)
 
@@ -231,19 +224,24 @@ def _encode(body: dict[str, Any]) -> bytes:
         raise ModelError(f"the request is not JSON: {error}") from None
 
 
-async def _accepted(response: "Response", deadline: _Deadline) -> "Response":
-    if response.status == 200:
-        return response
+async def _refusal(response: "Response") -> ModelError:
     try:
-        body = await _read(response, MAX_REFUSAL_BYTES, deadline, cut=True)
+        body = await _read(response, MAX_REFUSAL_BYTES, cut=True)
     finally:
         await response.close()
-    raise refusal(response.status, body, lambda name: response.headers.get(name, ""))
+    return refusal(response.status, body, lambda name: response.headers.get(name, ""))
 
 
-async def _read(response: "Response", limit: int, deadline: _Deadline, *, cut: bool = False) -> bytes:
+async def _read_usage(response: "Response", answer: Answer) -> None:
+    """It comes in an event of its own, after the answer's last."""
+    while not answer.done and (data := await response.read()):
+        answer.feed(data)
+    answer.feed(b"\n")
+
+
+async def _read(response: "Response", limit: int, *, cut: bool = False) -> bytes:
     body = bytearray()
-    while data := await within(deadline.next_wait(), response.read()):
+    while data := await response.read():
         body += data
         if len(body) > limit:
             if cut:
