@@ -15,6 +15,7 @@ from chatspan.testing.discord import FakeDiscord
 from chatspan.testing.harness import Harness, MemoryChannel
 from chatspan.testing.telegram import FakeTelegram
 from support.gateway import Child, rows, write_config
+from support.postgres import eventually
 
 PLUGIN = """
 from pydantic import BaseModel
@@ -517,3 +518,20 @@ async def test_a_plugin_removed_beside_a_running_gateway_loses_its_state_at_the_
         assert bot.states() == 1
     async with bot.running():
         assert bot.states() == 0
+
+
+async def test_reloads_let_go_of_the_files_that_they_replace_or_refuse(tmp_path):
+    def loaded():
+        return [name for name in sys.modules if "_leaky_" in name]
+
+    agent = tmp_path / "leaky_agent.py"
+    agent.write_text("async def agent(turn): return 'hi'")
+    settings = {"agents": {"default": {"entry": f"{agent}:agent"}}}
+    async with Gateway(channels=[MemoryChannel(owners=["1"])], config=settings, store=":memory:") as gateway:
+        await gateway.reload()
+        await gateway.reload()
+        agent.write_text("raise ValueError")
+        with pytest.raises(SettingsError):
+            await gateway.reload()
+        await eventually(lambda: len(loaded()) == 1)
+        assert loaded() == [gateway.setup.agents["default"].function.__module__]

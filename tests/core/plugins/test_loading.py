@@ -85,3 +85,11 @@ async def test_prompt_injection_can_be_turned_off():
     async with Harness(plugin, config={"plugins": {"p": {"hooks": {"allow_prompt_injection": False}}}}) as bot:
         assert await bot.say("hi") == ["hi"]
     assert accepted == [False]
+
+
+def test_a_path_may_start_at_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "p.py").write_text(f"{HEAD}async def agent(turn): pass")
+    settings = {"plugins": {"p": {"path": "~/p.py"}}, "agents": {"default": {"entry": "~/p.py:agent"}}}
+    setup = Gateway(config=settings).setup
+    assert "p" in setup.registry.plugins and setup.agents["default"].function.__name__ == "agent"

@@ -56,7 +56,7 @@ def build_channel(account_id: str, table: Mapping[str, Any], base_dir: Path) -> 
 def _adapter_in(path: str, kind: str, base_dir: Path, key: str) -> Any:
     if ".py:" in path:
         return import_object(path, base_dir, key)
-    module = import_file(base_dir / path, key)
+    module = import_file(path, base_dir, key)
     found = [each for each in vars(module).values() if isinstance(each, type) and issubclass(each, Channel)]
     found = [each for each in found if each.__module__.startswith(module.__name__)]
     found = [each for each in found if getattr(each, "name", None) == kind] or found

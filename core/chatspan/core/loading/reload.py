@@ -16,7 +16,7 @@ from chatspan.core.agent.history import lifecycle
 from chatspan.core.deadline import Overdue, within
 from chatspan.core.inbound.access import ALL_GRANTS
 from chatspan.core.outbound.courier import SEND_SECONDS
-from chatspan.core.plugins.importing import forget_file_of
+from chatspan.core.plugins.importing import forget_files, imported_files
 from chatspan.core.plugins.services import dismiss, take_attendance
 from chatspan.core.plugins.state import clean_up
 from chatspan.sdk import Channel, ChannelSettings, Checks, Connects, GatewayEvent, SettingsError, hooks
@@ -59,7 +59,7 @@ class Reloader:
     async def _attempt(self, load: Callable[[], Setup]) -> str | None:
         runtime = self._runtime
         async with self._lock:
-            began = time.time()
+            began, imported_before = time.time(), imported_files()
             try:
                 importlib.invalidate_caches()  # a plugin may have been installed since the start
                 new = load()
@@ -67,6 +67,7 @@ class Reloader:
                 kept = {id: each for id, each in runtime.accounts.items() if self._stays(each, new)}
                 await self._open(new, [each for id, each in new.channels.items() if id not in kept])
             except Exception as error:
+                forget_files(imported_files() - imported_before)
                 known = isinstance(error, SettingsError)
                 problem = runtime.secrets.scrub(str(error)) if known else runtime.secrets.describe(error)
                 log.error("Not reloaded, so the old settings stay in force. %s", problem, exc_info=not known)
@@ -138,6 +139,8 @@ class Reloader:
             # In place, since the adapter's parts hold this object too.
             vars(account.settings).update({key: getattr(new.channels[account.id].settings, key) for key in _LIVE_KEYS})
             new.channels[account.id] = account.channel
+            still_used = old.files & {type(account.channel).__module__.partition(".")[0]}
+            old.files, new.files = old.files - still_used, new.files | still_used
         runtime.accounts = {id: kept.get(id) or Account(runtime, each) for id, each in new.channels.items()}
         for account in runtime.accounts.values():
             account.access.load(grants)
@@ -169,9 +172,7 @@ class Reloader:
         with suppress(Overdue):  # sends that are on their way, and background handlers
             await within(SEND_SECONDS, runtime.until(lambda: not (runtime.outbox.open or runtime.background)))
         await self._close(resources)
-        for loaded in old.registry.plugins.values():
-            if loaded.settings.path:
-                forget_file_of(loaded.plugin)
+        forget_files(old.files)
 
     async def _close(self, resources: list[Setup | Connects]) -> None:
         for each in resources:

@@ -16,7 +16,7 @@ from chatspan.core.agent.tools.toolbox import Toolbox
 from chatspan.core.config import AgentSettings, Config
 from chatspan.core.inbound.builtin_commands import command_tables
 from chatspan.core.inbound.enrich import Enrichers
-from chatspan.core.plugins.importing import import_object
+from chatspan.core.plugins.importing import import_object, imported_files
 from chatspan.core.plugins.registry import LoadedPlugin, Registry
 from chatspan.core.telemetry.redaction import Secrets
 from chatspan.sdk import Agent, Channel, InboundEvent, MenuEntry, Plugin, SettingsError, Turn, nearest
@@ -56,7 +56,7 @@ class Setup:
 
     def __init__(self, config: Config, base_dir: Path, in_code: InCode, secrets: Secrets) -> None:
         self.config, self.base_dir, self._secrets = config, base_dir, secrets
-        self.in_code = in_code
+        self.in_code, imported_before = in_code, imported_files()
         self.workspace_dir = base_dir / config.workspace.expanduser()
         self.media_dirs = [base_dir / folder.expanduser() for folder in config.security.media_dirs]
         secrets.learn(config)
@@ -85,6 +85,8 @@ class Setup:
             own_tools = [*builtin_tools(name, settings), *skill_tools, *tools]
             toolbox = Toolbox(own_tools, self.mcp.tools if self.mcp else None)
             self.agents[name] = LoadedAgent(settings, function, toolbox)
+        self.files = imported_files() - imported_before
+        """The modules made from the operator's files."""
 
     def with_plugin(self, loaded: LoadedPlugin) -> "Setup":
         """A copy in which one more plugin has its settings and its state, but no hooks."""

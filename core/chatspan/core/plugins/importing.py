@@ -1,6 +1,7 @@
 """Finding the operator's code: in a file, a module or an installed entry point."""
 
 import importlib
+import os
 import sys
 import traceback
 import types
@@ -11,6 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from chatspan.sdk import SettingsError, nearest
+
+_PREFIX = "chatspan_file_"
 
 
 @contextmanager
@@ -25,12 +28,13 @@ def _blaming(key: str, source: object) -> Iterator[None]:
         raise SettingsError(f"{key}: {source}{line} cannot be loaded: {type(error).__name__}: {error}") from None
 
 
-def import_file(path: Path, key: str) -> types.ModuleType:
+def import_file(given: Path | str, base_dir: Path, key: str) -> types.ModuleType:
     """Run the file afresh, as a module of its own. A folder is a package. `key` is the setting that names it."""
+    path = base_dir / os.path.expanduser(given)
     file = path / "__init__.py" if path.is_dir() else path
     if not file.is_file():
         raise SettingsError(f"{key}: there is no file {file}. A path is relative to the settings file.")
-    module = types.ModuleType(f"chatspan_{path.stem}_{uuid.uuid4().hex[:8]}")
+    module = types.ModuleType(f"{_PREFIX}{path.stem.replace('.', '_')}_{uuid.uuid4().hex[:8]}")
     module.__file__ = str(file)
     module.__path__ = [str(file.parent)]  # so that `from . import neighbour` works
     module.__package__ = module.__name__
@@ -41,12 +45,15 @@ def import_file(path: Path, key: str) -> types.ModuleType:
     return module
 
 
-def forget_file_of(plugin: object) -> None:
-    """Let go of the module that `import_file` made for a plugin, and of its neighbours."""
-    ours = [name for name in sys.modules if name.startswith("chatspan_")]
-    packages = {name for name in ours if vars(sys.modules[name]).get("plugin") is plugin}
-    for name in ours:
-        if name.partition(".")[0] in packages:
+def imported_files() -> set[str]:
+    """The names of the modules that `import_file` has made."""
+    return {name for name in list(sys.modules) if name.startswith(_PREFIX) and "." not in name}
+
+
+def forget_files(names: set[str]) -> None:
+    """Let go of such modules, and of the neighbours that they imported."""
+    for name in list(sys.modules):
+        if name.partition(".")[0] in names:
             del sys.modules[name]
 
 
@@ -56,7 +63,7 @@ def import_object(reference: str, base_dir: Path, key: str) -> Any:
     if not source or not name.isidentifier():
         raise SettingsError(f'{key}: write it as "file.py:name" or "module:name".')
     if source.endswith(".py"):
-        module = import_file(base_dir / source, key)
+        module = import_file(source, base_dir, key)
     else:
         with _blaming(key, source):
             module = importlib.import_module(source)

@@ -109,7 +109,7 @@ def _load(config: Config, base_dir: Path, in_code: Sequence[Plugin[Any]]) -> Ite
 def find_plugin(name: str, settings: PluginSettings, base_dir: Path) -> Plugin[Any]:
     key = f"plugins.{name}"
     if settings.path:
-        found = import_file(base_dir / settings.path, f"{key}.path")
+        found = import_file(settings.path, base_dir, f"{key}.path")
     else:
         found = import_entry_point("chatspan.plugins", name, key)
         if callable(found) and _is_bundled(name):

@@ -143,7 +143,7 @@ class _Installation:
         trial = await try_out(self._source, staged)
         path = Path("plugins", trial.name + (".py" if staged.is_file() else ""))
         target, table = self._source.base_dir / path, self._gates.config.plugins.get(trial.name)
-        is_there = table and table.path and (self._source.base_dir / table.path).exists()
+        is_there = table and table.path and (self._source.base_dir / os.path.expanduser(table.path)).exists()
         self._check([trial], is_there=bool(is_there))
         if target.resolve() == Path(self._origin).resolve():
             self._record(trial, path, None)  # the operator's own copy, which `remove` must spare

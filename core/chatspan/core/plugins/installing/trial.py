@@ -45,7 +45,7 @@ def _load(source: ConfigFile, name: str) -> Trial:
     config, path = source.read(), Path(name) if os.path.isabs(name) else None
     if path is None:
         find_plugin(name, PluginSettings(), source.base_dir)
-    elif isinstance(plugin := getattr(import_file(path, path.name), "plugin", None), Plugin):
+    elif isinstance(plugin := getattr(import_file(path, source.base_dir, path.name), "plugin", None), Plugin):
         name = plugin.id
     else:
         raise SettingsError(f'{path.name} has no plugin. Add: plugin = Plugin("{path.stem}")')
