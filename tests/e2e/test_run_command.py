@@ -174,10 +174,10 @@ async def test_ask_runs_one_turn_and_waits_for_agent_end(tmp_path, model, prompt
     assert not (tmp_path / "chatspan.db").exists()
 
 
-@pytest.mark.parametrize("prompt", ["", "caf\udce9"])
-async def test_ask_refuses_a_prompt_that_is_no_text(tmp_path, prompt):
+@pytest.mark.parametrize(("prompt", "cause"), [("", "PROMPT"), ("caf\udce9", "not UTF-8")])
+async def test_ask_refuses_a_prompt_that_is_no_text(tmp_path, prompt, cause):
     code, _, err = await chatspan(tmp_path, "ask", prompt)
-    assert code == 2 and "PROMPT" in err and "Traceback" not in err
+    assert code == 2 and cause in err and "Traceback" not in err
 
 
 def test_a_low_limit_on_open_files_is_raised_for_the_turns(tmp_path):

@@ -93,7 +93,7 @@ class Channel(ABC):
     """The extension fields that it sets, so that no plugin takes their keys. One defined beside the adapter,
     with its `name` as the key, need not be listed."""
 
-    def __init__(self, *, account_id: str | None = None, **settings: Any) -> None:
+    def __init__(self, /, *, account_id: str | None = None, **settings: Any) -> None:
         self.account_id = account_id or getattr(self, "name", type(self).__name__)
         # Not annotated on this class, or pyright would refuse the narrower annotation of a subclass.
         self.settings = validate_settings(self.settings_model(), settings, f"channels.{self.account_id}")

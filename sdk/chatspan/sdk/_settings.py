@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, TypeVar, get_args
+from urllib.parse import urlsplit
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr, ValidationError
 
@@ -28,6 +29,13 @@ def _as_base_url(value: object) -> object:
         value = value.strip().rstrip("/")
         if not value.lower().startswith(("http://", "https://", "ws://", "wss://")):
             raise ValueError("a URL starts with its scheme, such as https://")
+        try:
+            parts = urlsplit(value)
+            host, _ = parts.hostname, parts.port
+        except ValueError:  # its words may quote a password
+            host = None
+        if not host:
+            raise ValueError("its host or port is malformed; a URL reads like https://host:8080/path")
     return value
 
 

@@ -90,6 +90,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(load, saved):
         ("typing = true", '[security]\nmedia_dirs = ["~no-user"]', "names no home folder"),
         ("typing = true", '[security]\ninstall_policy = "~no-user/judge"', "names no home folder"),
         ("typing = true", 'account_id = "main"', "channels.telegram.account_id: the table's name is the id"),
+        ("typing = true", 'api_url = "http://[x/v1"', "channels.telegram.api_url: its host or port is malformed"),
         ("true", "True", "in lower case"),
         ("typing = true", "typing = true\ntyping = false\n", "given twice"),
         ("typing = true", '[sessions]\ntimezone = "${MODEL_API_KEY}"', "sessions.timezone: "),

@@ -88,13 +88,7 @@ async def test_a_wrong_key_is_named_but_not_shown(model, connect):
 
 @pytest.mark.parametrize(
     "settings",
-    [
-        {"api_key": "sk-1\nsk-2"},
-        {"api_key": "sk-1…"},
-        {"proxy": "sk-1"},
-        {"proxy": "socks5://sk-1@127.0.0.1:1"},
-        {"base_url": "http://127.0.0.1:x"},
-    ],
+    [{"api_key": "sk-1\nsk-2"}, {"api_key": "sk-1…"}, {"proxy": "sk-1"}, {"proxy": "socks5://sk-1@127.0.0.1:1"}],
 )
 async def test_a_malformed_setting_is_a_model_error(connect, settings):
     message = str(await failure_of(connect(**settings)))
@@ -111,6 +105,20 @@ async def test_a_server_that_is_down_is_a_model_error(connect):
 async def test_a_silent_server_is_given_up(model, connect):
     model.script(["Hel", Held()])
     assert "silent for `stall_seconds`" in str(await failure_of(connect(stall_seconds=0.05, retries=0)))
+
+
+async def test_a_slow_stream_that_keeps_coming_is_no_stall(model, connect):
+    async def word(request):
+        await asyncio.sleep(0.01)
+        return ["a", b"\n"]
+
+    model.script([word] * 80)
+    assert (await connect(stall_seconds=0.6, retries=0).complete(HELLO)).text == "a" * 80
+
+
+async def test_an_answer_stands_if_the_server_falls_silent_after_it(model, connect):
+    model.script([b'data: {"choices":[{"delta":{"content":"All"},"finish_reason":"stop"}]}\n\n', Held()])
+    assert (await connect(stall_seconds=0.6, retries=0).complete(HELLO)).text == "All"
 
 
 async def test_keep_alives_do_not_outlast_the_deadline(model, connect):

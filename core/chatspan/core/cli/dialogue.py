@@ -131,7 +131,7 @@ async def _list_models(settings: ProviderSettings) -> list[str]:
     try:
         return await provider.list_models()
     except ModelError as error:
-        if "HTTP 404" in str(error):
+        if error.status == 404:
             return []  # not every server has a list
         raise SettingsError(str(error)) from None
     finally:

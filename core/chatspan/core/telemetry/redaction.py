@@ -41,8 +41,8 @@ class Secrets:
             found = [value.strip()] if _SECRET_NAME.search(name) else []
             found += ["".join(groups) for groups in _URL_PASSWORD.findall(value)]
             forms = {form for text in found for form in (text, quote(text, safe=""), unquote(text))}
-            known = {*self._values, *(form for form in forms if len(form) >= _SHORTEST)}
-            self._values = sorted(known, key=len, reverse=True)
+            if new := {form for form in forms if len(form) >= _SHORTEST}:
+                self._values = sorted(new.union(self._values), key=len, reverse=True)
 
     def scrub(self, text: str) -> str:
         for value in self._values:

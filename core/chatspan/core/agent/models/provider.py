@@ -12,6 +12,7 @@ import msgspec
 
 from chatspan.core.config import ProviderSettings
 from chatspan.core.deadline import Overdue, Stalled, within
+from chatspan.core.telemetry.redaction import Secrets
 from chatspan.sdk import File
 
 from .encoding import chat_body
@@ -30,7 +31,6 @@ USAGE_SECONDS = 5
 MAX_BODY_BYTES = 50 << 20
 MAX_REFUSAL_BYTES = 16 << 10
 MAX_MESSAGE_CHARS = 600
-MIN_SECRET_CHARS = 6  # hiding a header's "1" would only garble the message
 
 
 class _Transcript(msgspec.Struct):
@@ -210,11 +210,12 @@ class Provider:
 
     def _explain(self, error: ModelError) -> ModelError:
         """The error as the operator gets it: naming the provider, short, and with no key."""
-        message = re.sub(r"://[^/\s]*@", "://***@", str(error))  # a proxy's refusal quotes its URL
-        for secret in filter(None, (self.settings.api_key, *self.settings.headers.values())):
-            if len(value := secret.get_secret_value().removeprefix("Bearer ")) >= MIN_SECRET_CHARS:
-                message = message.replace(value, "***")
-        return ModelError(f"providers.{self.name}: {message[:MAX_MESSAGE_CHARS]}", error.kind, window=error.window)
+        secrets = Secrets()
+        secrets.learn(self.settings)
+        message = re.sub(r"://[^/\s]*@", "://***@", secrets.scrub(str(error)))  # a proxy's refusal quotes its URL
+        told = ModelError(f"providers.{self.name}: {message[:MAX_MESSAGE_CHARS]}", error.kind, window=error.window)
+        told.status = error.status
+        return told
 
 
 def _encode(body: dict[str, Any]) -> bytes:
@@ -229,7 +230,9 @@ async def _refusal(response: "Response") -> ModelError:
         body = await _read(response, MAX_REFUSAL_BYTES, cut=True)
     finally:
         await response.close()
-    return refusal(response.status, body, lambda name: response.headers.get(name, ""))
+    error = refusal(response.status, body, lambda name: response.headers.get(name, ""))
+    error.status = response.status
+    return error
 
 
 async def _read_usage(response: "Response", answer: Answer) -> None:

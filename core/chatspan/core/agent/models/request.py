@@ -37,6 +37,9 @@ class Completion(Record):
 class ModelError(Exception):
     """A call has failed for good. The message is for the operator, and holds no key."""
 
+    status: int | None = None
+    """The HTTP status, if the server refused."""
+
     def __init__(
         self, message: str, kind: Literal["overflow", "images", "other"] = "other", *, window: int | None = None
     ) -> None:
