@@ -31,8 +31,8 @@ DISCORD_PY = Peer("discord.py", "discordpy_bot", ("discord.py==2.7.1", "uvloop")
 NANOBOT = Peer(
     "nanobot", "nanobot_bot", ("nanobot-ai==0.5.0", "python-telegram-bot==22.8", "discord.py==2.7.1"), messages=200
 )
-FLOOR = Peer("aiohttp alone", "floor_bot", ("aiohttp", "uvloop"))
-BOTS = {"telegram": [OURS, HOOKED, AIOGRAM, CHAT_SDK, PTB, NANOBOT, FLOOR], "discord": [OURS, DISCORD_PY, NANOBOT]}
+FLOOR = Peer("aiohttp alone", "floor_bot", ("aiohttp", "msgspec", "uvloop"))
+BOTS = {"telegram": [OURS, AIOGRAM, CHAT_SDK, PTB, NANOBOT, FLOOR], "discord": [OURS, DISCORD_PY, NANOBOT]}
 COMMANDS = {
     "baseline": ["-c", "import click; from pydantic import BaseModel"],
     "help": ["-m", "chatspan", "--help"],
@@ -52,6 +52,15 @@ async def measure(bot, platform, note):
         note("fakes", burst.fakes_cpu_seconds / burst.seconds)
         if bot in (OURS, AIOGRAM) and platform == "telegram":
             note("latency", median(await running.latencies(50)) * 1000)
+
+
+async def cost_of_hooks(bots):
+    """The difference is smaller than the machine's drift, so it is taken between neighbouring runs."""
+    cpu = {}
+    for bot in bots:
+        async with started(bot) as running:
+            cpu[bot.name] = (await running.burst(2000, 500)).cpu_ms
+    return cpu[HOOKED.name] / cpu[OURS.name]
 
 
 async def one_second_turns(chats):
@@ -89,7 +98,7 @@ def report(samples, chart):
         ("Telegram rate, times nanobot's", against(NANOBOT, "rate"), ">=", 50),
         ("Discord rate, times discord.py's", against(DISCORD_PY, "rate", "discord"), ">=", 1),
         ("Discord rate, times nanobot's", against(NANOBOT, "rate", "discord"), ">=", 30),
-        ("CPU with seven no-op hooks, times that without", 1 / against(HOOKED, "cpu"), "<=", 1.1),
+        ("CPU with seven no-op hooks, times that without", of(HOOKED, "ratio"), "<=", 1.1),
         ("500 one-second turns, seconds", of(OURS, "slow500"), "<=", 1.5),
         ("5,000 one-second turns, seconds", of(OURS, "slow5000"), "<=", 6),
         (f"One at a time ({of(OURS, 'latency'):.1f} ms), times aiogram's", against(AIOGRAM, "latency"), "<=", 2),
@@ -110,11 +119,7 @@ def report(samples, chart):
             bound = "at least" if sign == ">=" else "at most"
             print(f"| {what} | {value:.2f} | {bound} {target} | {'yes' if met else 'no'} |")
     if chart:
-        bars = [
-            (f"{platform.title()}: {bot.name}", of(bot, "rate", platform))
-            for platform, bot in measured
-            if bot is not HOOKED
-        ]
+        bars = [(f"{platform.title()}: {bot.name}", of(bot, "rate", platform)) for platform, bot in measured]
         with open(chart, "w") as file:
             file.write(bar_chart(bars))
 
@@ -149,7 +154,7 @@ async def main():
     chosen = []
     for platform, bots in BOTS.items():
         for bot in bots:
-            if options.only and bot.name.split(",")[0] not in options.only.split(","):
+            if options.only and bot.name not in options.only.split(","):
                 continue
             if isinstance(bot, Chatspan) or bot.install():
                 chosen.append((platform, bot))
@@ -163,6 +168,8 @@ async def main():
             await measure(
                 bot, platform, lambda figure, value, key=(platform, bot.name): samples[(*key, figure)].append(value)
             )
+        for pair in [(OURS, HOOKED), (HOOKED, OURS)] * 2:
+            samples["telegram", HOOKED.name, "ratio"].append(await cost_of_hooks(pair))
         for name, arguments in list(COMMANDS.items()) * 3:
             began = time.perf_counter()
             subprocess.run([sys.executable, *arguments], check=True, stdout=subprocess.DEVNULL)
