@@ -15,6 +15,8 @@ def own_the_process(on_stop: Callable[[], None], on_hang_up: Callable[[], None])
     # Turns leave few cycles, while a full collection walks every message in flight.
     gc.freeze()
     gc.set_threshold(50_000, 10, 10)
+    # The store's thread needs the interpreter back after every statement, and would wait 5 ms each time.
+    sys.setswitchinterval(0.0002)
     if sys.platform == "win32":
         return asyncio.new_event_loop()
     import resource

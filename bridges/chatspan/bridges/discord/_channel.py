@@ -12,12 +12,20 @@ from ._directory import PRIVATE_THREAD, PUBLIC_THREAD, Directory
 from ._fields import DiscordChat, DiscordSender
 from ._files import Files
 from ._inbound import Reader, snowflake
-from ._rest import CANNOT_REPLY, REQUESTS_PER_SECOND, UNKNOWN_CHANNEL, UNKNOWN_MESSAGE, Json, Refused, Rest
+from ._rest import (
+    CANNOT_REPLY,
+    INVALID_BODY,
+    REQUESTS_PER_SECOND,
+    UNKNOWN_CHANNEL,
+    UNKNOWN_MESSAGE,
+    Json,
+    Refused,
+    Rest,
+)
 from ._settings import DiscordSettings
 
 _NONCE_SECONDS = 60  # Discord promises "a few minutes"
 _SERVER_INSTALL = 0
-_INVALID_BODY = 50035  # also the answer to quoting one of Discord's own notices
 
 
 class Discord(Channel):
@@ -68,7 +76,7 @@ class Discord(Channel):
         except Refused as refusal:
             if refusal.code == UNKNOWN_MESSAGE and part.nonce:
                 return "0"  # an earlier attempt arrived, and someone has deleted it since
-            if quote_id and refusal.code in (CANNOT_REPLY, _INVALID_BODY):
+            if quote_id and refusal.code in (CANNOT_REPLY, INVALID_BODY):
                 return await self.send(to, part.replace(quote_id=None))
             raise
 

@@ -24,6 +24,7 @@ Json = dict[str, Any]
 REQUESTS_PER_SECOND = 50
 _SLOT_SECONDS = 1.01  # a timer can be a tick early
 UNKNOWN_CHANNEL, UNKNOWN_MESSAGE, CANNOT_REPLY, THREAD_EXISTS = 10003, 10008, 160002, 160004
+INVALID_BODY = 50035  # also the answer to quoting one of Discord's own notices
 _ADVICE = {
     40005: "lower max_upload_mb",
     50001: "give the bot the View Channel permission there",

@@ -236,7 +236,7 @@ class Courier:
             not error, parcel.content, parcel.to, parcel.origin, str(self.id), tuple(self._receipts), error
         )
         await scope.observe(hooks.message_sent, event, parcel.ctx.replace(host=scope))
-        await self._close(error)
+        self._close(error)  # nothing waits on it: the receipts are stored
 
     def _rewrite(self, **changes: Any) -> asyncio.Future[Any]:
         self.parcel = self.parcel.replace(**changes)

@@ -89,8 +89,7 @@ def drop_silence(run: Run) -> None:
 
 def problem_of(run: Run) -> str | None:
     """Why it has failed, was stopped or was blocked."""
-    is_blocked = run.origin == "notice" and not run.error
-    return run.outcome if is_blocked else run.error or run.stopped
+    return run.outcome if run.blocked else run.error or run.stopped
 
 
 async def conclude(run: Run, also: Callable[[Commit, Sent | None], object] | None = None) -> None:

@@ -163,7 +163,7 @@ async def _open_thread(runtime: "Runtime", to: Address, id: str) -> Address | No
 def _outcome_of(run: Run) -> SubagentOutcome:
     if run.stopped:
         return "timeout" if run.stopped == "timeout" else "killed"
-    if run.outcome.endswith("(Overdue)"):
+    if run.timed_out:
         return "timeout"
     return "error" if runs.problem_of(run) else "ok"
 

@@ -79,8 +79,8 @@ MIGRATIONS: tuple[str, ...] = (
     CREATE TABLE job_reports (run_id BIGINT PRIMARY KEY, awaits BIGINT, report BLOB NOT NULL);
     CREATE TABLE subagents (id TEXT PRIMARY KEY, run_id BIGINT NOT NULL UNIQUE, session_key TEXT NOT NULL,
         parent TEXT NOT NULL, root TEXT NOT NULL, sender_id TEXT, ended_as TEXT);
-    CREATE INDEX subagents_by_parent ON subagents (parent);
-    CREATE INDEX subagents_by_root ON subagents (root);
+    CREATE INDEX subagents_by_parent ON subagents (parent) WHERE ended_as IS NULL;
+    CREATE INDEX subagents_by_root ON subagents (root) WHERE ended_as IS NULL;
 
     /* shared */ CREATE TABLE nodes (id TEXT PRIMARY KEY, tag BIGINT NOT NULL UNIQUE, expires_at TIMESTAMPTZ NOT NULL,
         commits BIGINT NOT NULL DEFAULT 0, forgets BIGINT NOT NULL DEFAULT 0);

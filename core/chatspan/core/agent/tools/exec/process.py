@@ -86,7 +86,9 @@ async def run_command(
     )
     exit_code = None
     try:
-        cast(asyncio.WriteTransport, transport.get_pipe_transport(0)).write(script)
+        pipe = cast(asyncio.WriteTransport, transport.get_pipe_transport(0))
+        if not pipe.is_closing():  # ssh or bwrap may have failed already
+            pipe.write(script)
         with suppress(TimeoutError):
             await asyncio.wait_for(capture.exited.wait(), seconds)
             exit_code = transport.get_returncode()
