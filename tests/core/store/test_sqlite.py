@@ -1,3 +1,4 @@
+import asyncio
 import stat
 from pathlib import Path
 
@@ -5,7 +6,8 @@ import pytest
 
 from chatspan.core.store import store_at
 from chatspan.sdk import SettingsError
-from support.gateway import chatspan, write_config
+from chatspan.testing.harness import Harness
+from support.gateway import chatspan, rows, write_config
 
 
 def overwritten_in_the_middle(data):
@@ -46,3 +48,15 @@ async def test_a_folder_is_no_store(tmp_path):
     (tmp_path / "data").mkdir()
     with pytest.raises(SettingsError, match="Check the path"):
         await store_at("data", tmp_path, serving=True).__aenter__()
+
+
+async def test_a_sent_reply_gives_back_the_room_that_it_took(tmp_path):
+    async def agent(turn):
+        return "An ordinary answer, with **some** markup. " * 20
+
+    async with Harness(agent=agent, store=tmp_path / "chatspan.db") as bot:
+        await asyncio.gather(*(bot.put("hi", f"user{number}") for number in range(200)))
+        await bot.settled()
+        assert len(bot.channel.sent) == 200
+    [(free,)] = rows(tmp_path / "chatspan.db", "PRAGMA freelist_count")
+    assert free > 150, "each reply keeps a page"

@@ -35,9 +35,10 @@ _RECEIPTS = Batch(
     "INSERT INTO receipts VALUES {rows} ON CONFLICT (outbox_id) DO UPDATE SET so_far = excluded.so_far", "(?, ?)"
 )
 _DROP_RECEIPTS = Batch("DELETE FROM receipts WHERE outbox_id IN ({rows})")
+# Setting the id makes SQLite move the row. Shrunk in place, it would keep the page that its body had filled.
 _DONE = Batch(
     """WITH new (id, receipts, trace) AS (VALUES {rows})
-    UPDATE outbox SET state = 'done', body = NULL, error = NULL, receipts = new.receipts, trace = new.trace
+    UPDATE outbox SET id = new.id, state = 'done', body = NULL, error = NULL, receipts = new.receipts, trace = new.trace
     FROM new WHERE outbox.id = new.id""",
     "(CAST(? AS BIGINT), CAST(? AS BLOB), CAST(? AS BLOB))",
 )
