@@ -353,3 +353,23 @@ def test_the_manuals_example_loads():
     page = (ROOT / "docs/discord.md").read_text()
     table = tomllib.loads(page.split("```toml")[1].split("```")[0])["channels"]["discord"]
     assert Discord(**table).settings.auto_thread
+
+
+@pytest.mark.parametrize("is_outage", [True, False])
+async def test_an_outage_of_the_api_is_waited_out_but_not_a_reply_that_alone_fails(
+    dc, bot, tmp_path, monkeypatch, is_outage
+):
+    monkeypatch.setattr("chatspan.core.outbound.courier.back_off", lambda failures: 0)
+
+    async def agent(turn):
+        for route in ("send", "me") if is_outage else ("send",):
+            dc.fail(route, 502, times=30, when=lambda _: not is_outage or len(dc.requests) < ends)
+        return "hello"
+
+    async with bot(agent) as gateway:
+        ends = len(dc.requests) + 30
+        await dc.say("hi")
+        await dc.until(lambda: dc.calls("send"))
+        await gateway.runtime.settled()
+    assert rows(tmp_path / "chatspan.db", "SELECT state FROM outbox") == [("done" if is_outage else "dead",)]
+    assert (dc.texts(42), len(dc.calls("send"))) == ((["hello"], 2) if is_outage else ([], 12))

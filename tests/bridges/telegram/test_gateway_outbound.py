@@ -194,3 +194,22 @@ async def test_150_chats_at_once_get_their_replies_without_a_429(tg, serve):
         await tg.until(lambda: tg.api.sent == 150)
     assert all(tg.texts(user) == ["an answer"] for user in range(1, 151))
     assert not [request for request in tg.requests if request.status == 429]
+
+
+@pytest.mark.parametrize("is_outage", [True, False])
+async def test_an_outage_is_waited_out_but_not_a_reply_that_alone_fails(tg, serve, monkeypatch, is_outage):
+    monkeypatch.setattr("chatspan.core.outbound.courier.back_off", lambda failures: 0)
+
+    async def agent(turn):
+        tg.fail("sendMessage", 502, times=30)
+        if is_outage:
+            tg.fail("getUpdates", 502, times=1000)
+            await tg.say("this ends the poll that is being held", user=666, chat=-1002)
+            await gateway.runtime.until(gateway.runtime.accounts["telegram"].health)
+        return "hello"
+
+    async with serve(agent) as gateway:
+        await tg.say("go")
+        await tg.until(lambda: tg.calls("sendMessage"))
+        await gateway.runtime.settled()
+    assert (tg.texts(42), len(tg.calls("sendMessage"))) == ((["hello"], 31) if is_outage else ([], 12))

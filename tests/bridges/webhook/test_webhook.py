@@ -151,6 +151,22 @@ async def test_a_reply_is_repeated_under_one_idempotency_key(tmp_path, peer):
     assert peer.keys == [peer.replies[0]["id"]] * 2
 
 
+@pytest.mark.parametrize("chats", [1, 2])
+async def test_failures_in_several_chats_are_an_outage_that_is_waited_out(tmp_path, peer, monkeypatch, chats):
+    monkeypatch.setattr("chatspan.core.outbound.courier.back_off", lambda failures: 0)
+    plugin, together = Plugin("together"), asyncio.Barrier(chats)
+
+    @plugin.on(hooks.message_sending)
+    async def wait(event, ctx):
+        await together.wait()
+
+    peer.answers += [web.Response(status=502) for _ in range(60)]
+    async with serving(tmp_path, peer, plugin) as url:
+        for chat in range(chats):
+            await peer.post(url, event(1, "hi", chat={"id": chat, "kind": "direct"}))
+    assert (len(peer.replies), len(peer.keys)) == ((0, 12) if chats == 1 else (2, 62))
+
+
 @pytest.mark.parametrize(
     ("status", "error"), [(503, NotSent), (500, ConnectionError), (307, Rejected), (410, Rejected)]
 )

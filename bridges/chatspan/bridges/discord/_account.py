@@ -4,7 +4,7 @@ import discord
 
 from chatspan.sdk import Finding, NotSent
 
-from ._rest import BadToken, Json, Refused, Rest
+from ._rest import ME, BadToken, Json, Refused, Rest
 from ._settings import DiscordSettings
 
 APPLICATION = "/oauth2/applications/@me"
@@ -36,7 +36,7 @@ def explain_close(code: int, settings: DiscordSettings) -> str:
 
 async def check(rest: Rest, settings: DiscordSettings) -> list[Finding]:
     try:
-        me, application = await rest.call("GET", "/users/@me"), await rest.call("GET", APPLICATION)
+        me, application = await rest.call("GET", ME), await rest.call("GET", APPLICATION)
     except BadToken:
         return [Finding("fault", "Discord rejected the token.", _TOKEN_FIX)]
     except (NotSent, Refused, ValueError, *rest.network_errors) as error:

@@ -15,6 +15,7 @@ from ._inbound import Reader, snowflake
 from ._rest import (
     CANNOT_REPLY,
     INVALID_BODY,
+    ME,
     REQUESTS_PER_SECOND,
     UNKNOWN_CHANNEL,
     UNKNOWN_MESSAGE,
@@ -136,7 +137,7 @@ class Discord(Channel):
         """Once its nonce has lapsed, an earlier attempt can only be told by what it shows."""
         if not part.maybe_sent_since or time.time() - part.maybe_sent_since < _NONCE_SECONDS:
             return None
-        bot_id = self._directory.bot_id or (await self._rest.call("GET", "/users/@me"))["id"]
+        bot_id = self._directory.bot_id or (await self._rest.call("GET", ME))["id"]
         after = max(snowflake(part.maybe_sent_since), int(part.follows or 0))
         page = await self._router.call(to, "GET", f"/messages?limit=100&after={after}")
         # The page is newest first, and nothing of the bot's can have overtaken this part.

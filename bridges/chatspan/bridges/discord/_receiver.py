@@ -14,7 +14,7 @@ from ._catch_up import CatchUp
 from ._directory import Directory
 from ._inbound import Reader, snowflake
 from ._intake import Cursor, Intake, Position
-from ._rest import BadToken, Refused, Rest
+from ._rest import ME, BadToken, Refused, Rest
 from ._settings import DiscordSettings
 from ._shard import Login, Shard
 
@@ -41,7 +41,7 @@ async def receive(inbox: Inbox, settings: DiscordSettings, rest: Rest, directory
 async def _connect(
     inbox: Inbox, settings: DiscordSettings, rest: Rest, directory: Directory, reader: Reader, shards: int | None
 ) -> None:
-    bot_id = directory.bot_id = (await rest.call("GET", "/users/@me"))["id"]
+    bot_id = directory.bot_id = (await rest.call("GET", ME))["id"]
     intents = await _account.intents(rest, settings)
     cursor = await _load(inbox, bot_id, f"{intents.value} {settings.gateway_url}", shards)
     shards, lanes = len(cursor.shards), 1

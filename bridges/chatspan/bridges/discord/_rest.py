@@ -9,6 +9,7 @@ import json
 import re
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import aiohttp
@@ -21,6 +22,7 @@ from ._settings import DiscordSettings
 
 Json = dict[str, Any]
 
+ME = "/users/@me"
 REQUESTS_PER_SECOND = 50
 _SLOT_SECONDS = 1.01  # a timer can be a tick early
 UNKNOWN_CHANNEL, UNKNOWN_MESSAGE, CANNOT_REPLY, THREAD_EXISTS = 10003, 10008, 160002, 160004
@@ -57,6 +59,7 @@ class Rest:
         self._json_headers = self._headers | {"Content-Type": "application/json"}
         self._slots = asyncio.Semaphore(REQUESTS_PER_SECOND) if settings.rate_limit else None
         self._all_closed_until = self._token_bad_until = 0.0
+        self._may_be_down = False
         self._closed_until: LRUCache[str, float] = LRUCache(10_000)
         self._never_left: tuple[type[Exception], ...] = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
         if settings.proxy:
@@ -81,18 +84,20 @@ class Rest:
 
     async def call(self, method: str, path: str, body: object = None, files: Sequence[File] = ()) -> Any:
         """Ask once. Raises `NotSent` or `Refused`; after anything else the request may have had effect."""
-        # Discord counts by the kind of request within a channel or server, whatever message it is about.
-        steps = path.partition("?")[0].split("/")
-        bucket = " ".join([method, *steps[:4], *steps[5:6]])
-        if not self._slots:
-            return await self._request(method, path, bucket, body, files)
+        if self._may_be_down and path != ME:
+            await self._rule_out_outage()
         # The core paces replies, but catching up and look-ups draw on the same allowance. A slot comes back
         # a second after the answer, so that no delay on the way can bunch requests past the limit.
-        await self._slots.acquire()
+        if self._slots:
+            await self._slots.acquire()
         try:
-            return await self._request(method, path, bucket, body, files)
+            return await self._request(method, path, body, files)
+        except self.network_errors:
+            self._may_be_down = True
+            raise
         finally:
-            asyncio.get_running_loop().call_later(_SLOT_SECONDS, self._slots.release)
+            if self._slots:
+                asyncio.get_running_loop().call_later(_SLOT_SECONDS, self._slots.release)
 
     async def read(self, path: str) -> Any:
         """A GET for the receiving side, which has no outbox to repeat it. `None` if Discord refuses it."""
@@ -113,9 +118,21 @@ class Rest:
         async with asyncio.timeout(3), self.session.post(url, json=answer):
             pass
 
-    async def _request(self, method: str, path: str, bucket: str, body: object, files: Sequence[File]) -> Any:
+    async def _rule_out_outage(self) -> None:
+        """Ask what cannot be at fault, since an outage is waited out but a reply that alone fails is not."""
+        try:
+            with suppress(NotSent, Refused):
+                await self.call("GET", ME)
+        except self.network_errors as error:
+            raise NotSent(f"Discord's API is down: {error}") from None
+        self._may_be_down = False
+
+    async def _request(self, method: str, path: str, body: object, files: Sequence[File]) -> Any:
         if time.monotonic() < self._token_bad_until:  # Discord bans an address that draws many 401s
             raise BadToken
+        # Discord counts by the kind of request within a channel or server, whatever message it is about.
+        steps = path.partition("?")[0].split("/")
+        bucket = " ".join([method, *steps[:4], *steps[5:6]])
         closed_until = self._closed_until.get(bucket, 0) if self._closed_until else 0
         if (wait := max(self._all_closed_until, closed_until) - time.monotonic()) > 0:
             raise NotSent("Discord's rate limit is used up", retry_after=wait)

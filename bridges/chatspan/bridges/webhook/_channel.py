@@ -16,12 +16,15 @@ from chatspan.sdk import (
     Inbox,
     InvalidEvent,
     Limits,
+    NotSent,
     Part,
     Secret,
 )
 
 from ._inbound import read_event
 from ._signing import TOLERANCE_SECONDS, signing_key, verify
+
+_RETRY_SECONDS = 150  # a reply that is still being tried fails again within this
 
 
 class WebhookSettings(ChannelSettings):
@@ -63,6 +66,7 @@ class Webhook(Channel):
         self._replies = Replies(url.get_secret_value(), secret.get_secret_value())
         # A replay that this has forgotten is still dropped by the inbox, as a repeat of its message id.
         self._accepted = TTLCache[str, bool](maxsize=50_000, ttl=2 * TOLERANCE_SECONDS)
+        self._failing = TTLCache[str, bool](maxsize=2, ttl=_RETRY_SECONDS)  # chats, since the last delivery
 
     async def close(self) -> None:
         await self._replies.close()
@@ -74,7 +78,16 @@ class Webhook(Channel):
             await asyncio.Event().wait()
 
     async def send(self, to: Address, part: Part) -> str:
-        return await self._replies.post(to, part)
+        try:
+            message_id = await self._replies.post(to, part)
+        except ConnectionError as error:
+            self._failing[to.chat_id] = True
+            # `NotSent` has an outage waited out. It hides no doubt from a part that is in doubt already.
+            if len(self._failing) > 1 and part.maybe_sent_since:
+                raise NotSent(f"{error}, in other chats too") from None
+            raise
+        self._failing.clear()
+        return message_id
 
     send_buttons = send_files = send
 
