@@ -198,6 +198,7 @@ def test_what_a_handler_sends_from_the_command_waits_in_the_outbox(site):
     ("name", "text", "problem"),
     [
         ("empty.py", "", "has no plugin"),
+        ("needy.py", "import not_there", "changed. needy.py, line 1 cannot be loaded"),
         ("exits.py", "import os; os._exit(0)", "ended the process"),
         ("notes.txt", "hello", "not a readable zip or tar"),
         ("bad-1-py3-none-any.whl", "hello", "not a readable zip or tar"),
@@ -258,3 +259,41 @@ def test_an_update_repairs_a_guard_whose_command_clashes(site):
     clash += "@plugin.command\nasync def stop(text, ctx): ..."
     (site.folder / "plugins/greeter.py").write_text(GREETER + clash)
     site.ok("plugins", "update", "greeter")
+
+
+FIELDS = """
+from chatspan.sdk import SenderFields
+class Plan(SenderFields, key="plan"): ...
+@plugin.enrich
+async def find(event, ctx) -> Plan: ...
+"""
+
+
+@pytest.mark.parametrize(
+    ("shared", "said"),
+    [
+        ("@plugin.command\nasync def ticket(text, ctx): ...", '"ticket" exists already'),
+        ('@plugin.tool\nasync def pay() -> str:\n    "Pay."', 'Two tools are named "pay"'),
+        (FIELDS, '"plan"'),
+    ],
+    ids=["command", "tool", "fields"],
+)
+def test_a_plugin_that_clashes_with_another_is_not_enabled(site, shared, said):
+    site.ok("plugins", "install", site.source("greeter.py", GREETER + shared))
+    output = site.ok("plugins", "install", site.source("twin.py", GREETER.replace("greeter", "twin") + shared))
+    assert "it is disabled" in output and said in output
+    assert said in site.refused("plugins", "enable", "twin")
+    assert list(Gateway(config=site.file).setup.registry.plugins) == ["greeter"]
+    site.ok("plugins", "disable", "greeter")
+    site.ok("plugins", "enable", "twin")
+
+
+def test_a_fault_elsewhere_is_not_blamed_on_the_plugin(site):
+    site.file.write_text('[agents.default]\nentry = "gone.py:agent"\n')
+    assert "disabled" not in site.ok("plugins", "install", site.source("greeter.py", GREETER))
+
+
+def test_a_files_bare_name_is_not_fetched_as_a_package(site, monkeypatch):
+    monkeypatch.delattr("chatspan.core.plugins.installing.installer.Installer._run")
+    monkeypatch.chdir(site.source("greeter.py", GREETER).parent)
+    assert "Write ./greeter.py for the path" in site.refused("plugins", "install", "greeter")

@@ -6,6 +6,7 @@ import click
 
 from chatspan.core.loading.config_file import ConfigFile
 from chatspan.core.plugins import catalog
+from chatspan.sdk import SettingsError
 
 from .options import config_option
 from .output import json_option, print_fields, print_json, print_table, say
@@ -79,7 +80,11 @@ def remove(source: ConfigFile, name: str) -> None:
 @config_option
 @click.argument("name")
 def enable(source: ConfigFile, name: str) -> None:
-    """Switch a plugin on, if it loads."""
+    """Switch a plugin on, if it loads beside the others."""
+    from chatspan.core.plugins.installing.trial import obstacle
+
+    if name in (each.name for each in catalog.list_plugins(source)) and (problem := obstacle(source, name)):
+        raise SettingsError(problem)
     catalog.set_enabled(source, name, True)
     say(f"Enabled {name}. {RELOAD}")
 

@@ -112,9 +112,10 @@ class _Installation:
         )
 
     async def _by_name(self) -> list[Trial]:
-        if os.path.exists(self._origin) and not self._updating:
+        path = next(filter(os.path.exists, (self._origin, f"{self._origin}.py")), None)
+        if path and not self._updating:
             raise SettingsError(
-                f"{self._origin} is both a package's name and a path here. Write ./{self._origin} for the path, "
+                f"{self._origin} may mean a path here or a published package. Write ./{path} for the path, "
                 f"or '{self._origin}>0' for the package."
             )
         try:
@@ -158,7 +159,7 @@ class _Installation:
         about, points, before = package.distribution, entry_points(group=GROUP), installed()
         names = sorted(about.entry_points.select(group=GROUP).names)
         if not names or name_of(about) == "chatspan":
-            raise SettingsError(f'{about.name} is no plugin: it needs an entry point in the group "{GROUP}".')
+            raise SettingsError(f'The package {about.name} is no plugin: it needs an entry point in "{GROUP}".')
         for name in set(names) & points.names:
             if (holder := points[name].dist) and name_of(holder) != name_of(about):
                 raise SettingsError(f'{holder.name} already provides a plugin "{name}". Remove that first.')

@@ -8,11 +8,12 @@ from pathlib import Path
 import msgspec
 
 from chatspan.core.config import PluginSettings
-from chatspan.core.inbound.builtin_commands import command_tables
 from chatspan.core.loading.config_file import ConfigFile
+from chatspan.core.loading.setup import InCode, Setup
 from chatspan.core.plugins.importing import import_file
 from chatspan.core.plugins.programs import ProgramFailed, run_program
-from chatspan.core.plugins.registry import Registry, find_plugin
+from chatspan.core.plugins.registry import find_plugin
+from chatspan.core.telemetry.redaction import Secrets
 from chatspan.sdk import Plugin, SettingsError
 
 LOAD_SECONDS = 120
@@ -21,7 +22,7 @@ LOAD_SECONDS = 120
 class Trial(msgspec.Struct):
     name: str
     lacks: str | None = None
-    """The settings that it must be given before it can be enabled."""
+    """What must be put right before it can be enabled."""
 
 
 async def try_out(source: ConfigFile, name_or_path: str | Path, packages: Sequence[Path] = ()) -> Trial:
@@ -38,23 +39,36 @@ async def try_out(source: ConfigFile, name_or_path: str | Path, packages: Sequen
         answer = f"Loading it {error if isinstance(error, ProgramFailed) else 'ended the process'}"
     if isinstance(answer, Trial):
         return answer
+    if isinstance(name_or_path, Path):  # the stage is gone by the time that this is read
+        answer = answer.replace(f"{name_or_path.name}: {name_or_path.parent}{os.sep}", "")
     raise SettingsError(f"The plugin does not load, so nothing was changed. {answer}")
 
 
+def obstacle(source: ConfigFile, name: str, **keys: object) -> str | None:
+    """What would stop the start once it is enabled with these keys, such as a name that another plugin has taken."""
+    config = source.read(secrets := Secrets()).for_one_turn(None)
+
+    def fault(enabled: bool) -> str | None:
+        table = config.plugins.get(name, PluginSettings()).model_copy(update=keys | {"enabled": enabled})
+        whole = config.model_copy(update={"plugins": config.plugins | {name: table}})
+        try:
+            Setup(whole, source.base_dir, InCode(), secrets)
+        except SettingsError as error:
+            return secrets.scrub(str(error))
+        return None
+
+    return found if (found := fault(True)) and found != fault(False) else None
+
+
 def _load(source: ConfigFile, name: str) -> Trial:
-    config, path = source.read(), Path(name) if os.path.isabs(name) else None
+    path = Path(name) if os.path.isabs(name) else None
     if path is None:
         find_plugin(name, PluginSettings(), source.base_dir)
     elif isinstance(plugin := getattr(import_file(path, source.base_dir, path.name), "plugin", None), Plugin):
         name = plugin.id
     else:
         raise SettingsError(f'{path.name} has no plugin. Add: plugin = Plugin("{path.stem}")')
-    table = config.plugins.get(name, PluginSettings()).model_copy(update={"path": path, "enabled": True})
-    try:
-        command_tables(Registry(config.model_copy(update={"plugins": {name: table}}), source.base_dir))
-    except SettingsError as error:
-        return Trial(name, str(error))
-    return Trial(name)
+    return Trial(name, obstacle(source, name, path=path))
 
 
 if __name__ == "__main__":
