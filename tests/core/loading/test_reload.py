@@ -1,5 +1,7 @@
 import asyncio
 import json
+import os
+import shutil
 import signal
 import sys
 import time
@@ -535,3 +537,30 @@ async def test_reloads_let_go_of_the_files_that_they_replace_or_refuse(tmp_path)
             await gateway.reload()
         await eventually(lambda: len(loaded()) == 1)
         assert loaded() == [gateway.setup.agents["default"].function.__module__]
+
+
+@pytest.mark.parametrize("changed", ["line.py", "wiring.py"])
+async def test_an_older_file_that_is_moved_into_place_reconnects_its_adapter(bot, changed):
+    (bot.folder / "line.py").write_text(f"from . import wiring\n{ADAPTER}")
+    (bot.folder / "wiring.py").touch()
+    earlier = shutil.copy(bot.folder / changed, bot.folder / "earlier")
+    os.utime(earlier, (0, 0))
+    bot.settings(line={})
+    async with bot.running() as gateway:
+        first = gateway.runtime.accounts["line"]
+        await gateway.reload()
+        assert gateway.runtime.accounts["line"] is first
+        reloaded_at = time.time()
+        while (bot.folder / changed).stat().st_ctime <= reloaded_at:  # the file system has a coarser clock
+            os.replace(shutil.copy2(earlier, bot.folder / "incoming"), bot.folder / changed)
+        await gateway.reload()
+        assert gateway.runtime.accounts["line"] is not first
+
+
+async def test_an_adapters_file_can_be_renamed(bot):
+    bot.settings(line={})
+    async with bot.running() as gateway:
+        (bot.folder / "line.py").rename(bot.folder / "wire.py")
+        bot.settings(line={"path": "wire.py"})
+        await gateway.reload()
+        assert bot.seen.count("open a") == 2

@@ -2,9 +2,9 @@
 
 import asyncio
 import importlib
-import inspect
 import logging
 import os
+import sys
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -101,8 +101,7 @@ class Reloader:
             {key: value for key, value in setup.config.channels[account.id].items() if key not in _LIVE_KEYS}
             for setup in (self._runtime.setup, new)
         )
-        edited = "path" in new_keys and os.path.getmtime(inspect.getfile(type(channel))) > self._loaded_at
-        return old_keys == new_keys and not edited
+        return old_keys == new_keys and not ("path" in new_keys and _is_edited(channel, self._loaded_at))
 
     async def _open(self, new: Setup, channels: list[Channel]) -> None:
         opened: list[Setup | Connects] = []
@@ -188,6 +187,16 @@ async def _refuse_faults(channel: Channel) -> None:
     for finding in await within(_OPEN_SECONDS, channel.check()) if isinstance(channel, Checks) else ():
         if finding.level == "fault":
             raise SettingsError(f"channels.{channel.account_id}: {finding.message} {finding.fix or ''}")
+
+
+def _is_edited(channel: Channel, since: float) -> bool:
+    """Its file, or a neighbour that it imports. One that is moved or synced into place has only a new ctime."""
+    package = type(channel).__module__.partition(".")[0]
+    files = [each.__file__ for name, each in list(sys.modules.items()) if name.partition(".")[0] == package]
+    try:
+        return any(max(stat.st_mtime, stat.st_ctime) > since for stat in map(os.stat, filter(None, files)))
+    except FileNotFoundError:
+        return True
 
 
 def _connecting(channels: Iterable[Channel]) -> list[Connects]:
