@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from pathlib import Path
 
 import pytest
 
@@ -159,3 +160,40 @@ async def test_run_ends_with_one_message_and_no_traceback(tmp_path):
 async def test_with_no_file_at_all_it_answers_piped_input(tmp_path):
     code, out, err = await chatspan(tmp_path, "run", stdin="hello\n")
     assert (code, out.strip()) == (0, "hello") and "echo agent" in err
+
+
+ADAPTER = """
+from pathlib import Path
+from chatspan.sdk import Channel, ChannelSettings
+
+class Own(ChannelSettings):
+    root: Path
+    spool: Path | None = None
+
+class Folder(Channel):
+    name = "folder"
+    settings: Own
+    async def receive(self, inbox): ...
+    async def send(self, to, part): ...
+"""
+
+
+def test_an_adapters_paths_are_relative_to_the_file(load, tmp_path):
+    (tmp_path / "folder.py").write_text(ADAPTER)
+    settings = load('[channels.folder]\npath = "folder.py"\nroot = "in"\nspool = "~/out"').channels["folder"].settings
+    assert (settings.root, settings.spool) == (tmp_path / "in", Path.home() / "out")
+
+
+def test_an_adapter_that_assigns_its_settings_class_is_told_to_annotate(load, tmp_path):
+    (tmp_path / "folder.py").write_text(ADAPTER.replace("settings: Own", "settings = Own"))
+    with pytest.raises(SettingsError, match="with a colon, as: settings: Own"):
+        load('[channels.folder]\npath = "folder.py"\nroot = "in"')
+
+
+async def test_a_store_is_read_without_the_gateways_variables_and_amid_an_edit(tmp_path):
+    write_config(tmp_path, store="${PLACE}.db")
+    await chatspan(tmp_path, "run", stdin="hello\n", PLACE="own")
+    write_config(tmp_path, store="${PLACE}.db", channels={"telegram": {"token": "${NOT_SET}"}}, agnets={})
+    code, out, _ = await chatspan(tmp_path, "why", PLACE="own")
+    assert code == 0 and "answered" in out
+    assert "store: the variable PLACE is not set" in (await chatspan(tmp_path, "why"))[2]

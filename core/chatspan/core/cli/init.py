@@ -98,7 +98,7 @@ def _save(source: ConfigFile, path: Path, settings: str, variables: Mapping[str,
 
 
 async def _owner_code(source: ConfigFile, channel: Channel) -> str | None:
-    async with store_at(source.read().store, source.base_dir, serving=False) as store:
+    async with store_at(source.store(), source.base_dir, serving=False) as store:
         needs_one = await without_owner(store, [channel])
         return await issue_owner_code(store, channel.account_id) if needs_one else None
 

@@ -42,7 +42,7 @@ def with_store(command: Callable[..., Awaitable[None]]) -> Callable[..., None]:
     """Make `async def command(store, ...)` a click callback that takes --config. It never creates a store."""
 
     async def run(source: ConfigFile, options: dict[str, Any]) -> None:
-        location = source.read().store
+        location = source.store()
         if location == ":memory:":
             raise ValueError('store = ":memory:" cannot be reached by a command. Name a file.')
         store = store_at(location, source.base_dir, serving=False)

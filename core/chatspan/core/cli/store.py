@@ -43,7 +43,7 @@ def copy(source: ConfigFile, places: tuple[str, ...]) -> None:
     Stop the gateway first. FILE is left as it is. A password may be given in PGPASSWORD.
     """
     *files, url = places
-    location, folder = (files[0], Path.cwd()) if files else (source.read().store, source.base_dir)
+    location, folder = (files[0], Path.cwd()) if files else (source.store(), source.base_dir)
     old = store_at(location, folder, serving=True)  # as a gateway, so that none can run on it meanwhile
     new = store_at(url, folder, serving=False)
     if len(files) > 1 or not isinstance(old, SqliteStore) or not new.shared:

@@ -1,6 +1,7 @@
 """Finding and checking the adapters that the settings name."""
 
 import inspect
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,9 @@ def build_channel(account_id: str, table: Mapping[str, Any], base_dir: Path) -> 
     else:
         adapter = _adapter_in(str(path), kind, base_dir, f"{key}.path")
     _check_adapter(adapter, key)
+    for name, field in adapter.settings_model().model_fields.items():
+        if field.annotation in (Path, Path | None) and isinstance(settings.get(name), str):
+            settings[name] = base_dir / os.path.expanduser(settings[name])
     if not takes(adapter, account_id=account_id, **settings):
         raise SettingsError(
             f"{key}: {adapter.__name__}.__init__ must take (self, **settings), and call "
@@ -78,6 +82,8 @@ def _check_adapter(adapter: Any, key: str) -> None:
     for one, other in ("edit", "delete"), ("open", "close"):
         if hasattr(adapter, one) != hasattr(adapter, other):
             raise SettingsError(f"{key}: {adapter.__name__} needs both `{one}` and `{other}`, or neither.")
+    if isinstance(model := getattr(adapter, "settings", None), type):
+        raise SettingsError(f"{key}: write {adapter.__name__}'s settings with a colon, as: settings: {model.__name__}")
     if not isinstance(adapter.limits, Limits | property):
         raise SettingsError(f"{key}: write {adapter.__name__}'s limits as: limits = Limits(text=4000)")
 

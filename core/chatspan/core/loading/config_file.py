@@ -46,13 +46,18 @@ class ConfigFile:
         path = Path(os.path.expanduser(given or DEFAULT_FILE)).absolute()
         return cls(path if given or path.exists() else None, path.parent)
 
-    def read(self, secrets: Secrets | None = None) -> Config:
+    def store(self) -> str:
+        """Only this key, so that a gateway can be looked at without its variables, or amid an edit."""
+        return (self.read(only="store") if self.path else Config()).store
+
+    def read(self, secrets: Secrets | None = None, *, only: str = "") -> Config:
         """`secrets` learns the values of variables that are named like secrets."""
         variables, secrets = self.variables(), secrets or Secrets()
         try:
             if self.path is None:
                 return validate_settings(Config, _from_environment(variables))
-            return validate_settings(Config, _filled_in(_parsed(read_text(self.path)), variables, secrets, ""))
+            tables = {key: value for key, value in _parsed(read_text(self.path)).items() if only in ("", key)}
+            return validate_settings(Config, _filled_in(tables, variables, secrets, ""))
         except RecursionError:
             raise self.blame("its tables or lists are nested too deeply.") from None
         except SettingsError as error:
