@@ -28,9 +28,6 @@ COMMANDS = {
 
 
 class _Commands(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(COMMANDS)
-
     def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
         return pkgutil.resolve_name(f"{__name__}.{COMMANDS[name][0]}") if name in COMMANDS else None
 
@@ -55,7 +52,7 @@ class _Commands(click.Group):
             raise click.ClickException(as_text(str(error))) from None
 
 
-@click.group(cls=_Commands)
+@click.group(cls=_Commands, commands=COMMANDS)  # click reads only the names, to complete and suggest them
 @click.version_option(package_name="chatspan", prog_name="chatspan")
 def main() -> None:
     """Bridge an AI agent to chat platforms."""
