@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from chatspan.sdk import Address, BaseUrl, Id, Job, Schedule, Secret, Settings, SettingsError, hooks, nearest
 
-from .config_types import BudgetMs, Command, Folder, Location, Port, TimeOfDay, TimeZone
+from .config_types import BudgetMs, Command, Folder, JobId, Location, Port, TimeOfDay, TimeZone
 
 QueueMode = Literal["collect", "followup", "steer", "interrupt"]
 
@@ -172,7 +172,7 @@ class SecuritySettings(Settings):
     )
 
 
-class LimitSettings(Settings):
+class LimitSettings(Settings, allow_inf_nan=False):
     """Bounds on work and on what is kept."""
 
     concurrent_turns: int = Field(default=2000, ge=1, description="Turns that run at once; the rest wait in line.")
@@ -243,9 +243,7 @@ class CronSettings(Settings):
 
     timezone: TimeZone = Field(default="UTC", description="The zone of jobs and heartbeats that name none.")
     jobs_per_sender: int = Field(default=20, ge=0, description="The jobs that one person may make in chats.")
-    jobs: dict[Annotated[str, Field(pattern=r"^[\w-]{1,64}$")], JobSettings] = Field(
-        default={}, description="Jobs, by id."
-    )
+    jobs: dict[JobId, JobSettings] = Field(default={}, description="Jobs, by id.")
 
 
 class HeartbeatSettings(Settings):

@@ -1,11 +1,24 @@
 """The kinds of value that settings take, each with its check."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator, Field, StrictInt
+from pydantic import AfterValidator, BeforeValidator, Field, StrictInt, ValidationError, WrapValidator
 
 P = TypeVar("P", str, Path)
+
+
+def _explained(advice: str) -> WrapValidator:
+    """In place of pydantic's message, which quotes the pattern."""
+
+    def check(value: object, validate: Callable[[object], str]) -> str:
+        try:
+            return validate(value)
+        except ValidationError:
+            raise ValueError(advice) from None
+
+    return WrapValidator(check)
 
 
 def _known_zone(name: str) -> str:
@@ -35,7 +48,10 @@ Command = Annotated[
 ]
 Folder = Annotated[Path, AfterValidator(_known_home)]
 TimeZone = Annotated[str, AfterValidator(_known_zone)]
-TimeOfDay = Annotated[str, Field(pattern=r"^([01]?\d|2[0-3]):[0-5]\d$")]
+TimeOfDay = Annotated[
+    str, Field(pattern=r"^([01]?\d|2[0-3]):[0-5]\d$"), _explained('write a time from "00:00" to "23:59", in quotes')
+]
+JobId = Annotated[str, Field(pattern=r"^[\w-]{1,64}$"), _explained("a job's id has up to 64 letters, digits, - and _")]
 Location = Annotated[str, AfterValidator(_known_home)]
 """A file's path or a URL."""
 BudgetMs = Annotated[StrictInt, Field(ge=1, le=600_000)]
