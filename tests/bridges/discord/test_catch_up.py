@@ -149,3 +149,42 @@ async def test_a_connection_that_falls_silent_is_resumed(dc, inbox, receiving, m
         await dc.say("into the silence")
         await inbox.got(1)
     assert dc.sockets.resumes and len(dc.sockets.identifies) == 1
+
+
+@pytest.mark.parametrize("resume", [True, False])
+async def test_a_server_that_stays_away_holds_up_no_other_and_is_caught_up_after_a_restart(
+    dc, inbox, receiving, monkeypatch, resume
+):
+    monkeypatch.setattr("chatspan.bridges.discord._intake._DISORDER", 0)
+    away, elsewhere = dc.add_channel(), dc.add_channel(guild=dc.add_guild("Another"))
+    thread, every_guild = dc.add_thread(away), dc.sockets.guilds
+    async with receiving():
+        await dc.say("before", chat=thread, mention=True)
+        await inbox.got(1)
+        dc.sockets.guilds = lambda: [{"id": dc.guild_id, "unavailable": True}, every_guild()[1]]
+        dc.disconnect(resume=False)
+        await dc.say("missed", chat=away, mention=True)
+        await dc.say("then archived", chat=thread, mention=True)
+        dc.chat(thread).wire["thread_metadata"]["archived"] = True
+        await dc.connected()
+        await dc.say("a stranger's, which leaves no mark", chat=elsewhere, user=666)
+        await dc.say("live")
+        await inbox.got(2)
+    if not resume:
+        dc.disconnect(resume=False)
+    async with receiving():
+        dc.sockets.dispatch("GUILD_CREATE", every_guild()[0])
+        await inbox.got(4)
+    assert (inbox.texts(away), inbox.texts(thread)) == (["missed"], ["before", "then archived"])
+    assert len(dc.sockets.identifies) == (2 if resume else 3)
+    assert elsewhere not in {request.ids["channel"] for request in dc.calls("history")}
+
+
+async def test_a_server_that_was_left_in_a_gap_is_no_longer_awaited(dc, inbox, receiving):
+    async with receiving():
+        dc.sockets.dispatch("GUILD_DELETE", {"id": dc.guild_id, "unavailable": True})
+        await dc.until(lambda: dc.guild_id in inbox.position)
+        del dc.api.guilds[dc.guild_id]
+        dc.disconnect(resume=False)
+        await dc.until(lambda: dc.guild_id not in inbox.position)
+    assert len(dc.sockets.identifies) == 2

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Collection
 from itertools import islice
 
 from chatspan.sdk import Inbox
@@ -29,21 +30,17 @@ class CatchUp:
 
     def __init__(self, inbox: Inbox, rest: Rest, settings: DiscordSettings, bot_id: str) -> None:
         self._inbox, self._rest, self._settings, self._bot_id = inbox, rest, settings, bot_id
-        self._awaited: dict[str, tuple[int, dict[str, int]]] = {}  # per server: seen up to, and its marks
+        self._marks: dict[str, dict[str, int]] = {}  # per server that has yet to arrive
         self.behind: dict[str, tuple[str | None, int]] = {}  # per channel: its server, and seen up to
         self.fetched: dict[str, int] = {}
         """The last message that was fetched from each channel, which the socket may yet repeat."""
 
-    @property
-    def done(self) -> bool:
-        return not (self.behind or self._awaited)
-
-    async def begin(self, guild_ids: list[str], with_dms: bool, seen: int) -> None:
-        """A new session has started, and the last one had seen everything up to the id `seen`."""
+    async def begin(self, guild_ids: Collection[str], with_dms: bool, seen: int) -> None:
+        """Get ready for these servers to arrive. DMs have been seen up to the id `seen`."""
         if not self._settings.catch_up_hours:
             return
         self.fetched.clear()
-        self._awaited |= {guild_id: (seen, {}) for guild_id in guild_ids}
+        self._marks |= {guild_id: {} for guild_id in guild_ids}
         ours = {*guild_ids, ""} if with_dms else set(guild_ids)
         marks = []
         for key, value in (await self._inbox.recall()).items():
@@ -54,14 +51,14 @@ class CatchUp:
             log.warning("Only the %d latest chats are searched for missed DMs (catch_up_chats)", most)
         for latest, guild_id, channel in sorted(marks, reverse=True)[:most]:
             if guild_id:
-                self._awaited[guild_id][1][channel] = latest
+                self._marks[guild_id][channel] = latest
             else:
                 self._add(channel, None, max(latest, seen))
 
-    def guild_arrived(self, guild: Json) -> None:
-        if guild.get("unavailable") or guild["id"] not in self._awaited:
+    def guild_arrived(self, guild: Json, seen: int) -> None:
+        if not self._settings.catch_up_hours:
             return
-        seen, marks = self._awaited.pop(guild["id"])
+        marks = self._marks.pop(guild["id"], {})
         for channel in (*guild.get("channels", ()), *guild.get("threads", ())):
             after = max(marks.pop(channel["id"], 0), seen)
             readable = channel["type"] not in _FORUMS and not (channel.get("flags") or 0) & _HIDDEN
@@ -69,12 +66,6 @@ class CatchUp:
                 self._add(channel["id"], guild["id"], after)
         for thread, last in marks.items():
             self._add(thread, guild["id"], max(last, seen))
-
-    def guild_left(self, guild: Json, seen: int) -> None:
-        if guild.get("unavailable") and self._settings.catch_up_hours:
-            self._awaited.setdefault(guild["id"], (seen, {}))
-        else:
-            self._awaited.pop(guild["id"], None)
 
     async def fetch(self, urgent: set[str]) -> list[Json]:
         """What was missed in the `urgent` channels, or else in the next few; each channel's oldest first."""

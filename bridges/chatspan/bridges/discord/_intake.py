@@ -23,10 +23,12 @@ class Position(msgspec.Struct, array_like=True):
 
     seen: int
     session: Session | None = None
+    away: dict[str, int] = {}
+    """The unavailable servers, each with a `seen` of its own, so that it holds up no other."""
 
 
 class Cursor(msgspec.Struct):
-    """Its size depends on the shards alone. `login` is what the sessions were opened with."""
+    """Its size does not depend on the chats. `login` is what the sessions were opened with."""
 
     bot_id: str
     login: str
@@ -47,6 +49,8 @@ class Intake:
         self.frames: asyncio.Queue[Frame] = asyncio.Queue(4 * _BATCH)
 
     async def run(self, tasks: asyncio.TaskGroup) -> None:
+        if away := [guild for position in self._cursor.shards for guild in position.away]:
+            await self._catch_up.begin(away, with_dms=False, seen=0)  # a resumed session has no READY
         while True:
             frames = [] if self._catch_up.behind else [await self.frames.get()]
             frames += (self.frames.get_nowait() for _ in range(min(_BATCH, self.frames.qsize())))
@@ -76,14 +80,17 @@ class Intake:
         match name:
             case "READY":
                 position.session = Session(data["session_id"], data["resume_gateway_url"], seq)
-                await self._catch_up.begin([guild["id"] for guild in data["guilds"]], shard == 0, position.seen)
+                position.away = {g["id"]: position.away.get(g["id"], position.seen) for g in data["guilds"]}
+                await self._catch_up.begin(position.away, shard == 0, position.seen)
                 self._connected.add(shard)
             case "RESUMED":
                 self._connected.add(shard)
-            case "GUILD_CREATE":
-                self._catch_up.guild_arrived(data)
+            case "GUILD_CREATE" | "GUILD_DELETE" if data.get("unavailable"):
+                position.away.setdefault(data["id"], position.seen)
+            case "GUILD_CREATE" if data["id"] in position.away:
+                self._catch_up.guild_arrived(data, position.away.pop(data["id"]))
             case "GUILD_DELETE":
-                self._catch_up.guild_left(data, position.seen)
+                position.away.pop(data["id"], None)
             case "UNREADABLE":
                 self._inbox.set_aside("Discord sent an event that is not valid JSON")
             case "DISCONNECTED":
@@ -106,7 +113,7 @@ class Intake:
         if places := {(data["guild_id"], data["channel_id"]) for data in located}:
             await self._directory.learn(places)
         read = [(frame, event) for frame in frames if (event := self._read(frame))]
-        cursor = self._advance() if advance and self._catch_up.done else None
+        cursor = self._advance() if advance and not self._catch_up.behind else None
         try:
             await self._commit(read, cursor)
         except InvalidEvent:

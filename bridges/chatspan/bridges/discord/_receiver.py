@@ -70,6 +70,6 @@ async def _load(inbox: Inbox, bot_id: str, login: str, shards: int | None) -> Cu
         await inbox.put(cursor=msgspec.json.encode(cursor).decode())  # from now on, nothing is missed
     count = shards or len(cursor.shards)
     if (login, count) != (cursor.login, len(cursor.shards)):
-        seen = min(position.seen for position in cursor.shards)
+        seen = min(seen for position in cursor.shards for seen in (position.seen, *position.away.values()))
         cursor = Cursor(bot_id, login, [Position(seen) for _ in range(count)])
     return cursor
