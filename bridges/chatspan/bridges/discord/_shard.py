@@ -132,7 +132,7 @@ class Shard:
 
     def _hear(self, name: str, data: Json) -> None:
         author = data.get("author")
-        if not (author and author.get("id") == self._login.bot_id):  # the bot's own messages come back too
+        if not (isinstance(author, dict) and author.get("id") == self._login.bot_id):  # its own messages come back
             self._heard = name, data
 
     async def _open(self, url: str) -> DiscordWebSocket:
