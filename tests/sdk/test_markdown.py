@@ -194,6 +194,11 @@ def test_a_long_reply_keeps_every_link_and_line_of_code():
     assert messages.replace("\n```\n```python", "") == to_markdown(node)
 
 
+def test_code_in_a_spoiler_costs_no_spans_after_a_cut_either():
+    parts = split(parse("||" + "run `x` and " * 1000 + "end||"), 4096, markup="spans", max_spans=100)
+    assert [len(part.text) for part in parts] == [4095, 4093, 1813]
+
+
 @pytest.mark.parametrize("limits", [{"limit": 15}, {"limit": 100, "max_spans": 0}])
 def test_an_unworkable_limit_is_refused(limits):
     with pytest.raises(ValueError, match="or more"):

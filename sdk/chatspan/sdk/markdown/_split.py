@@ -45,7 +45,7 @@ class _Room(msgspec.Struct, frozen=True):
                     break
                 stop = max(mark.start, stop - least_markdown(mark))
         elif self.markup == "spans" and self.max_spans:
-            outermost, covered = 0, start  # each of those makes a span or more
+            outermost, covered = 0, 0  # each of those makes a span or more
             for mark in marks:
                 if mark.start >= covered and mark.kind != "marker":
                     outermost, covered = outermost + 1, mark.end
