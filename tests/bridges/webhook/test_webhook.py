@@ -204,9 +204,11 @@ def test_a_base64_secret_is_decoded_and_any_one_signature_may_hold():
         {"reply_url": "desk.example"},
         {"reply_url": "http://127.0.0.1:port/"},
         {"reply_url": "http://127.0.0.1:1/one\ttwo"},
+        {"reply_url": "http://user:hunter2/x@127.0.0.1/"},
         {"route": "no-slash"},
     ],
 )
-def test_a_bad_setting_is_named(wrong):
-    with pytest.raises(SettingsError, match=f"channels.webhook.{next(iter(wrong))}"):
+def test_a_bad_setting_is_named_but_not_quoted(wrong):
+    with pytest.raises(SettingsError, match=f"channels.webhook.{next(iter(wrong))}") as error:
         Webhook(**{"secret": SECRET, "reply_url": "http://127.0.0.1:1", **wrong})
+    assert "hunter2" not in str(error.value)

@@ -1,6 +1,7 @@
 """The webhook account: its settings and its route."""
 
 import asyncio
+from contextlib import suppress
 from functools import partial
 from urllib.parse import urlsplit
 
@@ -46,10 +47,11 @@ class WebhookSettings(ChannelSettings):
     @classmethod
     def _is_http(cls, url: SecretStr) -> SecretStr:
         text = url.get_secret_value()
-        parts = urlsplit(text)  # reading its `port` refuses one that is no number
-        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or not text.isprintable():
-            raise ValueError("should be a URL on one line that starts with https:// or http://")
-        return url
+        with suppress(ValueError):  # its words may quote a password
+            parts = urlsplit(text)
+            if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and text.isprintable():
+                return url
+        raise ValueError("should be a URL on one line, such as https://host:8080/path")
 
 
 class Webhook(Channel):
