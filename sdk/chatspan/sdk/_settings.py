@@ -115,15 +115,19 @@ def validate_settings(model: type[M], values: Mapping[str, Any], where: str = ""
         lines = []
         for fault in error.errors():
             path = [str(step) for step in fault["loc"]]
+            key = ".".join(filter(None, [where, *path]))
             if fault["type"] == "extra_forbidden":
                 problem = f"unknown key. {nearest(path[-1], _keys_at(model, path[:-1]))}"
             elif fault["type"] == "missing":
                 problem = "is missing; add it."
+            elif fault["type"] in ("model_type", "dict_type"):
+                problem = f"should be a table, headed [{key}]"
+            elif fault["type"] == "tuple_type" and isinstance(fault["input"], dict):
+                problem = f"should be a list; a list of tables heads each one with [[{key}]]"
             elif fault["type"] == "tuple_type":
                 problem = 'should be a list, such as ["one", "two"]'
             else:
                 problem = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
-            key = ".".join(filter(None, [where, *path]))
             lines.append(f"{key}: {problem}" if key else problem)
         raise SettingsError("\n".join(lines)) from None
 

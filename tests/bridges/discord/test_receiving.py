@@ -215,7 +215,12 @@ async def test_the_check_names_each_fix_and_opens_no_session(dc, opened):
 
 def test_a_pasted_token_is_cleaned_and_a_wrong_setting_is_named():
     assert Discord(token=" Bot abc.def\n").settings.token.get_secret_value() == "abc.def"
-    for key, value in [("token", "two words"), ("token", ""), ("proxy", "user:hunter2@host")]:
+    for key, value in [
+        ("token", "two words"),
+        ("token", ""),
+        ("proxy", "user:hunter2@host"),
+        ("proxy", "http://u:hunter2/@h:1"),
+    ]:
         with pytest.raises(SettingsError, match=f"channels.discord.{key}") as error:
             Discord(**{"token": "abc", key: value})
         assert "hunter2" not in str(error.value)

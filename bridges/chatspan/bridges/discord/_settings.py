@@ -40,8 +40,8 @@ class DiscordSettings(ChannelSettings):
     @field_validator("proxy")
     @classmethod
     def _known_proxy(cls, proxy: SecretStr | None) -> SecretStr | None:
-        if proxy and not re.fullmatch(r"(http|socks4|socks5h?)://\S+:\d{1,5}/?", proxy.get_secret_value()):
-            raise ValueError("should be a URL such as http://host:3128 or socks5://user:password@host:1080")
+        if proxy and not re.fullmatch(r"(http|socks4|socks5h?)://[^\s/?#]+:\d{1,5}/?", proxy.get_secret_value()):
+            raise ValueError("should be a URL such as http://host:3128 or socks5://user:URL-encoded-password@host:1080")
         return proxy or None
 
     @property

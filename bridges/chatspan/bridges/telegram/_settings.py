@@ -31,8 +31,8 @@ class TelegramSettings(ChannelSettings):
     @field_validator("proxy")
     @classmethod
     def _is_a_proxy(cls, proxy: SecretStr | None) -> SecretStr | None:
-        if proxy and not re.fullmatch(r"(https?://\S+|socks(4|5h?)://\S+:\d+/?)", proxy.get_secret_value()):
-            raise ValueError("should be a URL such as http://host:3128 or socks5://user:password@host:1080")
+        if proxy and not re.fullmatch(r"(https?://[^\s/?#]+|socks(4|5h?)://[^\s/?#]+:\d+)/?", proxy.get_secret_value()):
+            raise ValueError("should be a URL such as http://host:3128 or socks5://user:URL-encoded-password@host:1080")
         return proxy or None
 
     @field_validator("webhook_url")
