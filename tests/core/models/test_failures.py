@@ -13,6 +13,7 @@ from chatspan.testing.model import Failure, Finish, Held
 from support.proxy import proxy_to
 
 HELLO = ModelRequest("m", "", [], [Message("user", "hello")])
+FINISHED = b'data: {"choices":[{"delta":{"content":"All"},"finish_reason":"stop"}]}\n\n'
 
 
 async def failure_of(provider, request=HELLO):
@@ -116,9 +117,19 @@ async def test_a_slow_stream_that_keeps_coming_is_no_stall(model, connect):
     assert (await connect(stall_seconds=0.6, retries=0).complete(HELLO)).text == "a" * 80
 
 
-async def test_an_answer_stands_if_the_server_falls_silent_after_it(model, connect):
-    model.script([b'data: {"choices":[{"delta":{"content":"All"},"finish_reason":"stop"}]}\n\n', Held()])
-    assert (await connect(stall_seconds=0.6, retries=0).complete(HELLO)).text == "All"
+@pytest.mark.parametrize("limit", ["stall_seconds", "timeout_seconds"])
+async def test_an_answer_stands_if_the_server_falls_silent_after_it(model, connect, limit):
+    model.script([FINISHED, Held()])
+    assert (await connect(retries=0, **{limit: 1}).complete(HELLO)).text == "All"
+
+
+async def test_text_that_follows_a_finish_reason_is_read_to_its_end(model, connect):
+    async def word(request):
+        await asyncio.sleep(0.01)
+        return FINISHED
+
+    model.script([word] * 80)
+    assert (await connect(stall_seconds=1, retries=0).complete(HELLO)).text == "All" * 80
 
 
 async def test_keep_alives_do_not_outlast_the_deadline(model, connect):

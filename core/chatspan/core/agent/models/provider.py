@@ -5,7 +5,6 @@ import random
 import re
 import time
 from collections.abc import Callable, Coroutine
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
@@ -51,6 +50,7 @@ class Provider:
     def __init__(self, name: str, settings: ProviderSettings) -> None:
         self.name = name
         self.settings = settings
+        self._patience = min(USAGE_SECONDS, settings.stall_seconds / 2, settings.timeout_seconds / 2)
         self._transport: Transport | None = None
         self._failures: tuple[type[Exception], ...] = ()
         self._refused_keys: set[tuple[str, str]] = set()
@@ -141,16 +141,18 @@ class Provider:
         if content_type.startswith("application/json"):
             body = await _read(response, MAX_EVENT_BYTES)
             return answer.feed(body + b"\n") if body.startswith(b"data:") else answer.event(body)
-        while not (answer.finish_reason or answer.done):
-            data = await response.read()
-            answer.feed(data or b"\n")
-            if not data:
-                return
-        with suppress(Overdue, *self._failures):  # the answer is whole, whatever happens now
-            if not answer.done:
-                await within(min(USAGE_SECONDS, self.settings.stall_seconds / 2), _read_usage(response, answer))
+        try:
+            while not answer.done:
+                # A finish reason may be followed by the usage, by more text, or by silence.
+                data = await (within(self._patience, response.read()) if answer.finish_reason else response.read())
+                answer.feed(data or b"\n")
+                if not data:
+                    return
             # A connection is reused only if it was read to its end, which some servers never send.
-            await within(LINGER_SECONDS, response.read())
+            await within(min(LINGER_SECONDS, self._patience), response.read())
+        except self._failures:  # `Overdue` is among them, as an `OSError`
+            if not (answer.done or answer.finish_reason):
+                raise
 
     async def _fetch(self, method: str, path: str, **body: Any) -> bytes:
         async def attempt(http: "Transport") -> bytes:
@@ -233,13 +235,6 @@ async def _refusal(response: "Response") -> ModelError:
     error = refusal(response.status, body, lambda name: response.headers.get(name, ""))
     error.status = response.status
     return error
-
-
-async def _read_usage(response: "Response", answer: Answer) -> None:
-    """It comes in an event of its own, after the answer's last."""
-    while not answer.done and (data := await response.read()):
-        answer.feed(data)
-    answer.feed(b"\n")
 
 
 async def _read(response: "Response", limit: int, *, cut: bool = False) -> bytes:
