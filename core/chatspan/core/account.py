@@ -123,7 +123,7 @@ class Account:
         try:
             data = await within(_DOWNLOAD_SECONDS, self.channel.download(attachment, limit))
         except AttachmentUnavailable as error:
-            raise AttachmentUnavailable(self._runtime.secrets.scrub(str(error))) from None
+            raise AttachmentUnavailable(self._runtime.secrets.storable(error)) from None
         except Exception as error:
             log.warning("%s: a download failed: %s", self.id, self._runtime.secrets.describe(error))
             raise AttachmentUnavailable("the download failed") from None
@@ -155,7 +155,7 @@ class Account:
                 await self.channel.receive(self.inbox)
                 problem = "its connection ended"
             except (ChannelFatal, sdk.SettingsError) as error:
-                self.state, self.problem = "failed", self._runtime.secrets.scrub(str(error))
+                self.state, self.problem = "failed", self._runtime.secrets.storable(error)
                 log.error("%s has stopped: %s", self.id, self.problem)
             except FAILURES as error:
                 raise_if_cancelled(error)

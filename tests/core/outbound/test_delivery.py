@@ -307,6 +307,24 @@ async def test_unclear_answers_end_a_delivery_unless_the_whole_platform_is_down(
     assert (bot.replies, len(channel.attempts)) == ((["hi"], 31) if is_outage else ([], 12))
 
 
+async def test_a_refusal_in_words_that_cannot_be_stored_still_makes_a_dead_letter(tmp_path):
+    async with Harness(channel=Flaky(Rejected("half \ud83d an emoji\0")), store=tmp_path / "db") as bot:
+        await bot.say("hi")
+    assert rows(tmp_path / "db", "SELECT state, error FROM outbox") == [("dead", "half ? an emoji")]
+
+
+async def test_a_failure_to_store_a_deliverys_end_is_logged_and_repeats_no_send(tmp_path, caplog):
+    async with Harness(store=tmp_path / "db") as bot:
+        write = bot.gateway.runtime.store.write
+        await write("CREATE TRIGGER broken BEFORE UPDATE OF state ON outbox BEGIN SELECT RAISE(ABORT, 'torn'); END")
+        await bot.say("hi")
+        assert "The store has refused a write: torn" in caplog.messages
+        await write("DROP TRIGGER broken")
+        await bot.restart()
+    assert bot.replies == ["hi"]
+    assert rows(tmp_path / "db", "SELECT state FROM outbox") == [("done",)]
+
+
 async def test_a_reply_that_cannot_be_sent_is_not_remembered_as_said():
     seen = []
 

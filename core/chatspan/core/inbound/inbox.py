@@ -164,7 +164,7 @@ class AccountInbox:
             await grant(store, store.commit(), self._account.id, "moved", old_id, new_id).apply()
 
     def set_aside(self, reason: str, *, chat_id: str | None = None, message_id: str | None = None) -> None:
-        reason = f"set aside: {self._runtime.secrets.scrub(reason)[:500]}"
+        reason = f"set aside: {self._runtime.secrets.storable(reason)[:500]}"
         self._runtime.pairing.record_refusal(self._account.id, reason, chat_id, None, message_id)
 
     def alive(self, *, bot_id: str | None = None, link: str | None = None, within: float | None = None) -> None:
@@ -174,7 +174,7 @@ class AccountInbox:
         account.heard_from()
 
     def trouble(self, problem: str) -> None:
-        problem = self._runtime.secrets.scrub(problem)
+        problem = self._runtime.secrets.storable(problem)
         if problem != self._account.problem:
             log.warning("%s: %s", self._account.id, problem)
         self._account.problem = problem

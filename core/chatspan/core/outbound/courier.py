@@ -94,7 +94,7 @@ class Courier:
         except _AccountReplaced:
             return await self.deliver(lane)
         except Rejected as rejection:
-            error = self._runtime.secrets.scrub(str(rejection))[:1000] or "rejected"
+            error = self._runtime.secrets.storable(rejection) or "rejected"
         if len(lane) > 1 and self._receipts:
             lane[1]._follow(self.parcel.parts[len(self._receipts) - 1], self._receipts[-1])
         if hooks.message_sent in self._runtime.setup.registry.handlers and (self.parcel.parts or self.parcel.reaction):
@@ -175,7 +175,7 @@ class Courier:
             try:
                 result = await within(SEND_SECONDS, call(account.current_address(to), *args))
             except Rejected as error:
-                self._trace.add(action, "rejected", runtime.secrets.scrub(str(error)), began)
+                self._trace.add(action, "rejected", runtime.secrets.storable(error), began)
                 raise
             except FAILURES as error:
                 if not isinstance(error, NotSent):

@@ -197,8 +197,12 @@ class Store(ABC):
             if len(group) > 1:  # one bad write must not fail the others
                 for commit in group:
                     await self._settle([commit])
-            elif not group[0].done.done():
-                group[0].done.set_exception(error)
+                return
+            (commit,) = group
+            if not commit.done.done():
+                commit.done.set_exception(error)
+                if self.serving and commit.writes:  # if nobody waits for it, only the collector would tell
+                    log.error("The store has refused a write: %s", commit.done.exception())
             return
         for commit in group:
             for callback, args in commit.callbacks:

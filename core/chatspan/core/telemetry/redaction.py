@@ -16,7 +16,8 @@ _SHORTEST = 6  # masking a shorter value would garble ordinary words
 _SECRET_NAME = re.compile(
     r"(token|secret|password|passwd|credentials?|(^|api|access|auth|private|secret|signing)[_-]?key)$", re.IGNORECASE
 )
-_URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/\s]+)@|[?&]password=([^&\s]+)")
+_URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/\s]+)@")
+_URL_PARAMETER = re.compile(r"[?&]([\w-]+)=([^&\s]+)")
 
 
 class Secrets:
@@ -38,8 +39,8 @@ class Secrets:
             for inner in value:
                 self.learn(inner, name)
         elif isinstance(value, str):
-            found = [value.strip()] if _SECRET_NAME.search(name) else []
-            found += ["".join(groups) for groups in _URL_PASSWORD.findall(value)]
+            named = [(name, value.strip()), *_URL_PARAMETER.findall(value)]
+            found = [text for key, text in named if _SECRET_NAME.search(key)] + _URL_PASSWORD.findall(value)
             forms = {form for text in found for form in (text, quote(text, safe=""), unquote(text))}
             if new := {form for form in forms if len(form) >= _SHORTEST}:
                 self._values = sorted(new.union(self._values), key=len, reverse=True)
@@ -56,10 +57,13 @@ class Secrets:
             return [self.scrub_json(inner) for inner in value]
         return self.scrub(value) if isinstance(value, str) else value
 
+    def storable(self, problem: object) -> str:
+        """Someone else's words, without secrets or the characters that a store refuses."""
+        return self.scrub(str(problem))[:1000].replace("\0", "").encode(errors="replace").decode()
+
     def describe(self, error: BaseException) -> str:
         """An exception in one line that is safe to store."""
-        text = f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
-        return self.scrub(text)[:1000].replace("\0", "").encode(errors="replace").decode()
+        return self.storable(f"{type(error).__name__}: {error}" if str(error) else type(error).__name__)
 
     def masked(self, value: object) -> Any:
         """A read-only copy of some settings, without their secrets."""

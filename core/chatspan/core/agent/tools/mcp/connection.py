@@ -156,7 +156,7 @@ class McpServer:
     def _describe(self, error: BaseException) -> str:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
-        return self._secrets.scrub(str(error) or type(error).__name__)[:500]
+        return self._secrets.storable(str(error) or type(error).__name__)[:500]
 
 
 async def _list_tools(client: Client) -> list[types.Tool]:
