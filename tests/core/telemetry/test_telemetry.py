@@ -6,14 +6,16 @@ import threading
 from contextlib import asynccontextmanager
 
 import aiohttp
+import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from prometheus_client.parser import text_string_to_metric_families
 
+from chatspan.core.admin.why import why
 from chatspan.core.telemetry import metrics
-from chatspan.sdk import Plugin, UseModel, hooks
-from chatspan.testing.harness import Harness
+from chatspan.sdk import Address, Cancel, Plugin, Rejected, UseModel, hooks
+from chatspan.testing.harness import Harness, MemoryChannel
 from chatspan.testing.model import Failure
 from support.gateway import chatspan, clean_environment, write_config
 
@@ -79,6 +81,51 @@ async def test_a_failed_model_call_is_an_error_span():
         bot.model.script(Failure(400))
         await bot.say("hello")
     assert {span.name for span in spans if span.status.code == span.status.STATUS_CODE_ERROR} == {"model", "event"}
+
+
+class Refusing(MemoryChannel):
+    async def send(self, to, part):
+        if part.text == "rude":
+            raise Rejected("not here")
+        return await super().send(to, part)
+
+
+@pytest.mark.parametrize(
+    ("text", "errors"),
+    [
+        ("fine", set()),
+        ("/crash", {"event", "command"}),
+        ("unclaimable", {"event", "inbound_claim"}),
+        ("misdirected", {"event", "suppressed"}),
+        ("cancelled", set()),
+        ("rude", {"delivery", "send"}),
+    ],
+)
+async def test_spans_and_why_agree_on_what_went_wrong(text, errors):
+    plugin = Plugin("error_prone")
+
+    @plugin.command("crash")
+    async def crash(arguments, ctx):
+        """Crash."""
+        raise RuntimeError
+
+    @plugin.on(hooks.inbound_claim, on_error="block")
+    async def claim(event, ctx):
+        assert event.content != "unclaimable"
+
+    @plugin.on(hooks.before_dispatch)
+    async def divert(event, ctx):
+        return {"misdirected": event.replace(to=Address("nowhere", "1")), "cancelled": Cancel("late")}.get(text)
+
+    async with (
+        collector() as (url, spans, _),
+        Harness(plugin, channel=Refusing(dm_policy="open"), config={"telemetry": {"otlp_url": url}}) as bot,
+    ):
+        await bot.say(text)
+        (story,) = await why(bot.gateway.runtime.store)
+    assert {span.name for span in spans if span.status.code == span.status.STATUS_CODE_ERROR} == errors
+    assert {step.kind for step in story.steps if step.tone == "bad"} == errors - {"event", "delivery"}
+    assert (story.tone == "bad") == bool(errors)
 
 
 async def test_a_collector_that_hangs_holds_up_neither_a_reply_nor_the_stop(monkeypatch):
@@ -149,6 +196,20 @@ async def test_users_cannot_make_labels_without_end(monkeypatch):
         found = await scrape(bot)
     calls = {key[2]: value for key, value in found.items() if key[:2] == ("step_seconds_count", "model")}
     assert len(calls) <= 5 and calls["other"] and sum(calls.values()) == 8
+
+
+@pytest.mark.parametrize("parameter", ["key", "api-key", "tavilyApiKey", "access_token"])
+async def test_a_key_in_a_configured_url_stays_out_of_the_log(parameter, caplog):
+    async def babble(reader, writer):
+        await reader.readuntil(b"}")
+        writer.write(b"no HTTP\r\n\r\n")
+        writer.close()
+
+    async with await asyncio.start_server(babble, "127.0.0.1", 0) as server:
+        url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1?api-version=2024-10-21&{parameter}=sesame42"
+        async with Harness(config={"providers": {"default": {"base_url": url}}}) as bot:
+            await bot.say("hello")
+    assert f"api-version=2024-10-21&{parameter}=***" in caplog.text and "sesame42" not in caplog.text
 
 
 def test_nothing_is_imported_or_listening_while_it_is_off():

@@ -1,4 +1,4 @@
-"""What an outcome means, and what to do about it."""
+"""What an outcome means, and what to do about it. `why`, the metrics and the spans all go by this."""
 
 from typing import Literal
 
@@ -22,8 +22,12 @@ _CAUSES: tuple[tuple[str, Tone, str], ...] = (
     ("refused_by", "bad", "A guard crashed or timed out, so the reply was held back. The log has the error."),
     ("refused: inbound_claim", "bad", "A handler that must not be skipped crashed. The log has the error."),
     ("refused: the backlog", "bad", "More messages were waiting in this chat than limits.session_backlog."),
+    ("refused: no longer", "quiet", "The sender or the chat was shut out while it waited."),
     ("over the", "quiet", "That is a setting of the account. Owners have no limit on messages or tokens."),
     ("skipped: too old", "quiet", "It was older than limits.max_age_hours when its turn came."),
+    ("skipped", "quiet", ""),
+    ("withheld", "quiet", "The job's message was not sent. The suppressed step says why."),
+    ("timeout", "bad", "The subagent ran for longer than subagents.timeout_seconds."),
     ("silent", "quiet", "The agent chose to say nothing."),
     ("stopped", "quiet", "The turn was stopped, as by /stop."),
     ("interrupted", "quiet", 'A newer message took its place, because queue = "interrupt".'),
@@ -39,9 +43,12 @@ def meaning(outcome: str, otherwise: Tone) -> tuple[Tone, str]:
 
 
 def tone_of_step(kind: str, name: str, verdict: str) -> Tone:
-    if verdict.startswith(("failed", "timed out", "error")) or name in ("rejected", "unknown"):
-        return "bad"
-    if name in ("rate limited", "not sent") or kind == "approval":
+    if kind == "suppressed":
+        return meaning(name, "quiet")[0]
+    if kind in ("send", "edit", "delete", "react", "pin"):  # its verdict is in the platform's words
+        return "good" if name == "sent" else "bad" if name in ("rejected", "unknown") else "waiting"
+    if kind == "approval":
         return "waiting"
-    stops = ("Block", "Cancel", "Handled", "refused", "not addressed")
-    return "quiet" if kind == "suppressed" or verdict.startswith(stops) else "good"
+    if verdict.startswith(("failed", "timed out", "error")):
+        return "bad"
+    return "quiet" if verdict.startswith(("Block", "Cancel", "Handled", "not addressed")) else "good"

@@ -102,7 +102,7 @@ async def answer(session: "Session", work: Work, command: Command, arguments: st
     else:
         reply = await command.run(Call(session, work, ctx, arguments, commit))
     if isinstance(reply, Failure):
-        reply, outcome = "Sorry, that did not work.", f"{outcome}: failed"
+        reply, outcome = "Sorry, that did not work.", f"failed: {outcome}"
     if reply and ctx.address:
         await dispatch(work.scope, ctx, Dispatch(ctx.address, (as_payload(reply),), origin), commit)
     await work.finish(commit, outcome).apply()

@@ -13,9 +13,6 @@ from .trace import Step, Trace
 if TYPE_CHECKING:
     from chatspan.core.runtime import Runtime
 
-FAILED = ("failed", "timed out", "error", "refused_by")
-"""How the verdict of a step, or the outcome of an event, begins if something went wrong."""
-
 
 def load(name: str) -> ModuleType:
     """The module "metrics" or "spans"."""

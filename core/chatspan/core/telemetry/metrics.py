@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING
 from aiohttp import web
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
+from chatspan.core.admin.causes import tone_of_step
 from chatspan.core.admin.status import status
 from chatspan.core.inbound.work import Work
 from chatspan.core.outbound.parcel import Parcel
 from chatspan.core.store.ids import time_of
 from chatspan.sdk import Context
 
-from .exporters import FAILED, own_steps
+from .exporters import own_steps
 from .trace import Trace
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ class Metrics:
         self._deliveries = counter("deliveries", "Replies that have ended.", ending)
         self._delivery_time = seconds("delivery_seconds", "From storing a reply to its end.", account)
         self._step_time = seconds("step_seconds", "Handlers, model and tool calls, and sends.", step)
-        self._failures = counter("step_failures", "Handlers, model and tool calls that failed.", step)
+        self._failures = counter("step_failures", "Handlers, model and tool calls, and sends that failed.", step)
         self._waiting = gauge("queue_waiting", "Unfinished rows in the store.", queue)
         self._oldest = gauge("queue_oldest_seconds", "The age of the oldest of them.", queue)
         self._dead = gauge("dead_letters", "Dead letters in the store.", queue)
@@ -88,10 +89,10 @@ class Metrics:
                 self._count(kind, name, verdict, microseconds / 1e6)
 
     def _count(self, kind: str, name: str, verdict: str, seconds: float) -> None:
-        name = self._bounded("name", name)
-        self._step_time.labels(kind, name).observe(seconds)
-        if verdict.startswith(FAILED):
-            self._failures.labels(kind, name).inc()
+        label = self._bounded("name", name)
+        self._step_time.labels(kind, label).observe(seconds)
+        if tone_of_step(kind, name, verdict) == "bad":
+            self._failures.labels(kind, label).inc()
 
     def _bounded(self, label: str, value: str) -> str:
         """A plugin may take a model's name from what a user typed."""

@@ -13,11 +13,12 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext, Status, StatusCode, TraceFlags
 
+from chatspan.core.admin.causes import meaning, tone_of_step
 from chatspan.core.inbound.work import Work
 from chatspan.core.outbound.parcel import Parcel
 from chatspan.sdk import Context
 
-from .exporters import FAILED, own_steps
+from .exporters import own_steps
 from .trace import Trace
 
 if TYPE_CHECKING:
@@ -67,16 +68,17 @@ class Spans:
         self._export(title, root, trace.began, time.perf_counter(), outcome, facts)
 
     def _export(self, title: str, ids: _Ids, began: float, ended: float, verdict: str, facts: dict[str, str]) -> None:
-        """Times are by `perf_counter`."""
+        """Times are by `perf_counter`. A step has a name among its facts; an event or a delivery has none."""
         trace_id, span_id, parent_id = (int(id or "0", 16) for id in ids)
         epoch, sampled = time.time() - time.perf_counter(), TraceFlags(TraceFlags.SAMPLED)
+        tone = tone_of_step(title, facts["name"], verdict) if "name" in facts else meaning(verdict, "good")[0]
         span = ReadableSpan(
             title,
             SpanContext(trace_id, span_id, False, sampled),
             SpanContext(trace_id, parent_id, False, sampled) if parent_id else None,
             self._resource,
             {f"chatspan.{key}": value[:300] for key, value in (facts | {"verdict": verdict}).items() if value},
-            status=Status(StatusCode.ERROR if verdict.startswith(FAILED) else StatusCode.UNSET),
+            status=Status(StatusCode.ERROR if tone == "bad" else StatusCode.UNSET),
             start_time=int((epoch + began) * 1e9),
             end_time=int((epoch + ended) * 1e9),
             instrumentation_scope=self._scope,
