@@ -137,7 +137,7 @@ class Session:
         """Alone in the process, so that a message that kills it takes no other along."""
         if self._turns:
             await asyncio.wait([self._turns])
-        await self.runtime.sessions.turnstile.enter(alone=True)
+        await self.runtime.sessions.turnstile.enter(self, alone=True)
         try:
             await work.count_attempt()
             if await self._take_in(work):
@@ -145,8 +145,21 @@ class Session:
                 self.waiting += (work, *rest)
                 await self._take_turn()
         finally:
-            self.runtime.sessions.turnstile.leave()
+            self.runtime.sessions.turnstile.leave(self)
             self.runtime.progressed()
+
+    def stand_aside(self) -> None:
+        """Its turn waits for an approver, which must hold up no other chat, so it cannot be alone any longer."""
+        if self.run:
+            self.run.work.spare_last_attempt()
+        self.runtime.sessions.turnstile.make_way(self)
+        self.runtime.progressed()
+
+    async def go_on(self) -> None:
+        """After an approval. A last attempt may have begun meanwhile."""
+        await self.runtime.until(lambda: self.runtime.sessions.turnstile.closed in (None, self))
+        if self.run:
+            await self.run.work.count_attempt()
 
     def _is_recovering(self) -> bool:
         return bool(self.arrivals) and self.arrivals[0].recovered and self.arrivals[0].attempt < MAX_ATTEMPTS
@@ -165,14 +178,14 @@ class Session:
         while self.waiting and not self.runtime.closing:
             if self.waiting[0].recovered:  # the rest of its turn must be back in line first
                 await self.runtime.until(lambda: not self._is_recovering())
-            await turnstile.enter()
+            await turnstile.enter(self)
             try:
                 if waited and (outcome := self.waiting[0].lost_access()):
                     await self.refuse(self.waiting.pop(0), outcome, None)
                 else:
                     await self._take_turn()
             finally:
-                turnstile.leave()
+                turnstile.leave(self)
             waited = True
         self._turns = None
         self.runtime.progressed()

@@ -26,7 +26,9 @@ class Sessions:
         self._idle: OrderedDict[str, tuple[Session, int]] = OrderedDict()
         self._idle_bytes = 0
         self.tasks = Tasks(runtime.progressed)
-        self.turnstile = Turnstile(lambda: runtime.setup.config.limits.concurrent_turns)
+        self.turnstile = Turnstile(
+            lambda: runtime.setup.config.limits.concurrent_turns, lambda: runtime.approvals.parked_turns()
+        )
         self.open = 0
         """Unfinished rows in memory."""
 

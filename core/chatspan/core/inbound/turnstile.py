@@ -7,34 +7,41 @@ from contextlib import contextmanager
 
 
 class Turnstile:
-    def __init__(self, limit: Callable[[], int]) -> None:
-        self._limit = limit
-        self._line: deque[tuple[asyncio.Future[None], bool]] = deque()
+    def __init__(self, limit: Callable[[], int], parked: Callable[[], int]) -> None:
+        self._limit, self._parked = limit, parked
+        self._line: deque[tuple[asyncio.Future[None], object]] = deque()
         self.inside = 0
-        self.closed = False
-        """One turn is inside alone."""
+        self.closed: object = None
+        """The session that is inside alone, but for those that wait for an approver."""
         self.paused = False
 
-    @property
-    def waiting(self) -> int:
-        return len(self._line)
-
-    async def enter(self, *, alone: bool = False) -> None:
-        if not self._line and self._admits(alone):
-            self.inside, self.closed = self.inside + 1, alone
+    async def enter(self, session: object, *, alone: bool = False) -> None:
+        closer = session if alone else None
+        if not self._line and self._admits(closer):
+            self.inside, self.closed = self.inside + 1, closer
             return
         ticket = asyncio.get_running_loop().create_future()
-        self._line.append((ticket, alone))
+        self._line.append((ticket, closer))
         try:
             await ticket
         except asyncio.CancelledError:
             if not ticket.cancelled():
-                self.leave()
+                self.leave(session)
             raise
 
-    def leave(self) -> None:
-        self.inside, self.closed = self.inside - 1, False
-        self._let_in()
+    def leave(self, session: object) -> None:
+        self.inside -= 1
+        self.make_way(session)
+
+    def make_way(self, session: object) -> None:
+        """Its turn has ended, or has begun to wait for an approver."""
+        if self.closed is session:
+            self.closed = None
+        while self._line and self._admits(self._line[0][1]):
+            ticket, closer = self._line.popleft()
+            if not ticket.done():
+                self.inside, self.closed = self.inside + 1, closer
+                ticket.set_result(None)
 
     @contextmanager
     def pause(self) -> Iterator[None]:
@@ -44,14 +51,7 @@ class Turnstile:
             yield
         finally:
             self.paused = False
-            self._let_in()
+            self.make_way(None)
 
-    def _let_in(self) -> None:
-        while self._line and self._admits(self._line[0][1]):
-            ticket, alone = self._line.popleft()
-            if not ticket.done():
-                self.inside, self.closed = self.inside + 1, alone
-                ticket.set_result(None)
-
-    def _admits(self, alone: bool) -> bool:
-        return not (self.closed or self.paused) and self.inside < (1 if alone else self._limit())
+    def _admits(self, closer: object) -> bool:
+        return not (self.closed or self.paused) and self.inside < (1 + self._parked() if closer else self._limit())

@@ -135,6 +135,12 @@ class Work:
             self._counted = True
             await self.scope.runtime.store.write(_ATTEMPT, self.attempt, self.id)
 
+    def spare_last_attempt(self) -> None:
+        """Take the count back, while a crash would be another's doing."""
+        if self.attempt == MAX_ATTEMPTS and self._counted:
+            self._counted = False
+            self.scope.runtime.store.write(_ATTEMPT, self.attempt - 1, self.id)
+
     def finish(self, commit: Commit, outcome: str, *, dead: bool = False) -> Commit:
         """End the row with this commit. A dead letter keeps its content; any other leaves a tombstone."""
         for other in self.merged:

@@ -43,6 +43,9 @@ class Approvals:
                 event.set()
                 session.parked -= 1
 
+    def parked_turns(self) -> int:
+        return len({session for session in self._waiting.values() if session.parked})
+
     def may_decide(self, account: "Account", sender_id: str) -> bool:
         named = self._runtime.setup.config.security.approvers
         return f"{account.id}:{sender_id}" in named if named else sender_id in account.access.owners
@@ -87,6 +90,7 @@ class Approvals:
             if not await self._runtime.store.query(STATE, id):
                 await self._ask(ctx, id, fingerprint, question, request.timeout_ms / 1000)
             resolution = await self._wait(session, id)
+            await session.go_on()
         except asyncio.CancelledError:
             if not self._runtime.closing:  # at a shutdown it stays open, for the rerun
                 self._runtime.store.write(DECIDE, "cancelled", "the run was stopped", time.time(), id)
@@ -147,6 +151,7 @@ class Approvals:
                 if expires_at <= time.time():
                     await store.write(DECIDE, "timeout", None, time.time(), id)
                     continue
+                session.stand_aside()
                 with suppress(TimeoutError):
                     await asyncio.wait_for(change.wait(), expires_at - time.time())
             finally:
