@@ -149,6 +149,25 @@ async def test_jobs_are_managed_by_form(operator):
     assert await operator.api("cron.list") == []
 
 
+async def test_an_edit_of_a_jobs_thread_keeps_its_chat(operator):
+    await operator.start()
+    await operator.api("cron.add", id="tea", every_seconds=3600, to="test:user", message="Tea")
+    edited = await operator.api("cron.edit", id="tea", thread="5")
+    assert edited["to"] == {"account_id": "test", "chat_id": "user", "thread_id": "5"}
+
+
+async def test_a_plugin_that_clashes_with_a_running_one_stays_off(operator):
+    for name in ("one", "two"):
+        head = f'from chatspan.sdk import Plugin\nplugin = Plugin("{name}")\n'
+        (operator.folder / f"{name}.py").write_text(head + "@plugin.command\nasync def ticket(text, ctx): ...")
+    plugins = {"one": {"path": "one.py"}, "two": {"path": "two.py", "enabled": False}}
+    operator.configure(admin={"token": TOKEN, "port": 0}, plugins=plugins)
+    async with Gateway(channels=[MemoryChannel(owners=["owner"])], config=operator.config) as gateway:
+        await operator.connect(gateway)
+        assert '"ticket" exists already' in (await operator.api("plugins.enable", 400, name="two"))["error"]
+    assert list(Gateway(config=operator.config).setup.registry.plugins) == ["one"]
+
+
 async def test_a_plugin_is_switched_off_and_on(operator):
     (operator.folder / "extra.py").write_text('from chatspan.sdk import Plugin\nplugin = Plugin("extra")')
     operator.configure(admin={"token": TOKEN, "port": 0}, plugins={"extra": {"path": "extra.py"}})

@@ -93,3 +93,9 @@ def test_a_path_may_start_at_the_home_folder(tmp_path, monkeypatch):
     settings = {"plugins": {"p": {"path": "~/p.py"}}, "agents": {"default": {"entry": "~/p.py:agent"}}}
     setup = Gateway(config=settings).setup
     assert "p" in setup.registry.plugins and setup.agents["default"].function.__name__ == "agent"
+
+
+def test_a_neighbour_imported_without_its_dot_is_pointed_out(tmp_path):
+    (tmp_path / "billing_rules.py").touch()
+    with pytest.raises(SettingsError, match=r"write: from \. import billing_rules"):
+        load(tmp_path, "import billing_rules")

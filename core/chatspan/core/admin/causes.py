@@ -5,8 +5,9 @@ from typing import Literal
 Tone = Literal["good", "waiting", "quiet", "bad"]
 
 NOTHING_FOUND = (
-    "No such event has reached chatspan, or it is older than limits.retention_days. If a message was sent, the "
-    "platform did not pass it on: `chatspan doctor` checks for privacy mode, a missing intent and a leftover webhook."
+    "No such event has reached chatspan, or it is older than limits.retention_days. If the ids are right and a message "
+    "was sent, the platform did not pass it on: `chatspan doctor` checks for privacy mode, a missing intent and a "
+    "leftover webhook."
 )
 RETRY = "It is a dead letter: `chatspan outbox retry {id}` tries again."
 

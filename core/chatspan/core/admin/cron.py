@@ -35,8 +35,8 @@ async def save(
     """Add a job, or change what is given and keep the rest. `to` is "account:chat"."""
     jobs, form = jobs_of(runtime), {"name": name, "prompt": prompt, "message": message, "agent_id": agent_id}
     form |= {"cron": cron, "at": at, "timezone": timezone, "to": to or None, "thread": thread}
-    blank = Schedule(timezone=runtime.setup.config.cron.timezone)
-    old = blank if is_new else (await jobs.entry(id)).job.schedule
+    blank = Job(schedule=Schedule(timezone=runtime.setup.config.cron.timezone))
+    old = blank if is_new else (await jobs.entry(id)).job
     fields = from_form(old, every_seconds=every_seconds, enabled=enabled, **form)
     return await (jobs.add(Job(id=id, **fields)) if is_new else jobs.update(id, **fields))
 

@@ -138,7 +138,8 @@ def _load(
     if not faults:
         faults.append(Finding("ok", f"Read from {source.path or 'the environment'}."))
     if not config.channels:
-        faults.append(Finding("warning", "With no account, it chats in the terminal.", "Run `chatspan init`."))
+        fix = "Add a table under [channels]." if source.path else "Run `chatspan init`."
+        faults.append(Finding("warning", "With no account, it chats in the terminal.", fix))
     if "default" not in config.agents:
         fix = "Add a `model` or an `entry` to [agents.default]."
         found["agents.default"] = [Finding("warning", "There is no model, so the bot only echoes.", fix)]

@@ -32,6 +32,9 @@ async def switch(runtime: "Runtime", enabled: bool, name: str) -> Done:
     try:
         await runtime.reloader.reload()
     except SettingsError as error:
+        if enabled and name not in runtime.setup.registry.plugins:  # left on, it could stop the next start
+            catalog.set_enabled(runtime.source, name, False, runtime.setup.registry)
+            raise ValueError(f"{name} stays disabled. {error}") from None
         raise ValueError(f"The settings file was changed, but it is not in force yet. {error}") from None
     return Done(f"{'Enabled' if enabled else 'Disabled'} {name}.")
 

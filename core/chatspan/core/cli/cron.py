@@ -73,7 +73,8 @@ async def list_jobs(store: Store, as_json: bool) -> None:
 @with_store
 async def add(store: Store, as_json: bool, as_owner: bool, **form: Any) -> None:
     """Add a job: one of --cron, --every and --at, and one of --prompt and --message."""
-    job = Job(**from_form(Schedule(timezone=source_in_use().read().cron.timezone), **form))
+    blank = Job(schedule=Schedule(timezone=source_in_use().read().cron.timezone))
+    job = Job(**from_form(blank, **form))
     _report("Added", await _jobs(store).add_entry(store.commit(), Entry(job, as_owner=as_owner)), as_json)
 
 
@@ -86,7 +87,7 @@ async def add(store: Store, as_json: bool, as_owner: bool, **form: Any) -> None:
 async def edit(store: Store, job_id: str, as_json: bool, **form: Any) -> None:
     """Change what is given, and keep the rest."""
     jobs = _jobs(store)
-    changes = from_form((await jobs.entry(job_id)).job.schedule, **form)
+    changes = from_form((await jobs.entry(job_id)).job, **form)
     _report("Changed", await jobs.update(job_id, **changes), as_json)
 
 

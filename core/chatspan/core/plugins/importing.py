@@ -25,7 +25,11 @@ def _blaming(key: str, source: object) -> Iterator[None]:
     except (Exception, SystemExit) as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(source)]
         line = f", line {frames[-1].lineno}" if frames else ""
-        raise SettingsError(f"{key}: {source}{line} cannot be loaded: {type(error).__name__}: {error}") from None
+        problem = f"{key}: {source}{line} cannot be loaded: {type(error).__name__}: {error}"
+        missing = error.name if isinstance(error, ModuleNotFoundError) else None
+        if missing and isinstance(source, Path) and source.with_name(f"{missing}.py").exists():
+            problem += f". For the file beside it, write: from . import {missing}"
+        raise SettingsError(problem) from None
 
 
 def import_file(given: Path | str, base_dir: Path, key: str) -> types.ModuleType:

@@ -273,16 +273,18 @@ def check(job: Job) -> None:
         raise ValueError(f"a job's text holds at most {MAX_TEXT_CHARS:,} characters, and its name {MAX_NAME_CHARS}")
 
 
-def from_form(old: Schedule, **form: Any) -> dict[str, Any]:
+def from_form(old: Job, **form: Any) -> dict[str, Any]:
     """A job's fields from the flat ones of the command, the page and the tool. `None` keeps a value."""
     fields = {name: value for name, value in form.items() if value is not None}
-    zone, thread = fields.pop("timezone", None) or old.timezone, fields.pop("thread", None)
+    zone, thread = fields.pop("timezone", None) or old.schedule.timezone, fields.pop("thread", None)
     when = {name: fields.pop(name) for name in ("cron", "every_seconds", "at") if name in fields}
-    if thread or "to" in fields:
+    if thread and old.to and "to" not in fields:
+        fields["to"] = old.to.replace(thread_id=thread)
+    elif thread or "to" in fields:
         account, _, chat = fields.get("to", "").strip().partition(":")
         if not (account and chat):
             raise ValueError('write `to` as the account and the chat\'s id, such as "my-bot:42"')
         fields["to"] = Address(account, chat, thread)
     if fields.keys() & {"prompt", "message"}:
         fields = {"prompt": None, "message": None} | fields
-    return fields | {"schedule": (Schedule(**when) if when else old).replace(timezone=zone)}
+    return fields | {"schedule": (Schedule(**when) if when else old.schedule).replace(timezone=zone)}

@@ -48,15 +48,15 @@ async def cron(
     the person's IANA `timezone` if you know it. Every result tells the time: list first, to learn the date."""
     jobs, zone = ctx.cron, timezone or Scope.of(ctx).setup.config.cron.timezone
     with refusals_to_model():
-        now, schedule = written(now_ms(), zone), Schedule(timezone=zone)
+        now, old = written(now_ms(), zone), Job(schedule=Schedule(timezone=zone))
         if in_seconds and not at:
             at = written(now_ms() + int(in_seconds * 1000) + 999, zone)  # rounded up to a whole second
         if action == "edit":
-            schedule = next((job.schedule for job in await jobs.list() if job.id == id), schedule)
+            old = next((job for job in await jobs.list() if job.id == id), old)
         # Models fill in what they mean to leave out with "" or 0.
         form = {"cron": cron, "every_seconds": every_seconds, "at": at, "message": message, "prompt": prompt}
         given = {key: value for key, value in form.items() if value}
-        fields = from_form(schedule, name=name or None, enabled=enabled, timezone=timezone, **given)
+        fields = from_form(old, name=name or None, enabled=enabled, timezone=timezone, **given)
         if action == "add":
             return {"now": now, "added": _shown(await jobs.add(Job(**fields)))}
         if action == "edit":
