@@ -13,7 +13,8 @@ from ._inbound import COMMAND, Reader, Unusable
 from ._rest import Json, Rest
 from ._shard import SILENCE_SECONDS, USER_EVENTS, Frame, Session
 
-_BATCH = 250
+_BATCH = 50  # in larger steps, a burst opens a connection for each turn instead of reusing a few
+_BUFFERED = 1000
 _DISORDER = 5_000 << 22  # as ids: events of different channels can overtake each other by a few seconds
 _ANSWER_TEXT, _ANSWER_NOTHING, _EPHEMERAL = 4, 6, 1 << 6
 
@@ -46,7 +47,7 @@ class Intake:
         self._newest = [0] * len(cursor.shards)
         self._connected: set[int] = set()
         self._committed = ""
-        self.frames: asyncio.Queue[Frame] = asyncio.Queue(4 * _BATCH)
+        self.frames: asyncio.Queue[Frame] = asyncio.Queue(_BUFFERED)
 
     async def run(self, tasks: asyncio.TaskGroup) -> None:
         if away := [guild for position in self._cursor.shards for guild in position.away]:
