@@ -8,6 +8,7 @@ import asyncio
 import os
 import re
 import tempfile
+import time
 from pathlib import Path
 
 from chatspan.testing.discord import FakeDiscord
@@ -26,7 +27,7 @@ class Probe:
 
     def __init__(self, folder, fake, child):
         self._folder, self._fake, self._proc = folder, fake, Path(f"/proc/{child.process.pid}")
-        self._cpu = self._cpu_seconds()
+        self._cpu, self._fakes_cpu = self._cpu_seconds(), time.process_time()
 
     async def exchange(self, users, text):
         for user in users:
@@ -41,8 +42,11 @@ class Probe:
         before, self._cpu = self._cpu, self._cpu_seconds()
         ms, mb = (self._cpu - before) * 1000 / since_last, self.memory("VmRSS")
         disk = sum(path.stat().st_size for path in self._folder.glob("chatspan.db*")) / 1e6
-        print(f"{done:>10,} {mb:>10.1f} {ms:>12.3f} {disk:>10.2f}", flush=True)
-        return mb, ms, disk
+        before, self._fakes_cpu = self._fakes_cpu, time.process_time()
+        # Their work is constant, so it shows how the machine's speed drifts.
+        fakes_ms = (self._fakes_cpu - before) * 1000 / since_last
+        print(f"{done:>10,} {mb:>10.1f} {ms:>12.3f} {fakes_ms:>10.3f} {disk:>10.2f}", flush=True)
+        return mb, ms / fakes_ms, disk
 
     def memory(self, field):
         return int(re.search(rf"{field}:\s+(\d+)", (self._proc / "status").read_text())[1]) * 1024 / 1e6
@@ -53,7 +57,7 @@ class Probe:
 
 
 async def measure(title, platform, count, wave, **settings):
-    """Call `wave` until `count` messages are done. Give each tenth's memory, CPU and disk, and the peak."""
+    """Call `wave` until `count` messages are done. Give each tenth's memory, relative CPU and disk, and the peak."""
     fake = FakeTelegram() if platform == "telegram" else FakeDiscord()
     with tempfile.TemporaryDirectory() as name:
         async with fake, FakeModel(lambda request: "An answer of some length. " * 8, record=False) as model:
@@ -62,7 +66,7 @@ async def measure(title, platform, count, wave, **settings):
             async with Child(folder) as child:
                 await child.logged(": connected.")
                 probe, tenths, step = Probe(folder, fake, child), [], count // 10
-                print(f"\n{title}\n  messages  memory MB  CPU ms each   store MB")
+                print(f"\n{title}\n  messages  memory MB  CPU ms each     fakes'   store MB")
                 for tenth in range(10):
                     for first in range(tenth * step, (tenth + 1) * step, WAVE):
                         await wave(fake, probe, range(first, min(first + WAVE, (tenth + 1) * step)))
