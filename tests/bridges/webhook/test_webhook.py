@@ -153,7 +153,7 @@ async def test_a_reply_is_repeated_under_one_idempotency_key(tmp_path, peer):
 
 @pytest.mark.parametrize("chats", [1, 2])
 async def test_failures_in_several_chats_are_an_outage_that_is_waited_out(tmp_path, peer, monkeypatch, chats):
-    monkeypatch.setattr("chatspan.core.outbound.courier.back_off", lambda failures: 0)
+    monkeypatch.setattr("chatspan.core.outbound.courier.back_off", lambda *_: 0)
     plugin, together = Plugin("together"), asyncio.Barrier(chats)
 
     @plugin.on(hooks.message_sending)

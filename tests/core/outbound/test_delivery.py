@@ -23,6 +23,7 @@ from chatspan.sdk import (
 )
 from chatspan.testing.harness import Harness, MemoryChannel
 from support.gateway import rows
+from support.postgres import eventually
 
 
 class Flaky(MemoryChannel):
@@ -297,7 +298,7 @@ async def test_a_dead_letter_keeps_the_receipts_of_the_parts_that_arrived(tmp_pa
 
 @pytest.mark.parametrize("is_outage", [True, False])
 async def test_unclear_answers_end_a_delivery_unless_the_whole_platform_is_down(is_outage, monkeypatch):
-    monkeypatch.setattr("chatspan.core.outbound.courier.back_off", lambda failures: 0)
+    monkeypatch.setattr("chatspan.core.outbound.courier.back_off", lambda *_: 0)
     channel = Flaky(*[ConnectionError("502")] * 30)
     async with Harness(channel=channel) as bot:
         await bot.put("hi")
@@ -305,6 +306,24 @@ async def test_unclear_answers_end_a_delivery_unless_the_whole_platform_is_down(
             bot.gateway.runtime.accounts["test"].inbox.trouble("Polling failed: 502")
         await bot.gateway.runtime.settled()
     assert (bot.replies, len(channel.attempts)) == ((["hi"], 31) if is_outage else ([], 12))
+
+
+async def test_unclear_tries_thin_out_while_the_trouble_lasts_and_resume_when_it_ends():
+    channel = Flaky(*[ConnectionError("no answer")] * 1000)
+    async with Harness(channel=channel) as bot:
+        inbox = bot.gateway.runtime.accounts["test"].inbox
+        await bot.put("hi")
+        await eventually(lambda: channel.attempts)
+        inbox.trouble("Another program polls with this bot's token")
+        for _ in range(200):
+            await bot.advance(60, settle=False)
+        assert len(channel.attempts) < 20
+        channel.errors.clear()
+        inbox.alive()
+        for _ in range(3):
+            await bot.advance(60, settle=False)
+        await bot.settled()
+    assert bot.replies == ["hi"]
 
 
 async def test_a_refusal_in_words_that_cannot_be_stored_still_makes_a_dead_letter(tmp_path):

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from time import perf_counter
@@ -202,7 +203,15 @@ class Courier:
             # For `chatspan why`, while it is still open.
             noted = runtime.store.write(_FAILED, f"{outcome} ({problem})", _encode(self._trace.steps), self.id)
             await asyncio.gather(noted, asyncio.sleep(wait))
+            if outcome == "unknown":
+                await self._sit_out_trouble(back_off(failures, math.inf) - wait, wait)
         raise Rejected(f"not delivered within limits.max_age_hours: {problem}")
+
+    async def _sit_out_trouble(self, seconds: float, step: float) -> None:
+        """Each try that is not counted may still show a double, so they thin out until the account is well."""
+        account, ends = self.account, time.monotonic() + seconds
+        while account.health() and self._runtime.accounts.get(account.id) is account and time.monotonic() + step < ends:
+            await asyncio.sleep(step)
 
     async def _optional(self, action: str, call: Callable[..., Coroutine[Any, Any, None]], *args: Any) -> None:
         try:
