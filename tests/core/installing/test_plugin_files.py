@@ -297,3 +297,10 @@ def test_a_files_bare_name_is_not_fetched_as_a_package(site, monkeypatch):
     monkeypatch.delattr("chatspan.core.plugins.installing.installer.Installer._run")
     monkeypatch.chdir(site.source("greeter.py", GREETER).parent)
     assert "Write ./greeter.py for the path" in site.refused("plugins", "install", "greeter")
+
+
+def test_a_plugin_in_the_home_folder_is_not_listed_as_missing(site, monkeypatch):
+    monkeypatch.setenv("HOME", str(site.source("greeter.py", GREETER).parent))
+    site.file.write_text('[plugins.greeter]\npath = "~/greeter.py"\n')
+    states = {each["name"]: each["state"] for each in json.loads(site.ok("plugins", "list", "--json"))}
+    assert states["greeter"] == "enabled"

@@ -1,7 +1,6 @@
 """Finding and checking the adapters that the settings name."""
 
 import inspect
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 from chatspan import sdk
 from chatspan.core.checks import MALFORMED, checked
 from chatspan.core.config import Config
-from chatspan.core.plugins.importing import import_entry_point, import_file, import_object
+from chatspan.core.plugins.importing import beside, import_entry_point, import_file, import_object
 from chatspan.sdk import Channel, Limits, SettingsError
 
 _ABILITIES = (
@@ -47,7 +46,7 @@ def build_channel(account_id: str, table: Mapping[str, Any], base_dir: Path) -> 
     _check_adapter(adapter, key)
     for name, field in adapter.settings_model().model_fields.items():
         if field.annotation in (Path, Path | None) and isinstance(settings.get(name), str):
-            settings[name] = base_dir / os.path.expanduser(settings[name])
+            settings[name] = beside(base_dir, settings[name])
     if not takes(adapter, account_id=account_id, **settings):
         raise SettingsError(
             f"{key}: {adapter.__name__}.__init__ must take (self, **settings), and call "

@@ -4,7 +4,6 @@ import asyncio
 import importlib
 import logging
 import os
-import sys
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -16,7 +15,7 @@ from chatspan.core.agent.history import lifecycle
 from chatspan.core.deadline import Overdue, within
 from chatspan.core.inbound.access import ALL_GRANTS
 from chatspan.core.outbound.courier import SEND_SECONDS
-from chatspan.core.plugins.importing import forget_files, imported_files
+from chatspan.core.plugins.importing import file_of, forget_files, imported_files, modules_of
 from chatspan.core.plugins.services import dismiss, take_attendance
 from chatspan.core.plugins.state import clean_up
 from chatspan.sdk import Channel, ChannelSettings, Checks, Connects, GatewayEvent, SettingsError, hooks
@@ -138,7 +137,7 @@ class Reloader:
             # In place, since the adapter's parts hold this object too.
             vars(account.settings).update({key: getattr(new.channels[account.id].settings, key) for key in _LIVE_KEYS})
             new.channels[account.id] = account.channel
-            still_used = old.files & {type(account.channel).__module__.partition(".")[0]}
+            still_used = old.files & {file_of(account.channel)}
             old.files, new.files = old.files - still_used, new.files | still_used
         runtime.accounts = {id: kept.get(id) or Account(runtime, each) for id, each in new.channels.items()}
         for account in runtime.accounts.values():
@@ -191,8 +190,7 @@ async def _refuse_faults(channel: Channel) -> None:
 
 def _is_edited(channel: Channel, since: float) -> bool:
     """Its file, or a neighbour that it imports. One that is moved or synced into place has only a new ctime."""
-    package = type(channel).__module__.partition(".")[0]
-    files = [each.__file__ for name, each in list(sys.modules.items()) if name.partition(".")[0] == package]
+    files = [each.__file__ for each in modules_of({file_of(channel)}).values()]
     try:
         return any(max(stat.st_mtime, stat.st_ctime) > since for stat in map(os.stat, filter(None, files)))
     except FileNotFoundError:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from chatspan.core.loading.config_file import ConfigFile
 from chatspan.sdk import Record, SettingsError, nearest
 
+from .importing import beside
 from .installing.tables import plugin_tables, set_keys
 from .registry import Registry
 
@@ -30,7 +31,7 @@ def list_plugins(source: ConfigFile, running: Registry | None = None) -> list[Pl
         state: State = "enabled"
         if table.get("path"):
             origin = str(table["path"])
-            if "${" not in origin and not (source.base_dir / origin).exists():
+            if "${" not in origin and not beside(source.base_dir, origin).exists():
                 state = "missing"
         elif name in points.names and (package := points[name].dist):
             origin = "bundled" if package.name == "chatspan" else package.name

@@ -32,9 +32,14 @@ def _blaming(key: str, source: object) -> Iterator[None]:
         raise SettingsError(problem) from None
 
 
+def beside(base_dir: Path, given: Path | str) -> Path:
+    """A path from the settings: relative to their file, or from `~`."""
+    return base_dir / os.path.expanduser(given)
+
+
 def import_file(given: Path | str, base_dir: Path, key: str) -> types.ModuleType:
     """Run the file afresh, as a module of its own. A folder is a package. `key` is the setting that names it."""
-    path = base_dir / os.path.expanduser(given)
+    path = beside(base_dir, given)
     file = path / "__init__.py" if path.is_dir() else path
     if not file.is_file():
         raise SettingsError(f"{key}: there is no file {file}. A path is relative to the settings file.")
@@ -54,11 +59,19 @@ def imported_files() -> set[str]:
     return {name for name in list(sys.modules) if name.startswith(_PREFIX) and "." not in name}
 
 
-def forget_files(names: set[str]) -> None:
-    """Let go of such modules, and of the neighbours that they imported."""
-    for name in list(sys.modules):
-        if name.partition(".")[0] in names:
-            del sys.modules[name]
+def file_of(instance: object) -> str:
+    """The name of the outermost module that its class comes from."""
+    return type(instance).__module__.partition(".")[0]
+
+
+def modules_of(files: set[str]) -> dict[str, types.ModuleType]:
+    """Those modules, and the neighbours that they imported."""
+    return {name: module for name, module in list(sys.modules.items()) if name.partition(".")[0] in files}
+
+
+def forget_files(files: set[str]) -> None:
+    for name in modules_of(files):
+        del sys.modules[name]
 
 
 def import_object(reference: str, base_dir: Path, key: str) -> Any:

@@ -9,6 +9,8 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import cast
 
+from .importing import beside
+
 MAX_OUTPUT_BYTES = 256 * 1024
 DRAIN_SECONDS = 1
 """A process that the program left running may hold its output open for ever."""
@@ -38,8 +40,8 @@ class _Listener(asyncio.SubprocessProtocol):
 def locate(command: Sequence[str], base_dir: Path) -> list[str]:
     """A program's path is relative to the settings file. A bare name that is not there is left to `PATH`."""
     program, *arguments = command
-    beside = base_dir / os.path.expanduser(program)
-    return [str(beside) if "/" in program or os.path.isfile(beside) else program, *arguments]
+    path = beside(base_dir, program)
+    return [str(path) if "/" in program or os.path.isfile(path) else program, *arguments]
 
 
 async def run_program(

@@ -14,6 +14,7 @@ from chatspan.core.admin.offline import runtime_of
 from chatspan.core.config import Config
 from chatspan.core.loading.config_file import ConfigFile
 from chatspan.core.loading.setup import InCode, Setup
+from chatspan.core.plugins.importing import beside
 from chatspan.core.plugins.services import MARK_REMOVED, dismiss
 from chatspan.core.telemetry.redaction import Secrets
 from chatspan.sdk import Install, SettingsError
@@ -144,7 +145,7 @@ class _Installation:
         trial = await try_out(self._source, staged)
         path = Path("plugins", trial.name + (".py" if staged.is_file() else ""))
         target, table = self._source.base_dir / path, self._gates.config.plugins.get(trial.name)
-        is_there = table and table.path and (self._source.base_dir / os.path.expanduser(table.path)).exists()
+        is_there = table and table.path and beside(self._source.base_dir, table.path).exists()
         self._check([trial], is_there=bool(is_there))
         if target.resolve() == Path(self._origin).resolve():
             self._record(trial, path, None)  # the operator's own copy, which `remove` must spare
