@@ -10,11 +10,12 @@ import pytest
 
 from chatspan.core import Gateway
 from chatspan.core.nodes.cluster import Cluster
-from chatspan.sdk import Address, Attachment, NotSent, Plugin, RequireApproval, SenderFields, hooks
+from chatspan.sdk import Address, Attachment, NotSent, Plugin, SenderFields
 from chatspan.testing.harness import Harness, MemoryChannel
 from chatspan.testing.telegram import FakeTelegram
 from support.gateway import write_config
 from support.nodes import USERS, nodes
+from support.plugins import bank
 from support.postgres import PASSWORD, eventually, postgres, sql
 
 OPEN = {"dm_policy": "open", "group_policy": "open", "owners": ["owner"], "messages_per_minute": 0}
@@ -131,21 +132,10 @@ async def test_a_stop_reaches_a_turn_on_another_node(pair):
 
 
 async def test_an_approval_given_on_one_node_frees_a_call_on_another(pair):
-    plugin = Plugin("bank")
-
-    @plugin.tool
-    async def pay() -> str:
-        """Pay."""
-        return "paid"
-
-    @plugin.on(hooks.before_tool_call)
-    async def ask(event, ctx):
-        return RequireApproval("Pay?")
-
     async def agent(turn):
         return (await turn.call_tool("pay", {})).content
 
-    async with pair(plugin, agent=agent) as (front, back):
+    async with pair(bank(), agent=agent) as (front, back):
         await front.put("pay", "member", "room")
         await eventually(lambda: front.replies)
         pair.worker = front

@@ -1,4 +1,4 @@
-"""Proxies on loopback."""
+"""Proxies on loopback, and a server that stands in for a broken one."""
 
 import asyncio
 from contextlib import asynccontextmanager, suppress
@@ -31,3 +31,16 @@ async def proxy_to(url, scheme, seen=None):
 
     async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
         yield f"{scheme}://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+
+
+@asynccontextmanager
+async def answering(answer, *, after):
+    """Sends these bytes once it has read `after`, and hangs up. Gives its host and port."""
+
+    async def serve(reader, writer):
+        await reader.readuntil(after)
+        writer.write(answer)
+        writer.close()
+
+    async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
+        yield f"127.0.0.1:{server.sockets[0].getsockname()[1]}"

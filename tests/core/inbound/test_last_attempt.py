@@ -4,29 +4,18 @@ import pytest
 
 from chatspan.core.admin import approvals
 from chatspan.core.agent.tools.approvals import decide
-from chatspan.sdk import Plugin, RequireApproval, hooks
+from chatspan.sdk import hooks
 from chatspan.testing.harness import Harness
 from chatspan.testing.model import Held, ToolUse
 from support.gateway import rows
+from support.plugins import bank
 
 ATTEMPT = "SELECT attempt FROM inbox WHERE chat_id = 'owner'"
 
 
 @pytest.fixture
 async def bot(tmp_path):
-    """Its one tool needs an approval."""
-    plugin = Plugin("bank")
-
-    @plugin.tool
-    async def pay() -> str:
-        """Pay."""
-        return "paid"
-
-    @plugin.on(hooks.before_tool_call)
-    async def ask(event, ctx):
-        return RequireApproval("Pay?")
-
-    async with Harness(plugin, store=tmp_path / "db") as bot:
+    async with Harness(bank(), store=tmp_path / "db") as bot:
         yield bot
 
 

@@ -92,6 +92,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(load, saved):
         ("typing = true", '[security]\ninstall_policy = "~no-user/judge"', "names no home folder"),
         ("typing = true", 'account_id = "main"', "channels.telegram.account_id: the table's name is the id"),
         ("typing = true", 'api_url = "http://[x/v1"', "channels.telegram.api_url: its host or port is malformed"),
+        ("typing = true", 'api_url = "http://127.0.0.1:x"', "channels.telegram.api_url: its host or port is malformed"),
         ("typing = true", '[sessions]\ndaily_at = "4pm"', 'sessions.daily_at: write a time from "00:00"'),
         ("typing = true", "[sessions]\ndaily_at = 04:00:00", "in quotes"),
         ("typing = true", '[cron.jobs."my job"]\nevery_seconds = 60\nprompt = "x"', "64 letters, digits"),

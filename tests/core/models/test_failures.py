@@ -10,7 +10,7 @@ from aiohttp.test_utils import TestServer
 from chatspan.core.agent.models.request import ModelError, ModelRequest
 from chatspan.sdk import File, Message
 from chatspan.testing.model import Failure, Finish, Held
-from support.proxy import proxy_to
+from support.proxy import answering, proxy_to
 
 HELLO = ModelRequest("m", "", [], [Message("user", "hello")])
 FINISHED = b'data: {"choices":[{"delta":{"content":"All"},"finish_reason":"stop"}]}\n\n'
@@ -193,13 +193,7 @@ async def test_the_proxy_carries_chat_and_every_other_request(model, connect):
 
 
 async def test_a_proxys_refusal_does_not_show_its_password(connect):
-    async def refuse(reader, writer):
-        await reader.readuntil(b"\r\n\r\n")
-        writer.write(b"HTTP/1.1 407 Who are you\r\nContent-Length: 0\r\n\r\n")
-        writer.close()
-
-    async with await asyncio.start_server(refuse, "127.0.0.1", 0) as server:
-        place = f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
+    async with answering(b"HTTP/1.1 407 Who are you\r\nContent-Length: 0\r\n\r\n", after=b"\r\n\r\n") as place:
         provider = connect(base_url=f"https://{place}/v1", proxy=f"http://me:hunter%32@{place}", retries=0)
         for call in (provider.complete(HELLO), provider.list_models()):
             with pytest.raises(ModelError, match="407") as raised:

@@ -18,6 +18,7 @@ from chatspan.sdk import Address, Cancel, Plugin, Rejected, UseModel, hooks
 from chatspan.testing.harness import Harness, MemoryChannel
 from chatspan.testing.model import Failure
 from support.gateway import chatspan, clean_environment, write_config
+from support.proxy import answering
 
 TOKEN = "0123456789abcdef"
 METRICS = {"admin": {"token": TOKEN, "port": 0}, "telemetry": {"metrics": True}}
@@ -200,13 +201,8 @@ async def test_users_cannot_make_labels_without_end(monkeypatch):
 
 @pytest.mark.parametrize("parameter", ["key", "api-key", "tavilyApiKey", "access_token"])
 async def test_a_key_in_a_configured_url_stays_out_of_the_log(parameter, caplog):
-    async def babble(reader, writer):
-        await reader.readuntil(b"}")
-        writer.write(b"no HTTP\r\n\r\n")
-        writer.close()
-
-    async with await asyncio.start_server(babble, "127.0.0.1", 0) as server:
-        url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1?api-version=2024-10-21&{parameter}=sesame42"
+    async with answering(b"no HTTP\r\n\r\n", after=b"}") as place:
+        url = f"http://{place}/v1?api-version=2024-10-21&{parameter}=sesame42"
         async with Harness(config={"providers": {"default": {"base_url": url}}}) as bot:
             await bot.say("hello")
     assert f"api-version=2024-10-21&{parameter}=***" in caplog.text and "sesame42" not in caplog.text
