@@ -12,7 +12,7 @@ from stored.scene import bot_on
 from support.gateway import rows
 
 
-@pytest.mark.parametrize("version", range(1, len(MIGRATIONS) + 1))
+@pytest.mark.parametrize("version", [int(file.stem[7:]) for file in Path(__file__).parent.glob("format-*.sql")])
 async def test_a_stored_bot_carries_on(version, tmp_path):
     store = tmp_path / "db"
     with closing(sqlite3.connect(store)) as db:

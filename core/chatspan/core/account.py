@@ -40,6 +40,9 @@ class Account:
         self.buttons = channel if isinstance(channel, sdk.Buttons) else None
         self.uploads = channel if isinstance(channel, sdk.Uploads) else None
         self.threads = channel if isinstance(channel, sdk.Threads) else None
+        self.thread_titles = channel if isinstance(channel, sdk.ThreadTitles) else None
+        self.direct_chats = channel if isinstance(channel, sdk.DirectChats) else None
+        self.members = channel if isinstance(channel, sdk.Members) else None
         self.access = Access(self.id, channel.settings)
         self.inbox = AccountInbox(runtime, self)
         self.pacer = Pacer()

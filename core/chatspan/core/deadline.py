@@ -55,6 +55,25 @@ def within(seconds: float, work: Coroutine[Any, Any, T], longest_wait: float = 0
     raise alarm.verdict()
 
 
+async def isolated(seconds: float, work: Coroutine[Any, Any, T]) -> T:
+    """Like `within`, for other people's code: it runs in a task and a context of its own."""
+
+    async def without_exit() -> T:
+        try:
+            return await work
+        except SystemExit as error:  # it would stop the event loop
+            raise RuntimeError(f"it called exit({error.code!r})") from error
+
+    task = asyncio.create_task(without_exit())
+    try:
+        await asyncio.wait([task], timeout=seconds)
+    finally:
+        task.cancel()
+    if not task.done():
+        raise Overdue(f"not finished within {seconds:g} s")
+    return task.result()
+
+
 class _Alarm:
     """Cancels the current task when the time is up, and again and again after that."""
 

@@ -6,6 +6,7 @@ A method that sends raises as `Channel.send` does. None of them retries, paces o
 from collections.abc import Sequence
 from typing import Literal, Protocol, runtime_checkable
 
+from ._identity import Chat
 from ._inbound import Attachment
 from ._part import Part
 from ._record import Record
@@ -102,6 +103,38 @@ class Threads(Protocol):
 
     async def create_thread(self, to: Address, title: str) -> str:
         """Open a thread or topic in the chat, shortening the title to fit, and return its `thread_id`."""
+
+
+@runtime_checkable
+class ThreadTitles(Protocol):
+    """Names a thread that the adapter opened for a message, once the hooks have passed that message's words."""
+
+    async def set_thread_title(self, to: Address, title: str) -> None:
+        """Rename the thread, shortening the title to fit. See `InboundEvent.untitled_thread`."""
+
+
+@runtime_checkable
+class DirectChats(Protocol):
+    """Without it, an approver can be asked directly only after they have written to the bot."""
+
+    async def open_direct_chat(self, sender_id: str) -> str:
+        """The id of the bot's direct chat with this person. Raise `Rejected` if the bot may not write first."""
+
+
+class Membership(Record):
+    """What a person is in a chat now."""
+
+    roles: tuple[str, ...] = ()
+    is_admin: bool = False
+    """The platform lets them manage the chat or its messages."""
+
+
+@runtime_checkable
+class Members(Protocol):
+    """Without it, only owners count as a chat's admins, and a job's maker keeps the roles last seen."""
+
+    async def look_up_member(self, chat: Chat, sender_id: str) -> Membership | None:
+        """Ask the platform. `None` means that the person is not in the chat; raise if that cannot be learnt."""
 
 
 class MenuEntry(Record):

@@ -65,6 +65,9 @@ class InboundEvent(Record, kw_only=True):
     """What tells a redelivery from a new event within the chat; the message id if unset.
     Every kind but `message` must set it."""
     thread_id: OpaqueId | None = None
+    untitled_thread: bool = False
+    """The adapter opened `thread_id` for this message under a neutral title. The gateway names it after the
+    message, through `ThreadTitles`, if the hooks let those words pass."""
     reply_to: ReplyTo | None = None
     forwarded_from: str | None = None
     """The name of the original author, if `content` is not the sender's own. It is never run as a command."""

@@ -15,7 +15,7 @@ from support.postgres import eventually
 ADD = "INSERT INTO blocked VALUES (?)"
 ALL = "SELECT message_key FROM blocked ORDER BY 1"
 ADD_FILES = Batch(
-    "INSERT INTO history VALUES {rows} ON CONFLICT DO NOTHING",
+    "INSERT INTO history (id, session_key, session_id, messages) VALUES {rows} ON CONFLICT DO NOTHING",
     "(?, ?, '?', CAST(? AS BLOB))",
     present=Batch("SELECT id FROM history WHERE session_key = 'new' AND id IN ({rows})"),
 )

@@ -157,13 +157,13 @@ async def test_each_small_table_loses_its_stale_row_and_keeps_its_live_one():
         for name, at in (("stale", now - 100 * DAY), ("live", now + 60)):
             id = first_id_at(min(at, now))
             await asyncio.gather(
-                store.write("INSERT INTO buttons VALUES (?, 'a', 'c', 'x', ?, ?)", name, b"", at),
-                store.write("INSERT INTO overheard VALUES ('s', ?, ?)", id, name.encode()),
+                store.write("INSERT INTO buttons VALUES (?, 'a', 'c', 'x', ?, ?, NULL)", name, b"", at),
+                store.write("INSERT INTO overheard VALUES ('s', ?, ?, ?)", id, name.encode(), at),
                 store.write("INSERT INTO token_use VALUES (?, ?, 1)", name, int(at // DAY)),
                 store.write("INSERT INTO pairing VALUES (?, 'a', ?, NULL, ?)", name, name, at),
                 store.write("INSERT INTO refusals VALUES (?, ?, 'a', NULL, NULL, NULL, ?)", len(name), at, name),
             )
-        injection = "INSERT INTO injections VALUES (?, 's', ?, NULL, ?, 0, ?, NULL)"
+        injection = "INSERT INTO injections VALUES (?, 's', ?, NULL, ?, 0, ?, NULL, NULL)"
         old = first_id_at(now - 100 * DAY)
         kinds = [("live", "open", None), ("stale", "open", now - DAY), ("stale", "done", None), ("stale", "dead", None)]
         for offset, row in enumerate(kinds):

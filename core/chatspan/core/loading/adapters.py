@@ -14,6 +14,7 @@ from chatspan.sdk import Channel, Limits, SettingsError
 _ABILITIES = (
     sdk.Connects, sdk.Edits, sdk.Drafts, sdk.Typing, sdk.Reactions, sdk.Pins,
     sdk.Buttons, sdk.Uploads, sdk.Downloads, sdk.Threads, sdk.Menus, sdk.Checks,
+    sdk.ThreadTitles, sdk.DirectChats, sdk.Members,
 )  # fmt: skip
 
 

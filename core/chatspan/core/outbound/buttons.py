@@ -20,7 +20,8 @@ MAX_VALUE_CHARS = 4096
 APPROVE = "/approve "
 """An approval's button carries the command itself, which only an approver can give, pressed or typed."""
 
-_ADD = "INSERT INTO buttons VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
+_ADD = """INSERT INTO buttons (token, account_id, chat_id, action, value, created_at, session_key)
+    VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"""
 _FIND = "SELECT action, value FROM buttons WHERE token = ? AND account_id = ? AND chat_id = ?"
 
 
@@ -37,7 +38,8 @@ def register(scope: "Scope", ctx: Context, to: Address, presentation: Presentati
         if token and not token.startswith(APPROVE):
             action = _qualified(token, ctx.plugin_id, list(scope.setup.actions))
             token = secrets.token_hex(8)
-            commit.add(_ADD, token, to.account_id, to.chat_id, action, msgspec.json.encode(button.value), time.time())
+            value = msgspec.json.encode(button.value)
+            commit.add(_ADD, token, to.account_id, to.chat_id, action, value, time.time(), ctx.session_key)
         keys.append(Key(button.label, token, button.url))
     return keys
 

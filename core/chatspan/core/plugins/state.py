@@ -24,8 +24,8 @@ MAX_BLOCKED_TURNS = 3
 _EXTENSION = "extensions WHERE session_key = ? AND plugin_id = ? AND name = ?"
 _SET_EXTENSION = """INSERT INTO extensions VALUES (?, ?, ?, ?)
     ON CONFLICT (session_key, plugin_id, name) DO UPDATE SET value = excluded.value"""
-_INJECT = """INSERT INTO injections (id, session_key, plugin_id, idempotency_key, expires_at, text)
-    VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING RETURNING id"""
+_INJECT = """INSERT INTO injections (id, session_key, plugin_id, idempotency_key, expires_at, stored_at, text)
+    VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING RETURNING id"""
 _WAITING = Batch("""SELECT session_key, id, plugin_id, idempotency_key, expires_at, text FROM injections
     WHERE session_key IN ({rows}) AND state = 'open' ORDER BY id""")
 _CONSUME = "UPDATE injections SET state = 'done', text = NULL WHERE id = ?"
@@ -90,7 +90,7 @@ class Injections:
         if len(await self.waiting(session_key)) >= MAX_WAITING_INJECTIONS:
             raise ValueError(f"{MAX_WAITING_INJECTIONS} injections are already waiting in this session")
         expires_at = None if ttl_ms is None else time.time() + ttl_ms / 1000
-        row = (session_key, injection.plugin_id, injection.idempotency_key, expires_at)
+        row = (session_key, injection.plugin_id, injection.idempotency_key, expires_at, time.time())
         return bool(await self._store.write(_INJECT, self._store.ids.next(), *row, msgspec.json.encode(injection.text)))
 
     async def waiting(self, session_key: str) -> dict[int, Injection]:

@@ -93,7 +93,26 @@ MIGRATIONS: tuple[str, ...] = (
     /* shared */ CREATE INDEX outbox_unheld ON outbox (id) WHERE holder || state = 'open';
     /* shared */ CREATE INDEX outbox_open_by_chat ON outbox (account_id, chat_id) WHERE state LIKE 'open';
     """,
+    # `stored_at` is the clock's reading when a row was written. Ids only order rows: they never go back, so after one
+    # wrong reading of the clock they tell no time. Rows of format 1 have nothing better than their id to go by.
+    """
+    ALTER TABLE inbox ADD COLUMN stored_at DOUBLE PRECISION;
+    ALTER TABLE outbox ADD COLUMN stored_at DOUBLE PRECISION;
+    ALTER TABLE history ADD COLUMN stored_at DOUBLE PRECISION;
+    ALTER TABLE overheard ADD COLUMN stored_at DOUBLE PRECISION;
+    ALTER TABLE injections ADD COLUMN stored_at DOUBLE PRECISION;
+    UPDATE inbox SET stored_at = {TIME_OF_ID};
+    UPDATE outbox SET stored_at = {TIME_OF_ID};
+    UPDATE history SET stored_at = {TIME_OF_ID};
+    UPDATE overheard SET stored_at = {TIME_OF_ID};
+    UPDATE injections SET stored_at = {TIME_OF_ID};
+
+    ALTER TABLE buttons ADD COLUMN session_key TEXT;
+    CREATE TABLE model_traits (provider TEXT NOT NULL, model TEXT NOT NULL, trait TEXT NOT NULL,
+        PRIMARY KEY (provider, model, trait));
+    """,
 )
+_TIME_OF_ID = "CAST(id / 4096 AS DOUBLE PRECISION) / 1000000 + 1735689600"
 
 VERSION = "SELECT version FROM chatspan_schema"
 
@@ -126,7 +145,7 @@ def upgrade(version: int, *, shared: bool) -> list[str]:
         )
     if version == len(MIGRATIONS):
         return []
-    script = ";".join(MIGRATIONS[version:]).format(ID="BIGINT" if shared else "INTEGER")
+    script = ";".join(MIGRATIONS[version:]).format(ID="BIGINT" if shared else "INTEGER", TIME_OF_ID=_TIME_OF_ID)
     return [
         "CREATE TABLE IF NOT EXISTS chatspan_schema (version BIGINT NOT NULL)",
         *(sql for sql in script.split(";") if sql.strip() and (shared or "/* shared */" not in sql)),

@@ -1,5 +1,6 @@
 """A group's recent unaddressed messages, which the next turn is given as context."""
 
+import time
 from typing import TYPE_CHECKING
 
 from chatspan.core.agent.prompt import overheard_line
@@ -9,7 +10,9 @@ from chatspan.sdk import InboundEvent
 if TYPE_CHECKING:
     from chatspan.core.inbound.session import Session
 
-_ADD = Batch("INSERT INTO overheard VALUES {rows} ON CONFLICT DO NOTHING", "(?, ?, ?)")
+_ADD = Batch(
+    "INSERT INTO overheard (session_key, id, line, stored_at) VALUES {rows} ON CONFLICT DO NOTHING", "(?, ?, ?, ?)"
+)
 _PRUNE = """DELETE FROM overheard WHERE session_key = ?
     AND id <= (SELECT id FROM overheard WHERE session_key = ? ORDER BY id DESC LIMIT 1 OFFSET ?)"""
 _LINES = Batch("SELECT session_key, id, line FROM overheard WHERE session_key IN ({rows}) ORDER BY id")
@@ -21,7 +24,7 @@ def add(session: "Session", commit: Commit, id: int, event: InboundEvent, limit:
         if session.overheard % limit == 0:
             commit.add(_PRUNE, session.key, session.key, limit)
         session.overheard += 1
-        commit.add(_ADD, session.key, id, overheard_line(event).encode())
+        commit.add(_ADD, session.key, id, overheard_line(event).encode(), time.time())
 
 
 async def lines_before(store: Store, session_key: str, id: int, limit: int) -> list[str]:

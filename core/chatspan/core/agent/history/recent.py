@@ -18,7 +18,10 @@ _SAVE = Batch(
     key_columns=1,
 )
 _TURNS = "SELECT id, messages FROM history WHERE session_key = ? AND id >= ? ORDER BY id"
-_ADD_TURN = Batch("INSERT INTO history VALUES {rows} ON CONFLICT DO NOTHING", "(?, ?, ?, ?)")
+_ADD_TURN = Batch(
+    "INSERT INTO history (id, session_key, session_id, messages, stored_at) VALUES {rows} ON CONFLICT DO NOTHING",
+    "(?, ?, ?, ?, ?)",
+)
 
 _encode = msgspec.json.Encoder().encode
 _decode_turn = msgspec.json.Decoder(tuple[Message, ...]).decode
@@ -98,7 +101,7 @@ class History:
     def add(self, commit: Commit, messages: Sequence[Message]) -> None:
         record, id = self.record, self._store.ids.next()
         assert record and self._loaded
-        commit.add(_ADD_TURN, id, self.key, record.session_id, _encode(messages))
+        commit.add(_ADD_TURN, id, self.key, record.session_id, _encode(messages), time.time())
         self._keep(id, tuple(messages))
         record.first_turn, record.last_turn = self.turns[0].id, id
         record.message_count += len(messages)
