@@ -9,7 +9,6 @@ from pydantic import ValidationError
 
 from chatspan.core.agent.history.recent import SessionRecord
 from chatspan.core.store import Batch, Store
-from chatspan.core.store.ids import time_of
 from chatspan.sdk import Context, Message
 
 from . import Done, Limit, NotFound, wait_for_gateway
@@ -31,7 +30,7 @@ _RECORDS = Batch("SELECT session_key, record FROM sessions WHERE session_key IN 
 _EXTENSIONS = Batch("SELECT session_key, plugin_id, name, value FROM extensions WHERE session_key IN ({rows})")
 _UNFINISHED = "SELECT 1 FROM inbox WHERE state <> 'done' AND session_key = ?"
 _OUTCOME = "SELECT outcome FROM inbox WHERE id = ? AND state <> 'open'"
-_TURNS = "SELECT id, session_id, messages FROM history WHERE session_key = ? AND id >= ? ORDER BY id"
+_TURNS = "SELECT id, session_id, messages, stored_at FROM history WHERE session_key = ? AND id >= ? ORDER BY id"
 
 
 class Turn(msgspec.Struct):
@@ -144,5 +143,5 @@ def _unknown(key: str) -> NotFound:
     return NotFound(f'There is no session "{key}". `chatspan sessions list` shows their keys.')
 
 
-def _turn(id: int, session_id: str, messages: bytes) -> Turn:
-    return Turn(time_of(id), session_id, msgspec.json.decode(messages, type=list[Message]))
+def _turn(_id: int, session_id: str, messages: bytes, stored_at: float) -> Turn:
+    return Turn(stored_at, session_id, msgspec.json.decode(messages, type=list[Message]))
