@@ -9,7 +9,7 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from chatspan.sdk import Address, File, Key, MenuEntry, NotSent, Part, Rejected, markdown
+from chatspan.sdk import Address, Chat, File, Key, MenuEntry, NotSent, Part, Rejected, markdown
 from support.proxy import proxy_to
 
 
@@ -124,7 +124,7 @@ async def test_a_planned_thread_is_made_after_a_restart_or_else_answered_in_the_
         dc.deny(7, "threads")
         await channel.send(at("7", second), part("in the channel"))
     assert (dc.texts(first), dc.texts(7)) == (["in the thread"], ["in the channel"])
-    assert (dc.chat(first).wire["name"], dc.chat(7).reactions) == ("question 1", [(first, "👀")])
+    assert (dc.chat(first).wire["name"], dc.chat(7).reactions) == ("Conversation", [(first, "👀")])
 
 
 @pytest.mark.parametrize("scheme", ["http", "socks5", "socks5h"])
@@ -145,6 +145,9 @@ async def use_every_ability(dc, inbox, receiving):
         await inbox.got(1)
         await channel.typing(at(to.chat_id, asked))
         await channel.send(at(to.chat_id, asked), part("threaded"))
+        await channel.set_thread_title(at(to.chat_id, asked), "😀" * 99)
+        await channel.look_up_member(Chat(id=to.chat_id, kind="group"), "42")
+        await channel.open_direct_chat("8")
         keys = ((Key("Yes", "token"), Key("😀" * 99, url="https://example.com")),)
         sent = await channel.send_buttons(to, part("Sure?", keys=keys, nonce="n", quote_id=asked, silent=True))
         await dc.press(to.chat_id, sent, "Yes")

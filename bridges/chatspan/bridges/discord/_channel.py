@@ -5,9 +5,22 @@ from collections.abc import Sequence
 from typing import Any
 from urllib.parse import quote
 
-from chatspan.sdk import Address, Attachment, Channel, Finding, Inbox, Limits, MenuEntry, Part, Rate, Rejected
+from chatspan.sdk import (
+    Address,
+    Attachment,
+    Channel,
+    Chat,
+    Finding,
+    Inbox,
+    Limits,
+    Membership,
+    MenuEntry,
+    Part,
+    Rate,
+    Rejected,
+)
 
-from . import _account, _outbound, _receiver
+from . import _account, _members, _outbound, _receiver
 from ._directory import PRIVATE_THREAD, PUBLIC_THREAD, Directory
 from ._fields import DiscordChat, DiscordSender
 from ._files import Files
@@ -121,6 +134,15 @@ class Discord(Channel):
             if current["type"] == PRIVATE_THREAD:
                 raise Rejected("a private thread cannot hold another thread")
         return str((await self._router.call(to.replace(thread_id=None), "POST", "/threads", body))["id"])
+
+    async def set_thread_title(self, to: Address, title: str) -> None:
+        await self._router.set_title(to, title)
+
+    async def open_direct_chat(self, sender_id: str) -> str:
+        return await self._router.open_dm(sender_id)
+
+    async def look_up_member(self, chat: Chat, sender_id: str) -> Membership | None:
+        return await _members.look_up(self._rest, chat, sender_id)
 
     async def set_commands(self, commands: Sequence[MenuEntry]) -> None:
         text = {"type": 3, "name": "text", "description": "What follows the command"}

@@ -11,7 +11,7 @@ from ._rest import Json, Rest
 _GUILD_EVENTS = ("GUILD_CREATE", "GUILD_UPDATE", "CHANNEL_CREATE", "CHANNEL_UPDATE")
 DIRECTORY_EVENTS = (*_GUILD_EVENTS, "THREAD_CREATE", "THREAD_UPDATE", "THREAD_LIST_SYNC")
 PUBLIC_THREAD, PRIVATE_THREAD = 11, 12
-_THREADS = (10, PUBLIC_THREAD, PRIVATE_THREAD)
+THREAD_TYPES = (10, PUBLIC_THREAD, PRIVATE_THREAD)
 _TEXT_CHANNELS = (0, 5)
 
 
@@ -28,7 +28,7 @@ class Place(msgspec.Struct, gc=False):
 
     @property
     def is_thread(self) -> bool:
-        return self.type in _THREADS
+        return self.type in THREAD_TYPES
 
     @property
     def takes_threads(self) -> bool:
@@ -48,8 +48,8 @@ class Directory:
         self.bot_id = ""
         self.guilds: LRUCache[str, Guild] = LRUCache(20_000)
         self.places: LRUCache[str, Place] = LRUCache(200_000)
-        self.unborn: LRUCache[str, str] = LRUCache(2_000)
-        """The titles of threads that the first reply to them will create."""
+        self.planned_threads: LRUCache[str, str] = LRUCache(2_000)
+        """The threads that the first reply to them will create, each with its title, which is empty until set."""
 
     def note(self, data: Json) -> None:
         """Take in a server, a channel, a thread or a list of threads."""

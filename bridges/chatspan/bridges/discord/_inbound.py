@@ -38,8 +38,8 @@ class Reader:
         event = self._written(data)
         if self._settings.auto_thread and self._starts_thread(event):
             # A thread takes the id of the message it starts from, so its session can begin before it exists.
-            self._directory.unborn[event.message_id] = event.content[:100]
-            return event.replace(thread_id=event.message_id)
+            self._directory.planned_threads.setdefault(event.message_id, "")
+            return event.replace(thread_id=event.message_id, untitled_thread=True)
         return event
 
     def edit(self, data: Json) -> InboundEvent | None:

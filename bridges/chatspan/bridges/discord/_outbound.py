@@ -1,7 +1,6 @@
 """A part as Discord's JSON, and the way to the channel that it is for."""
 
 import logging
-import re
 from typing import Any
 
 from cachetools import LRUCache
@@ -70,12 +69,11 @@ class Router:
         key = to.thread_id or to.chat_id
         if not (key.isdecimal() and to.chat_id.isdecimal()):
             raise Rejected(f"{key!r} is not a Discord id; those are numbers")
-        unborn = key in self._directory.unborn and key not in self._directory.places
-        return to.chat_id if unborn else self._instead.get(key, key)
+        return to.chat_id if self._is_only_planned(key) else self._instead.get(key, key)
 
     async def call(self, to: Address, method: str, path: str, *payload: Any) -> Any:
         """Make a request under the address's channel."""
-        if to.thread_id in self._directory.unborn:
+        if to.thread_id in self._directory.planned_threads:
             await self._find(to)
         try:
             return await self._rest.call(method, f"/channels/{self.channel(to)}{path}", *payload)
@@ -84,11 +82,38 @@ class Router:
                 raise
         return await self._rest.call(method, f"/channels/{self.channel(to)}{path}", *payload)
 
+    async def open_dm(self, user_id: str) -> str:
+        if not user_id.isdecimal():
+            raise Rejected(f"{user_id!r} is not a Discord id; those are numbers")
+        return str((await self._rest.call("POST", "/users/@me/channels", {"recipient_id": user_id}))["id"])
+
+    async def set_title(self, to: Address, title: str) -> None:
+        """Name a thread, whether or not a reply has created it yet."""
+        thread_id = to.thread_id
+        if not (thread_id and thread_id.isdecimal() and to.chat_id.isdecimal()):
+            raise Rejected("only a thread can be given a title")
+        if thread_id in self._instead:  # no thread could be started
+            return
+        if thread_id in self._directory.planned_threads:
+            self._directory.planned_threads[thread_id] = title
+        if self._is_only_planned(thread_id):
+            return
+        try:
+            await self._rename(thread_id, title)
+        except Refused as refusal:
+            if refusal.code != UNKNOWN_CHANNEL or not self._auto_thread:
+                raise
+            # The message came before a restart, or to another node, which could not be told the title.
+            if not await self._create_thread(to.chat_id, thread_id, title):
+                await self._rename(thread_id, title)
+
+    def _is_only_planned(self, thread_id: str) -> bool:
+        return thread_id in self._directory.planned_threads and thread_id not in self._directory.places
+
     async def _find(self, to: Address) -> bool:
         try:
             if not to.thread_id:
-                dm = await self._rest.call("POST", "/users/@me/channels", {"recipient_id": to.chat_id})
-                self._instead[to.chat_id] = dm["id"]
+                self._instead[to.chat_id] = await self.open_dm(to.chat_id)
             elif self._auto_thread:
                 await self._start_thread(to.chat_id, to.thread_id)
         except Refused:
@@ -98,14 +123,36 @@ class Router:
         return not to.thread_id or self._auto_thread
 
     async def _start_thread(self, chat_id: str, message_id: str) -> None:
-        path = f"/channels/{chat_id}/messages/{message_id}"
-        title = self._directory.unborn.get(message_id)
-        if title is None:  # this fails for a deleted private thread, whose replies must not go to its parent
-            title = re.sub(r"<@[!&]?\d+>", "", (await self._rest.call("GET", path))["content"])
+        planned = self._directory.planned_threads
+        if message_id not in planned:
+            # This fails for a deleted private thread, whose replies must not go to its parent.
+            await self._rest.call("GET", f"/channels/{chat_id}/messages/{message_id}")
+        title = planned.get(message_id, "")
         try:
-            await self._rest.call("POST", f"{path}/threads", {"name": thread_name(title)})
+            created = await self._create_thread(chat_id, message_id, title)
+        except Refused as refusal:
+            log.warning("Answering in channel %s, as no thread could be started: %s", chat_id, refusal)
+            self._instead[message_id] = chat_id
+            planned.pop(message_id, None)
+            return
+        # The title may have been set during the request, or another request may have made the thread without it.
+        latest = planned.pop(message_id, "")
+        if latest and not (created and latest == title):
+            try:
+                await self._rename(message_id, latest)
+            except (NotSent, Refused, *self._rest.network_errors) as error:
+                log.warning("Thread %s could not be given its title: %s", message_id, error)
+
+    async def _create_thread(self, chat_id: str, message_id: str, title: str) -> bool:
+        """Start a thread from a message. False means that it has one already."""
+        path = f"/channels/{chat_id}/messages/{message_id}/threads"
+        try:
+            await self._rest.call("POST", path, {"name": thread_name(title)})
         except Refused as refusal:
             if refusal.code != THREAD_EXISTS:
-                log.warning("Answering in channel %s, as no thread could be started: %s", chat_id, refusal)
-                self._instead[message_id] = chat_id
-        self._directory.unborn.pop(message_id, None)
+                raise
+            return False
+        return True
+
+    async def _rename(self, thread_id: str, title: str) -> None:
+        await self._rest.call("PATCH", f"/channels/{thread_id}", {"name": thread_name(title)})

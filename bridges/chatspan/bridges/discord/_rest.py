@@ -26,6 +26,8 @@ ME = "/users/@me"
 REQUESTS_PER_SECOND = 50
 _SLOT_SECONDS = 1.01  # a timer can be a tick early
 UNKNOWN_CHANNEL, UNKNOWN_MESSAGE, CANNOT_REPLY, THREAD_EXISTS = 10003, 10008, 160002, 160004
+UNKNOWN_MEMBER = 10007
+UNKNOWN_USER = 10013
 INVALID_BODY = 50035  # also the answer to quoting one of Discord's own notices
 _ADVICE = {
     40005: "lower max_upload_mb",

@@ -9,10 +9,12 @@ from chatspan.sdk import (
     Attachment,
     Channel,
     ChannelFatal,
+    Chat,
     Finding,
     Inbox,
     Limits,
     MarkupRejected,
+    Membership,
     MenuEntry,
     NotSent,
     Part,
@@ -23,7 +25,18 @@ from chatspan.sdk import (
 from ._content import Json
 from ._errors import BadRequest, ChatMoved, TokenRefused
 from ._fields import TelegramChat, TelegramSender
-from ._outbound import chat_of, envelope_of, files_of, media_types, message_of, number, place_of, words_of
+from ._outbound import (
+    chat_id_of,
+    chat_of,
+    envelope_of,
+    files_of,
+    media_types,
+    message_of,
+    number,
+    place_of,
+    topic_name,
+    words_of,
+)
 from ._receiver import Receiver, leftover_webhook
 from ._settings import TelegramSettings
 
@@ -128,8 +141,36 @@ class Telegram(Channel):
             await self._api.call("sendChatAction", params | {"action": "typing"})
 
     async def create_thread(self, to: Address, title: str) -> str:
-        name = " ".join(title.split())[:128] or "Topic"
-        return str((await self._post("createForumTopic", chat_of(to) | {"name": name}))["message_thread_id"])
+        topic = await self._post("createForumTopic", chat_of(to) | {"name": topic_name(title)})
+        return str(topic["message_thread_id"])
+
+    async def set_thread_title(self, to: Address, title: str) -> None:
+        params = place_of(to)
+        if "message_thread_id" not in params:
+            raise Rejected("only a topic can be given a title")
+        try:
+            await self._post("editForumTopic", params | {"name": topic_name(title)})
+        except BadRequest as error:
+            if not error.says("not_modified"):
+                raise
+
+    async def open_direct_chat(self, sender_id: str) -> str:
+        """A private chat has its user's id. Only a send shows whether the user has started the bot."""
+        if number(sender_id) < 0:
+            raise Rejected("an anonymous admin, or someone who writes as a channel, has no private chat")
+        return sender_id
+
+    async def look_up_member(self, chat: Chat, sender_id: str) -> Membership | None:
+        if chat.kind == "direct":
+            return Membership() if sender_id == chat.id else None
+        if number(sender_id) < 0:
+            # The sender is a chat, which Telegram cannot look up. Only admins can write as the chat itself.
+            return Membership(is_admin=sender_id == chat.id)
+        # A refusal such as "member not found" is raised: it only means that the server does not know the user.
+        member = await self._post("getChatMember", {"chat_id": chat_id_of(chat.id), "user_id": number(sender_id)})
+        if member["status"] in ("left", "kicked") or member.get("is_member") is False:
+            return None
+        return Membership(is_admin=member["status"] in ("creator", "administrator"))
 
     async def download(self, attachment: Attachment, max_bytes: int) -> bytes:
         return await self._api.download(attachment.ref, max_bytes)
@@ -170,7 +211,7 @@ class Telegram(Channel):
             params.pop("reply_parameters", None)
             return await self._api.call(method, params | {"chat_id": moved.new_id})
         except BadRequest as error:
-            if error.says("entit"):
+            if error.says("entit") and not error.says("keyboard button"):  # a button's URL may hold "identity"
                 raise MarkupRejected(str(error)) from None
             raise
 

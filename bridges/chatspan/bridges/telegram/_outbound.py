@@ -19,8 +19,16 @@ def number(id: str) -> int:
         raise Rejected(f"{id!r} is not a Telegram id, which is a number") from None
 
 
+def chat_id_of(id: str) -> int | str:
+    return id if id.startswith("@") else number(id)
+
+
 def chat_of(to: Address) -> Json:
-    return {"chat_id": to.chat_id if to.chat_id.startswith("@") else number(to.chat_id)}
+    return {"chat_id": chat_id_of(to.chat_id)}
+
+
+def topic_name(title: str) -> str:
+    return " ".join(title.split())[:128] or "Topic"
 
 
 def place_of(to: Address) -> Json:

@@ -4,6 +4,7 @@ import re
 import time
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
+from urllib.parse import urlsplit
 
 from .._server import Json
 from ._sockets import Sockets
@@ -22,6 +23,7 @@ ROUTES = (
     ("thread", "POST", "/channels/{channel}/threads"),
     ("typing", "POST", "/channels/{channel}/typing"),
     ("channel", "GET", "/channels/{channel}"),
+    ("rename", "PATCH", "/channels/{channel}"),
     ("guild", "GET", "/guilds/{guild}"),
     ("guild_channels", "GET", "/guilds/{guild}/channels"),
     ("member", "GET", "/guilds/{guild}/members/{user}"),
@@ -109,6 +111,10 @@ class Api:
         sizes = [len(data) for data in request.files.values()]
         if sizes and (max(sizes) > self.max_file_bytes or sum(sizes) > max(25 << 20, self.max_file_bytes)):
             raise ApiError(413, 40005, "Request entity too large")
+        for embed in body.get("embeds", ()):
+            url = embed.get("image", embed).get("url")
+            if url and "." not in (urlsplit(url).hostname or ""):
+                raise invalid("url: Not a well formed URL.")
         shown = Message("", files=request.files, silent=bool(body.get("flags", 0) & 1 << 12))
         fields = _show(shown, body) | {"embeds": body.get("embeds", [])}
         if reference := body.get("message_reference"):
@@ -179,6 +185,16 @@ class Api:
         if start in self.channels:
             raise ApiError(400, 160004, "A thread has already been created for this message")
         return self.add_thread(channel, id=start, type=PUBLIC_THREAD, name=name, owner_id=self.bot["id"]).wire
+
+    def rename(self, request: Request) -> Json:
+        wire = self._open(request).wire
+        if wire.get("owner_id") != self.bot["id"]:  # the bot manages no channel, and only its own threads
+            raise ApiError(403, 50013, "Missing Permissions")
+        if not 1 <= len(name := request.body["name"]) <= 100:
+            raise invalid("name: Must be between 1 and 100 in length.")
+        wire["name"] = name
+        self.sockets.dispatch("THREAD_UPDATE", wire)
+        return wire
 
     def pin(self, request: Request) -> None:
         channel = self._open(request, "pin")
@@ -296,6 +312,9 @@ def _show(shown: Message, body: Json) -> Json:
         raise invalid("custom_id: Must be unique, and between 1 and 100 in length.")
     if not all(1 <= len(button["label"]) <= 80 for row in buttons for button in row):
         raise invalid("label: Must be between 1 and 80 in length.")
+    for url in (button["url"] for row in buttons for button in row if "url" in button):
+        if len(url) > 512 or urlsplit(url).scheme not in ("http", "https", "discord"):
+            raise invalid("url: Must be 512 or fewer in length, with a scheme of http, https or discord.")
     shown.text, shown.buttons = text.strip(), buttons
     if "@" in text:
         parsed = body.get("allowed_mentions", {"parse": ["everyone", "roles", "users"]}).get("parse", ())

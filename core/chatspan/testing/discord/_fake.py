@@ -16,9 +16,11 @@ from .._server import FakePlatform, Fault, Id, Injected, Json, Refusal
 from ._api import ROUTES, Api, user_wire
 from ._state import (
     CATEGORY,
+    MANAGE_MESSAGES,
     PRIVATE_THREAD,
     PUBLIC_THREAD,
     TIMESTAMP,
+    VIEW_CHANNEL,
     ApiError,
     ChannelState,
     Message,
@@ -62,8 +64,9 @@ class FakeDiscord(FakePlatform):
     def add_guild(self, name: str, id: Id | None = None) -> str:
         """Add a server. The bot's own role in it has the server's id plus one."""
         key = str(id or self.api.new_id())
-        role = {"id": str(int(key) + 1), "name": "chatspan", "tags": {"bot_id": self.bot_id}}
-        guild = self.api.guilds[key] = {"id": key, "name": name, "owner_id": "1", "roles": [role]}
+        role = {"id": str(int(key) + 1), "name": "chatspan", "permissions": "0", "tags": {"bot_id": self.bot_id}}
+        everyone = {"id": key, "name": "@everyone", "permissions": str(VIEW_CHANNEL)}
+        guild = self.api.guilds[key] = {"id": key, "name": name, "owner_id": "1", "roles": [everyone, role]}
         self.sockets.dispatch("GUILD_CREATE", guild | {"channels": [], "threads": []})
         return key
 
@@ -151,6 +154,25 @@ class FakeDiscord(FakePlatform):
     def deny(self, chat: Id, *permissions: Permission) -> None:
         """Take permissions from the bot. Without "send" in a DM, the user has blocked it."""
         self.chat(chat).denied.update(permissions)
+
+    def join(self, chat: Id, user: Id) -> None:
+        """Make a user a member of the chat's server. Whoever writes there has joined it."""
+        self._enter(user_wire(user), chat)
+
+    def set_roles(self, chat: Id, user: Id, roles: Sequence[Id]) -> None:
+        """Give a member of the chat's server these roles, and take all others."""
+        self._enter(user_wire(user), chat, [str(role) for role in roles])
+
+    def make_admin(self, chat: Id, user: Id) -> None:
+        """Let a member manage the messages of this one channel."""
+        overwrite = {"id": str(user), "type": 1, "allow": str(MANAGE_MESSAGES), "deny": "0"}
+        wire = self._enter(user_wire(user), chat).wire
+        wire["permission_overwrites"].append(overwrite)
+        self.sockets.dispatch("CHANNEL_UPDATE", wire)
+
+    def leave(self, chat: Id, user: Id) -> None:
+        """Take a user out of the chat's server."""
+        self.api.members.pop((self.chat(chat).wire["guild_id"], str(user)), None)
 
     def disconnect(self, *, resume: bool = True, code: int = 4000) -> None:
         """Close the bot's sockets. Unless `resume`, its sessions end too, even those without a socket."""

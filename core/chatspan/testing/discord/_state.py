@@ -8,6 +8,8 @@ from typing import Any
 from .._server import Json, Refusal
 
 DM, CATEGORY, PUBLIC_THREAD, PRIVATE_THREAD = 1, 4, 11, 12
+VIEW_CHANNEL = 1 << 10
+MANAGE_MESSAGES = 1 << 13
 TIMESTAMP = "2025-01-01T00:00:00+00:00"
 
 

@@ -12,7 +12,7 @@ from ._state import ChatState, Message, Upload, bad_request
 from ._updates import Updates
 
 MEGABYTE = 1024 * 1024
-_MEDIA = ("photo", "document", "audio", "video", "voice", "animation", "sticker")
+MEDIA = ("photo", "document", "audio", "video", "voice", "animation", "sticker")
 
 
 class BotApi:
@@ -38,9 +38,11 @@ class BotApi:
             "deletemycommands": self._set_commands,
             "getfile": self._get_file,
             "sendmessage": partial(self._send, "text"),
-            **{f"send{kind}": partial(self._send, kind) for kind in _MEDIA},
+            **{f"send{kind}": partial(self._send, kind) for kind in MEDIA},
             "sendmediagroup": self._send_album,
             "createforumtopic": self._create_topic,
+            "editforumtopic": self._edit_topic,
+            "getchatmember": self._get_member,
             "sendmessagedraft": self._draft,
             "sendchataction": self._chat_action,
             "editmessagetext": self._edit,
@@ -93,6 +95,20 @@ class BotApi:
             raise bad_request("the chat is not a forum")
         return self.open_topic(chat, max(chat.topics) + 1, params["name"])
 
+    def _edit_topic(self, params: Json) -> None:
+        topic = self._chat(params).topics[int(params["message_thread_id"])]["forum_topic_created"]
+        if params["name"] == topic["name"]:
+            raise bad_request("TOPIC_NOT_MODIFIED")
+        topic["name"] = params["name"]
+
+    def _get_member(self, params: Json) -> Json:
+        chat = self._chat(params)
+        user_id = int(params["user_id"])
+        if user_id <= 0:
+            raise bad_request("invalid user_id specified")
+        user = {"id": user_id, "is_bot": False, "first_name": f"User {user_id}"}
+        return {"status": chat.members.get(user_id, "left"), "user": user}
+
     def _send_album(self, params: Json) -> list[Json]:
         items, types = params["media"], {item["type"] for item in params["media"]}
         if not 2 <= len(items) <= 10 or not (types <= {"photo", "video"} or types in ({"audio"}, {"document"})):
@@ -112,6 +128,8 @@ class BotApi:
                 raise bad_request("message text is empty")
         else:
             text, entities = params.get("caption", ""), params.get("caption_entities", [])
+            if kind in chat.denied:
+                raise bad_request(f"not enough rights to send {kind}s to the chat")
             file = params[kind]
             if isinstance(file, str) and file.startswith("http"):
                 file = Upload(file, b"")  # a link is never fetched

@@ -9,13 +9,14 @@ import msgspec
 from aiohttp import web
 
 from .._server import FakePlatform, Fault, Id, Injected, Json, Refusal
-from ._api import BotApi
+from ._api import MEDIA, BotApi
 from ._rules import FloodControl, utf16_length
 from ._state import ApiError, ChatState, Message, Request, Upload, bad_request, too_many_requests
 from ._updates import Updates
 
 _ENTITY = re.compile(r"(?<!\w)(?:/\w+(?:@\w+)?|@\w+)", re.ASCII)
 _STRING_PARAMS = {"text", "caption", "file_id", "callback_query_id", "secret_token"}
+_NEVER_STARTED = ApiError(403, "Forbidden: bot can't initiate conversation with a user")
 
 
 class FakeTelegram(FakePlatform):
@@ -57,6 +58,10 @@ class FakeTelegram(FakePlatform):
         """
         sender = _user(user)
         state = self.chat(chat or sender["id"])
+        if state.members.get(sender["id"], "left") == "left":
+            state.members[sender["id"]] = "member"
+        if state.refusal is _NEVER_STARTED:
+            state.refusal = None
         topic = int(thread or 0)
         if topic and topic not in state.topics:
             self.api.open_topic(state, topic, f"Topic {topic}")
@@ -102,6 +107,26 @@ class FakeTelegram(FakePlatform):
 
     def block(self, chat: Id) -> None:
         self.chat(chat).refusal = ApiError(403, "Forbidden: bot was blocked by the user")
+
+    def never_started(self, user: Id) -> None:
+        """Refuse what the bot sends to this user, until they write to it in private."""
+        self.chat(user).refusal = _NEVER_STARTED
+
+    def deny(self, chat: Id, *kinds: str) -> None:
+        """Take the bot's right to send these kinds of file, such as "photo". "files" stands for them all."""
+        if unknown := set(kinds) - {"files", *MEDIA}:
+            raise ValueError(f"No kind of file is named {unknown.pop()!r}. Use one of: files, {', '.join(MEDIA)}.")
+        self.chat(chat).denied.update(MEDIA if "files" in kinds else kinds)
+
+    def join(self, chat: Id, user: Id) -> None:
+        """Make a user an ordinary member. Whoever writes in a chat has joined it."""
+        self.chat(chat).members[int(user)] = "member"
+
+    def make_admin(self, chat: Id, user: Id) -> None:
+        self.chat(chat).members[int(user)] = "administrator"
+
+    def leave(self, chat: Id, user: Id) -> None:
+        self.chat(chat).members[int(user)] = "left"
 
     def fail(
         self,

@@ -4,6 +4,7 @@ import math
 import time
 from collections import defaultdict, deque
 from itertools import combinations
+from urllib.parse import urlsplit
 
 from .._server import Json
 from ._state import bad_request, too_many_requests
@@ -26,6 +27,8 @@ def check_text(text: str, entities: list[Json], limit: int) -> None:
             raise bad_request("can't parse entities: an entity is empty or outside the text")
         if entity["type"] == "text_link" and not entity["url"].lower().startswith(("http", "tg:")):
             raise bad_request(f"entity URL '{entity['url']}' is invalid: unsupported URL protocol")
+        if entity["type"] == "text_link" and not _is_public(entity["url"]):
+            raise bad_request(f"entity URL '{entity['url']}' is invalid: Wrong HTTP URL")
     spans = sorted((e["offset"], -e["length"], e["type"] != "blockquote", e["type"]) for e in entities)
     for (start, size, _, outer), (inner_start, inner_size, _, inner) in combinations(spans, 2):
         if inner_start < start - size and (
@@ -45,7 +48,15 @@ def checked_buttons(params: Json) -> list[list[Json]]:
     for button in (button for row in rows for button in row):
         if "url" not in button and not 1 <= len(button.get("callback_data", "").encode()) <= 64:
             raise bad_request("BUTTON_DATA_INVALID")
+        if "url" in button and not _is_public(button["url"]):
+            raise bad_request(f"inline keyboard button URL '{button['url']}' is invalid: Wrong HTTP URL")
     return rows
+
+
+def _is_public(url: str) -> bool:
+    """Telegram takes no web address whose host lacks a dot, such as localhost."""
+    parts = urlsplit(url)
+    return parts.scheme == "tg" or (parts.scheme in ("http", "https") and "." in (parts.hostname or ""))
 
 
 class FloodControl:

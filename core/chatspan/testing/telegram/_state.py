@@ -47,6 +47,8 @@ class ChatState:
     pinned: list[int] = field(default_factory=list)
     draft: str | None = None
     refusal: Refusal | None = None
+    members: dict[int, str] = field(default_factory=dict)  # each user's status, in the Bot API's words
+    denied: set[str] = field(default_factory=set)  # the kinds of file that the bot may not send
 
 
 class ApiError(Refusal):
