@@ -5,14 +5,17 @@ import hashlib
 import logging
 import time
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
+from cachetools import TTLCache
 
 from chatspan import sdk
-from chatspan.sdk import Address, Attachment, AttachmentUnavailable, Channel, ChannelFatal
+from chatspan.sdk import Address, Attachment, AttachmentUnavailable, Channel, ChannelFatal, Chat, Membership
 
-from .deadline import FAILURES, raise_if_cancelled, within
+from .caches import expiring
+from .deadline import FAILURES, isolated, raise_if_cancelled, within
 from .inbound.access import Access
 from .inbound.inbox import AccountInbox
 from .outbound.pacing import Pacer, Places
@@ -26,6 +29,13 @@ log = logging.getLogger("chatspan")
 _DOWNLOAD_SECONDS = 120
 _TRY_SECONDS = 15
 _STEADY_SECONDS = 60
+_LOOK_UP_SECONDS = 10
+_MEMBERSHIP_SECONDS = 30
+_MEMBERSHIPS = 10_000
+
+
+class MembershipUnknown(Exception):
+    """The adapter cannot look members up, or the platform did not say."""
 
 
 class Account:
@@ -46,6 +56,7 @@ class Account:
         self.access = Access(self.id, channel.settings)
         self.inbox = AccountInbox(runtime, self)
         self.pacer = Pacer()
+        self._memberships: TTLCache[tuple[str, str], Membership | None] = expiring(_MEMBERSHIPS, _MEMBERSHIP_SECONDS)
 
         self.state: Literal["idle", "starting", "receiving", "finished", "failed"] = "idle"
         self.problem: str | None = None
@@ -133,6 +144,29 @@ class Account:
         if len(data) > limit:
             raise too_large
         return data
+
+    async def membership(self, chat: Chat, sender_id: str) -> Membership | None:
+        """What a person is in a chat, or `None` if they are not in it. Raises `MembershipUnknown`.
+
+        An answer is kept for half a minute; a failure is not kept.
+        """
+        if self.members is None:
+            raise MembershipUnknown("this channel cannot look up a chat's members")
+        chat = chat.replace(id=self.access.moved_to.get(chat.id, chat.id))
+        key = (chat.id, sender_id)
+        with suppress(KeyError):
+            return self._memberships[key]
+        try:
+            found = await isolated(_LOOK_UP_SECONDS, self.members.look_up_member(chat, sender_id))
+            if not isinstance(found, Membership | None):
+                raise TypeError(f"look_up_member returns a Membership or None, not {type(found).__name__}")
+        except FAILURES as error:
+            raise_if_cancelled(error)
+            problem = self._runtime.secrets.describe(error)
+            log.warning("%s: member %s of chat %s could not be looked up: %s", self.id, sender_id, chat.id, problem)
+            raise MembershipUnknown(problem) from None
+        self._memberships[key] = found
+        return found
 
     async def sync_menu(self) -> None:
         """Give the platform the commands, if they differ from those it was last given."""

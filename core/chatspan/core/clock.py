@@ -1,0 +1,74 @@
+"""The time, for decisions that one wrong reading of the system's clock must not sway.
+
+The system's clock is compared with the monotonic one, which nobody can set. When it steps away, both times
+are possible until the step has lasted for `DOUBT_SECONDS`. Meanwhile each function here gives the one that
+keeps things for longer. There is one system clock, so the state is the process's and not a gateway's.
+"""
+
+import asyncio
+import time
+
+DOUBT_SECONDS = 600
+SETTLE_SECONDS = 3
+"""A process that starts has nothing to compare the clock with, so it watches it for this long."""
+_STEP_SECONDS = 60
+"""A smaller difference is drift."""
+
+
+class _Watch:
+    """An offset is the system's time less the monotonic time. It changes only when the clock is set."""
+
+    def __init__(self) -> None:
+        self.began = time.monotonic()
+        self.offset = time.time() - self.began
+        self.confirmed = False
+        """The offset has lasted, so it is not just what the clock happened to say at the start."""
+        self._former_offset = self.offset
+        self._doubted_offset: float | None = None
+        self._doubted_since = 0.0
+
+    def read(self) -> tuple[float, float]:
+        """What the clock says, and what it would say without a step that is still in doubt."""
+        said = time.time()
+        monotonic = time.monotonic()
+        offset = said - monotonic
+        if _agree(offset, self.offset) or _agree(offset, self._former_offset):
+            self.offset = offset
+            self.confirmed = self.confirmed or monotonic - self.began >= SETTLE_SECONDS
+            self._doubted_offset = None
+        elif self._doubted_offset is None or not _agree(offset, self._doubted_offset):
+            self._doubted_offset = offset
+            self._doubted_since = monotonic
+        elif monotonic - self._doubted_since >= DOUBT_SECONDS:
+            # If the clock is set back to what it was, that is believed at once.
+            self._former_offset = self.offset if self.confirmed else offset
+            self.offset = offset
+            self._doubted_offset = None
+        return said, said if self._doubted_offset is None else monotonic + self.offset
+
+
+def _agree(one: float, other: float) -> bool:
+    return abs(one - other) < _STEP_SECONDS
+
+
+_watch = _Watch()
+
+
+def stamp() -> float:
+    """The time to store with a row. A clock that has just stepped back does not make the row look old."""
+    said, expected = _watch.read()
+    return max(said, expected) if _watch.confirmed else said
+
+
+def earliest() -> float:
+    """The earliest that it can be now. Ages that lead to a loss are measured up to this."""
+    return min(_watch.read())
+
+
+async def has_passed(moment: float) -> bool:
+    """Whether it is certainly later than `moment`. Just after the process's start, a yes takes a few seconds."""
+    if earliest() <= moment:
+        return False
+    if (unsettled := _watch.began + SETTLE_SECONDS - time.monotonic()) > 0:
+        await asyncio.sleep(unsettled)
+    return earliest() > moment
