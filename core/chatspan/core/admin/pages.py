@@ -131,6 +131,7 @@ class Pages:
             finalize=_as_shown,
         )
         templates.globals.update(read=self._read, NAVIGATION=NAVIGATION, NOTHING_FOUND=NOTHING_FOUND)
+        templates.globals["unique_id"] = lambda: f"id-{secrets.token_hex(8)}"
         templates.filters.update(
             ago=readable.ago,
             clock=readable.clock,

@@ -1,6 +1,7 @@
 """Who asks to be admitted, and who has been."""
 
 import time
+from typing import Literal
 
 import msgspec
 
@@ -16,6 +17,8 @@ _REQUESTS = """SELECT code, account_id, sender_id, sender_name, expires_at FROM 
 _GRANTS = f"SELECT account_id, kind, subject FROM grants WHERE {_ADMITTING} ORDER BY 1, 2, 3 LIMIT ?"
 _HOLDERS = f"SELECT DISTINCT account_id, subject FROM grants WHERE {_ADMITTING} AND subject IN (?, ?)"
 _REVOKE = "DELETE FROM grants WHERE account_id = ? AND kind IN ('owner', 'sender', 'chat', 'direct') AND subject = ?"
+_REVOKE_ONE = "DELETE FROM grants WHERE account_id = ? AND subject = ? AND kind = ?"
+_KINDS_HELD = f"SELECT kind FROM grants WHERE account_id = ? AND subject = ? AND {_ADMITTING}"
 _END_REQUEST = "DELETE FROM pairing WHERE code = ?"
 
 
@@ -55,8 +58,15 @@ async def approve(store: Store, code: str) -> Done:
     return await _apply(store, commit, f"Paired {request.account_id}:{request.sender_id}.")
 
 
-async def revoke(store: Store, id: str, account: str | None = None) -> Done:
-    """`id` is a sender's or a chat's, bare or as "account:id", or the code of a request to turn down."""
+async def revoke(
+    store: Store, id: str, account: str | None = None, kind: Literal["owner", "sender", "chat"] | None = None
+) -> Done:
+    """`id` is a sender's or a chat's, bare or as "account:id", or the code of a request to turn down.
+
+    One id may be admitted in several ways, and loses them all. `account`, a bare `id` and `kind` name just one.
+    """
+    if kind:
+        return await _revoke_one(store, account, id, kind)
     id = id.strip()
     if request := await _request(store, id):
         await store.write(_END_REQUEST, request.code)
@@ -69,6 +79,22 @@ async def revoke(store: Store, id: str, account: str | None = None) -> Done:
         raise ValueError(f"Name one of these: {', '.join(map(':'.join, found))}.")
     commit = store.commit().add(_REVOKE, *found[0])
     return await _apply(store, commit, f"Revoked {':'.join(found[0])}. Whatever the settings admit still holds.")
+
+
+async def _revoke_one(store: Store, account: str | None, id: str, kind: str) -> Done:
+    if not account:
+        raise ValueError("With a `kind`, name the `account` too.")
+    held = {each for (each,) in await store.query(_KINDS_HELD, account, id)}
+    if kind not in held:
+        raise NotFound(f"{account}:{id} is not admitted as {kind}. Whoever the settings admit is removed there.")
+    others = sorted(held - {kind})
+    if others:
+        commit = store.commit().add(_REVOKE_ONE, account, id, kind)
+        rest = f"It is still admitted as {' and '.join(others)}."
+    else:
+        commit = store.commit().add(_REVOKE, account, id)  # which also forgets their direct chat
+        rest = "Whatever the settings admit still holds."
+    return await _apply(store, commit, f"Revoked {account}:{id} as {kind}. {rest}")
 
 
 async def _apply(store: Store, commit: Commit, message: str) -> Done:
