@@ -23,6 +23,17 @@ if TYPE_CHECKING:
 FAREWELL_SECONDS = 2
 
 
+async def prepare(session: "Session", work: "Work") -> SessionRecord:
+    """Bring the session up to date before anything handles this row. Its record must have been loaded."""
+    record, scope = session.history.record, work.scope
+    assert record
+    if record.started_at and not session.has_turns and (reason := _expiry(record, scope.setup.config.sessions)):
+        commit = scope.runtime.store.commit()
+        record = await end_session(session, scope.part("expiry", work.context()), commit, reason)
+        await commit.apply()
+    return record
+
+
 async def open_session(session: "Session", ctx: Context) -> Context:
     """Load the history, end it if it has expired, and tell plugins of a start."""
     scope, history = Scope.of(ctx), session.history
