@@ -26,7 +26,7 @@ async def test_values_come_back_as_they_went_in(place):
     async with place.store() as store:
         await store.write(ADD_FILES, row[0], row[1], row[3])
     async with place.store() as store:
-        assert await store.query("SELECT * FROM history") == [row]
+        assert await store.query("SELECT id, session_key, session_id, messages FROM history") == [row]
         ((total, mean),) = await store.query("SELECT sum(id), avg(length(messages)) FROM history")
     assert (total, type(total), mean, type(mean)) == (row[0], int, 256, float)
 

@@ -130,6 +130,9 @@ class Store(ABC):
         """Have this commit wake the topic's watchers, here and in other processes."""
         commit.then(self.wake, topic)
 
+    async def purge_deleted(self) -> None:  # noqa: B027
+        """Once all that is queued is committed, clear deleted rows out of the files that chatspan itself keeps."""
+
     async def __aenter__(self) -> Self:
         self.loop = asyncio.get_running_loop()
         await self.connect()

@@ -1,6 +1,7 @@
 """The store of one node: a SQLite file, used from one thread."""
 
 import asyncio
+import logging
 import sqlite3
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,10 @@ from chatspan.sdk import SettingsError
 from . import schema
 from .database import Outcome, Statement, Store, StoreUnavailable
 
+log = logging.getLogger("chatspan")
+
 POLL_SECONDS = 0.25
+_COMMAND_WAIT_SECONDS = 10
 _MAY_PASS = {
     sqlite3.SQLITE_BUSY,
     sqlite3.SQLITE_LOCKED,
@@ -44,6 +48,8 @@ class SqliteStore(Store):
         self._thread = ThreadPoolExecutor(1, "chatspan-store")
         self._held = ExitStack()
         self._poller: asyncio.Task[None] | None = None
+        self._lock_wait_seconds = 1 if serving else _COMMAND_WAIT_SECONDS
+        self._purge_due = True  # the last process may have been killed between a deletion and its purge
 
     async def connect(self) -> None:
         try:
@@ -68,6 +74,39 @@ class SqliteStore(Store):
     async def transact(self, statements: Sequence[Statement], *, writes: bool) -> list[Outcome]:
         return await self.loop.run_in_executor(self._thread, self._transact, statements, writes)
 
+    async def purge_deleted(self) -> None:
+        """Empty the write-ahead log, which holds earlier versions of pages. A reader in another process delays that.
+
+        A gateway waits only briefly, and then keeps trying in the background. A command raises in the end.
+        """
+        if not self.path:
+            return
+        await self.commit().apply()
+        give_up_at = self.loop.time() + (1 if self.serving else _COMMAND_WAIT_SECONDS)
+        while not await self._try_purge():
+            if self.loop.time() > give_up_at:
+                held = f"Another program is reading {self.path}, so deleted text stays in {self.path.name}-wal"
+                if not self.serving:
+                    raise SettingsError(f"store: the rows are deleted. {held}. Close it, then restart the gateway.")
+                log.warning("%s until it has finished.", held)
+                return
+            await asyncio.sleep(0.05)
+
+    async def _try_purge(self) -> bool:
+        emptied = await self.loop.run_in_executor(self._thread, self._empty_log)
+        self._purge_due = not emptied
+        return emptied
+
+    def _empty_log(self) -> bool:
+        # A checkpoint that waits for a reader holds up every writer meanwhile.
+        self._db.execute("PRAGMA busy_timeout = 0")
+        try:
+            return not self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+        except sqlite3.DatabaseError:
+            return False
+        finally:
+            self._db.execute(f"PRAGMA busy_timeout = {self._lock_wait_seconds * 1000}")
+
     def _open(self) -> None:
         if self.path:
             self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -76,7 +115,7 @@ class SqliteStore(Store):
             if not self.path.exists():
                 self.path.touch(0o600)  # SQLite gives its other files the same mode
         self._db = sqlite3.connect(
-            self.path or ":memory:", timeout=1 if self.serving else 10, isolation_level=None, cached_statements=512
+            self.path or ":memory:", timeout=self._lock_wait_seconds, isolation_level=None, cached_statements=512
         )
         self._held.callback(self._db.close)
         tables = {name for (name,) in self._db.execute("SELECT name FROM sqlite_master")}
@@ -127,4 +166,6 @@ class SqliteStore(Store):
             if version != seen:
                 seen = version
                 self.wake()
+            if self._purge_due:
+                await self._try_purge()
             await asyncio.sleep(POLL_SECONDS)
