@@ -1,10 +1,13 @@
-"""A time limit that costs nothing until the work first waits, and that the work cannot ignore."""
+"""Time limits that cost next to nothing until the work first waits: for our own code, and for other people's."""
 
 import asyncio
+import sys
 import types
 from collections.abc import Coroutine, Generator
 from contextlib import suppress
 from typing import Any, TypeVar
+
+from .isolation import start
 
 T = TypeVar("T")
 
@@ -13,7 +16,7 @@ _TIMER_SLACK = 0.002
 
 
 class Overdue(TimeoutError):
-    """Raised by `within` itself, as against a timeout inside the work."""
+    """Raised by `within` or `isolated` itself, as against a timeout inside the work."""
 
 
 class Stalled(Overdue):
@@ -24,8 +27,8 @@ class Stalled(Overdue):
 def within(seconds: float, work: Coroutine[Any, Any, T], longest_wait: float = 0) -> Generator[Any, Any, T]:
     """Await `work` in this task, or raise `Overdue`. `longest_wait` also bounds each single wait in it.
 
-    `asyncio.timeout` sets a timer even for a handler that never waits, which is most of them, and it
-    hangs with one that swallows its cancellation. Here such work is cancelled once more, then abandoned.
+    `asyncio.timeout` sets a timer even for work that never waits, and it hangs with a library that swallows
+    its cancellation. Here such work is cancelled once more, then closed. Other people's code needs `isolated`.
     """
     try:
         awaited = work.send(None)
@@ -55,23 +58,32 @@ def within(seconds: float, work: Coroutine[Any, Any, T], longest_wait: float = 0
     raise alarm.verdict()
 
 
-async def isolated(seconds: float, work: Coroutine[Any, Any, T]) -> T:
-    """Like `within`, for other people's code: it runs in a task and a context of its own."""
+async def isolated(seconds: float | None, work: Coroutine[Any, Any, T], cleanup_seconds: float = _CLEANUP_SECONDS) -> T:
+    """Await other people's code in a task and a context of its own, or raise `Overdue`. `None` sets no limit.
 
-    async def without_exit() -> T:
-        try:
-            return await work
-        except SystemExit as error:  # it would stop the event loop
-            raise RuntimeError(f"it called exit({error.code!r})") from error
-
-    task = asyncio.create_task(without_exit())
+    When the time is up, or the caller is cancelled, the work is cancelled and has `cleanup_seconds` to end.
+    Then it is abandoned. `CancelledError` comes out only if the caller was cancelled: whatever else the work
+    raises that is not an `Exception` becomes `Aborted`.
+    """
+    result: T
+    task, result = start(work)
+    if task is None:
+        return result
+    task.origin = sys._getframe().f_back
+    if seconds is not None:
+        task.stop_after(seconds, cleanup_seconds)
     try:
-        await asyncio.wait([task], timeout=seconds)
-    finally:
-        task.cancel()
-    if not task.done():
+        await task.ended
+    except asyncio.CancelledError:
+        task.stop(cleanup_seconds)
+        if task.is_awaitable():
+            task.ended = task.get_loop().create_future()
+            await task.ended
+        raise
+    if task.stopping:
         raise Overdue(f"not finished within {seconds:g} s")
-    return task.result()
+    result = task.outcome()
+    return result
 
 
 class _Alarm:

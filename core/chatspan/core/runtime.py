@@ -23,6 +23,7 @@ from .inbound.pairing import Pairing
 from .inbound.session import Session
 from .inbound.sessions import Sessions
 from .inbound.work import Task, Work
+from .isolation import close_abandoned
 from .loading.reload import Reloader
 from .loading.setup import Setup, echo
 from .nodes.placement import placement_for
@@ -260,3 +261,4 @@ class Runtime:
         for closer in (*closers, self.setup.close(), *(each.close() for each in self.reloader.unclosed)):
             closing.spawn(closer)
         await closing.close(patience=1)
+        close_abandoned()

@@ -6,6 +6,8 @@ import random
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
+from .isolation import clean_context
+
 log = logging.getLogger("chatspan")
 
 
@@ -13,13 +15,15 @@ class Tasks:
     def __init__(self, on_end: Callable[[], object] | None = None) -> None:
         self._running: set[asyncio.Task[Any]] = set()
         self._on_end = on_end
+        # Not the spawner's context: that may be a plugin's, whose variables would then reach other events.
+        self._context = clean_context()
         self.closed = False
 
     def __len__(self) -> int:
         return len(self._running)
 
     def spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
-        task = asyncio.get_running_loop().create_task(work)
+        task = asyncio.get_running_loop().create_task(work, context=self._context.copy())
         self._running.add(task)
         task.add_done_callback(self._ended)
         if self.closed:

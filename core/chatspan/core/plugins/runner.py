@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import msgspec
 
 from chatspan.core.checks import MALFORMED, as_payload, checked
-from chatspan.core.deadline import FAILURES, Overdue, raise_if_cancelled, within
+from chatspan.core.deadline import Overdue, isolated
+from chatspan.core.isolation import Aborted
 from chatspan.core.telemetry.trace import Trace
 from chatspan.sdk import Block, Cancel, Context, Dispatch, Handled, Hook, PayloadSending, RequireApproval
 
@@ -103,7 +104,7 @@ class HookRunner:
         verdict = ""
         began = perf_counter()
         try:
-            result = await within(handler.seconds, handler.function(event, ctx))
+            result = await isolated(handler.seconds, handler.function(event, ctx))
             if perf_counter() - began > handler.seconds:
                 raise Overdue(f"not finished within {handler.seconds:g} s")
             if result is not None:
@@ -112,13 +113,12 @@ class HookRunner:
                 except MALFORMED as error:
                     raise WrongResult(str(error).replace("`$.", "`")) from None
                 verdict = self._describe(handler, event, result)
-        except FAILURES as error:
-            raise_if_cancelled(error)
+        except Exception as error:
             handler.failures += 1
             reason = self.runtime.secrets.describe(error)
             traceback = not isinstance(error, Overdue | WrongResult)
             log.error('Plugin "%s" failed in %s: %s', handler.plugin_id, handler.name, reason, exc_info=traceback)
-            verdict = "timed out" if isinstance(error, Overdue) else f"failed: {type(error).__name__}"
+            verdict = "timed out" if isinstance(error, Overdue) else f"failed: {_kind_of(error)}"
             result = Failure(reason) if handler.refuses_on_failure else None
         if not getattr(event, "partial", False):
             self.trace.add(handler.name, handler.plugin_id, verdict, began, span_id)
@@ -142,6 +142,10 @@ class Refused(Exception):
 
 class WrongResult(TypeError):
     """A result that is not taken. Its traceback would show none of the plugin's code."""
+
+
+def _kind_of(error: Exception) -> str:
+    return type(error.__cause__ if isinstance(error, Aborted) else error).__name__
 
 
 def _taken(hook: Hook[Any, Any], event: Any, result: Any) -> Any:

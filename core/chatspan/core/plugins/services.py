@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
-from chatspan.core.deadline import FAILURES, raise_if_cancelled
+from chatspan.core.deadline import isolated
 from chatspan.core.tasks import back_off
 from chatspan.sdk import Context, SettingsError
 
@@ -20,7 +20,7 @@ log = logging.getLogger("chatspan")
 
 STOP_SECONDS = 1
 _STEADY_SECONDS = 60
-_RECORD = """INSERT INTO plugins VALUES (?, ?, ?)
+_RECORD = """INSERT INTO plugins (plugin_id, cleanups, removed) VALUES (?, ?, ?)
     ON CONFLICT (plugin_id) DO UPDATE SET cleanups = excluded.cleanups, removed = 0"""
 _STRIKE = "UPDATE plugins SET cleanups = 0 WHERE plugin_id = ? AND cleanups > 0 RETURNING plugin_id"
 _FORGET = "DELETE FROM plugins WHERE plugin_id = ?"
@@ -42,7 +42,7 @@ class Services:
             ]
 
     async def stop(self) -> None:
-        """Cancel each, and cancel again one that is slow to tidy up."""
+        """Cancel each. One that is slow to tidy up is cancelled again, and abandoned."""
         running, self._running = self._running, []
         for task in running:
             task.cancel()
@@ -50,21 +50,27 @@ class Services:
             _, late = await asyncio.wait(running, timeout=STOP_SECONDS)
             for task in late:
                 log.warning("The service %s has not stopped within %d s.", task.get_name(), STOP_SECONDS)
-                task.cancel()
 
     async def _keep_running(self, plugin_id: str, service: Callable[[Context], Awaitable[None]]) -> None:
-        task, failures = asyncio.current_task(), 0
+        task = asyncio.current_task()
         assert task
         task.set_name(f'{getattr(service, "__name__", "")} of plugin "{plugin_id}"')
+
+        async def serve() -> None:
+            try:
+                await service(self._runtime.scope().context(plugin_id=plugin_id))
+            except Exception:
+                if not task.cancelling():
+                    raise
+                log.exception("The service %s has failed while it was being stopped.", task.get_name())
+
+        failures = 0
         while True:
             began = time.monotonic()
             try:
-                return await service(self._runtime.scope().context(plugin_id=plugin_id))
-            except FAILURES as error:
-                raise_if_cancelled(error)
+                return await isolated(None, serve(), STOP_SECONDS)
+            except Exception:
                 log.exception("The service %s has failed.", task.get_name())
-            if task.cancelling():  # it failed while it was being stopped
-                return
             failures = 1 if time.monotonic() - began > _STEADY_SECONDS else failures + 1
             await asyncio.sleep(back_off(failures))
 
@@ -100,3 +106,4 @@ async def dismiss(runtime: "Runtime", plugin_id: str) -> None:
             scope.use(setup.with_plugin(alone.plugins[plugin_id]))
     await clean_up(scope, scope.context(), commit, "disable", plugin_id)
     await commit.add(_FORGET, plugin_id).apply()
+    await runtime.store.purge_deleted()

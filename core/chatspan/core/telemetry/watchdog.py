@@ -4,13 +4,13 @@ import asyncio
 import logging
 import sys
 import threading
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from time import perf_counter
 from types import FrameType
 
 from chatspan.core.agent.turn import AgentTurn
+from chatspan.core.isolation import IsolatedTask
 from chatspan.core.plugins.runner import HookRunner
 from chatspan.sdk import Plugin
 
@@ -69,7 +69,7 @@ class Watchdog:
 
 def _blame(frame: FrameType | None) -> str:
     """The innermost code that is known to be a plugin's or an agent's."""
-    stack = [each for each, _ in traceback.walk_stack(frame)] if frame else []
+    stack = list(_callers(frame))
     foreign = None
     for each in stack:
         if not each.f_globals.get("__name__", "").startswith(("chatspan.core", "chatspan.sdk")):
@@ -79,6 +79,15 @@ def _blame(frame: FrameType | None) -> str:
         elif foreign and (who := _called_from(each)):
             return f"{who} ({_line(foreign)})"
     return f"code outside any plugin ({_line(stack[0]) if stack else 'unknown'})"
+
+
+def _callers(frame: FrameType | None) -> Iterator[FrameType]:
+    """From the innermost frame outwards. Isolated work that has waited is not on the stack of whoever awaits it."""
+    while frame:
+        yield frame
+        if frame.f_code is IsolatedTask.drive.__code__ and (origin := frame.f_locals["self"].origin):
+            yield origin
+        frame = frame.f_back
 
 
 def _called_from(frame: FrameType) -> str | None:

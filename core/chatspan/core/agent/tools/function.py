@@ -4,6 +4,7 @@ import asyncio
 import inspect
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from functools import cached_property, partial
 from typing import Annotated, Any, get_type_hints
 
@@ -79,7 +80,8 @@ class FunctionTool(Tool):
     async def _run(self, arguments: dict[str, Any]) -> ToolResult:
         if inspect.iscoroutinefunction(self._function):
             return as_result(await self._function(**arguments))
-        call = partial(self._function, **arguments)
+        # A pool's thread keeps its context variables from one call to the next, unless each call brings its own.
+        call = partial(copy_context().run, partial(self._function, **arguments))
         value = await asyncio.get_running_loop().run_in_executor(self._threads, call)
         return as_result(await value if inspect.isawaitable(value) else value)
 
