@@ -177,13 +177,13 @@ class LimitSettings(Settings, allow_inf_nan=False):
 
     concurrent_turns: int = Field(default=2000, ge=1, description="Turns that run at once; the rest wait in line.")
     session_backlog: int = Field(default=500, ge=1, description="Unanswered messages in a session; more are refused.")
-    open_events: int = Field(default=20_000, ge=1, description="Unanswered messages in all; past it, receiving waits.")
+    open_events: int = Field(
+        default=20_000, ge=1, description="Unfinished events and replies of one account; past it, its receiving waits."
+    )
     chat_outbox: int = Field(default=500, ge=1, description="Undelivered replies to a chat; past it, its senders wait.")
     cached_sessions: int = Field(default=5000, ge=1, description="Idle sessions kept in memory.")
     cached_history_mb: float = Field(default=8, gt=0, description="Their history, in all.")
-    max_age_hours: float = Field(
-        default=48, gt=0, description="Older messages are skipped; older replies are given up."
-    )
+    max_age_hours: float = Field(default=48, gt=0, description="Older messages and replies become dead letters.")
     retention_days: float = Field(default=7, gt=0, description="How long tombstones, traces and receipts are kept.")
     dead_letter_days: float = Field(
         default=90, gt=0, description="How long dead letters, buttons and approvals are kept."
@@ -243,6 +243,9 @@ class CronSettings(Settings):
 
     timezone: TimeZone = Field(default="UTC", description="The zone of jobs and heartbeats that name none.")
     jobs_per_sender: int = Field(default=20, ge=0, description="The jobs that one person may make in chats.")
+    silence_on_trailing_marker: bool = Field(
+        default=False, description="Send nothing of a scheduled or background answer that merely ends in `NO_REPLY`."
+    )
     jobs: dict[JobId, JobSettings] = Field(default={}, description="Jobs, by id.")
 
 

@@ -22,7 +22,7 @@ MAX_WAITING_INJECTIONS = 64
 MAX_BLOCKED_TURNS = 3
 
 _EXTENSION = "extensions WHERE session_key = ? AND plugin_id = ? AND name = ?"
-_SET_EXTENSION = """INSERT INTO extensions VALUES (?, ?, ?, ?)
+_SET_EXTENSION = """INSERT INTO extensions (session_key, plugin_id, name, value) VALUES (?, ?, ?, ?)
     ON CONFLICT (session_key, plugin_id, name) DO UPDATE SET value = excluded.value"""
 _INJECT = """INSERT INTO injections (id, session_key, plugin_id, idempotency_key, expires_at, stored_at, text)
     VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING RETURNING id"""

@@ -95,6 +95,9 @@ MIGRATIONS: tuple[str, ...] = (
     """,
     # `stored_at` is the clock's reading when a row was written. Ids only order rows: they never go back, so after one
     # wrong reading of the clock they tell no time. Rows of format 1 have nothing better than their id to go by.
+    # `jobs.scheduled_at` is the clock's reading when `due` was worked out, which shows a job that a wrong clock set.
+    # `links` holds the identity links as they were last applied. `member` names the linked sender who brought a row
+    # into a shared session, so that it can go back with them.
     """
     ALTER TABLE inbox ADD COLUMN stored_at DOUBLE PRECISION;
     ALTER TABLE outbox ADD COLUMN stored_at DOUBLE PRECISION;
@@ -106,6 +109,15 @@ MIGRATIONS: tuple[str, ...] = (
     UPDATE history SET stored_at = {TIME_OF_ID};
     UPDATE overheard SET stored_at = {TIME_OF_ID};
     UPDATE injections SET stored_at = {TIME_OF_ID};
+    CREATE INDEX inbox_by_time ON inbox (stored_at);
+    CREATE INDEX outbox_by_time ON outbox (stored_at);
+    ALTER TABLE jobs ADD COLUMN scheduled_at BIGINT;
+    CREATE INDEX jobs_by_scheduled_at ON jobs (scheduled_at) WHERE scheduled_at IS NOT NULL;
+
+    CREATE TABLE links (member TEXT PRIMARY KEY, session_key TEXT NOT NULL, chat_key TEXT NOT NULL);
+    ALTER TABLE history ADD COLUMN member TEXT;
+    ALTER TABLE extensions ADD COLUMN member TEXT;
+    ALTER TABLE injections ADD COLUMN member TEXT;
 
     ALTER TABLE buttons ADD COLUMN session_key TEXT;
     CREATE TABLE model_traits (provider TEXT NOT NULL, model TEXT NOT NULL, trait TEXT NOT NULL,

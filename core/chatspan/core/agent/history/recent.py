@@ -45,6 +45,8 @@ class SessionRecord(msgspec.Struct, omit_defaults=True):
     previous_id: str | None = None
     previous_end: SessionEndReason = "new"
     bot_turns: int = 0
+    start_is_due: bool = False
+    """It was saved outside a turn while plugins took it for ended, so its next turn still fires `session_start`."""
 
 
 class StoredTurn(msgspec.Struct):
