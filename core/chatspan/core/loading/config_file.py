@@ -139,7 +139,7 @@ def _filled_in(value: Any, variables: Mapping[str, str], secrets: Secrets, key: 
             raise SettingsError(
                 f"{key}: the variable {name} is not set. Set it, or add {name}=... to the .env beside this file."
             )
-        secrets.learn(variables[name], name)
+        secrets.learn_variable(name, variables[name])
         return variables[name]
 
     return _VARIABLE.sub(look_up, value) if isinstance(value, str) else value

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
+from chatspan.core import clock
 from chatspan.core.deadline import FAILURES, raise_if_cancelled, within
 from chatspan.core.store import Batch
-from chatspan.core.store.ids import time_of
 from chatspan.core.tasks import back_off
 from chatspan.core.telemetry.trace import Trace
 from chatspan.sdk import Address, MarkupRejected, MessageSent, NotSent, Part, Rejected, hooks, markdown
@@ -33,7 +33,9 @@ MAX_UNKNOWN_SENDS = 12
 
 # Until the end they are kept apart, or each receipt would rewrite a row that holds the whole reply.
 _RECEIPTS = Batch(
-    "INSERT INTO receipts VALUES {rows} ON CONFLICT (outbox_id) DO UPDATE SET so_far = excluded.so_far", "(?, ?)"
+    """INSERT INTO receipts (outbox_id, so_far) VALUES {rows}
+    ON CONFLICT (outbox_id) DO UPDATE SET so_far = excluded.so_far""",
+    "(?, ?)",
 )
 _DROP_RECEIPTS = Batch("DELETE FROM receipts WHERE outbox_id IN ({rows})")
 # Setting the id makes SQLite move the row. Shrunk in place, it would keep the page that its body had filled.
@@ -58,17 +60,18 @@ class _AccountReplaced(Exception):
 
 
 class Courier:
-    def __init__(self, runtime: "Runtime", id: int, parcel: Parcel, retried_at: float | None = None) -> None:
+    def __init__(self, runtime: "Runtime", id: int, parcel: Parcel) -> None:
         self._runtime, self.id, self.parcel = runtime, id, parcel
-        self._since = retried_at or time_of(id)
+        self._since = parcel.stored_at
         self._receipts: list[str] = []
         self._receipts_apart = False
         self._doubt_since: float | None = None
         self._trace = Trace(id, parcel.ctx.trace_id)
 
-    def resume(self, receipts: list[str], *, in_doubt: bool) -> None:
+    def resume(self, receipts: list[str], retried_at: float | None, *, in_doubt: bool) -> None:
         self._receipts, self._receipts_apart = receipts, bool(receipts)
-        self._doubt_since = time_of(self.id) if in_doubt else None
+        self._since = retried_at or self.parcel.stored_at
+        self._doubt_since = min(self.parcel.stored_at, clock.earliest()) if in_doubt else None
 
     def put_down(self) -> None:
         """At a stop. Unless a send is in doubt, spare the next holder from supposing that one is."""
@@ -168,7 +171,7 @@ class Courier:
         runtime, account, to = self._runtime, self.account, self.parcel.to
         failures = unknown = 0
         problem = "the gateway was not running"
-        while time.time() - self._since < runtime.setup.config.limits.max_age_hours * 3600:
+        while not await clock.has_passed(self._since + runtime.setup.config.limits.max_age_hours * 3600):
             places = await account.pace(to, self.parcel.direct)
             if runtime.accounts.get(account.id) is not account:
                 raise _AccountReplaced
@@ -260,7 +263,12 @@ class Courier:
         commit, to = self._runtime.store.commit(), self.parcel.to
         if self._receipts_apart:
             commit.add(_DROP_RECEIPTS, self.id)
+        if self.parcel.history_key and (error or self.parcel.remembered is not None):
+            delivered = self.parcel.text_of_first(len(self._receipts))
+            self._runtime.outbox.correct_history(commit, self.parcel, delivered)
+            self.parcel = self.parcel.replace(remembered=delivered)
         if error:
+            commit.add(_REWRITE, _encode(self.parcel), self.id)
             log.error("A reply to %s:%s is a dead letter (%s): %s", to.account_id, to.chat_id, self.id, error)
             commit.add(_DEAD, _encode(self._receipts), error, self._doubt_since, _encode(self._trace.steps), self.id)
         else:
@@ -272,5 +280,8 @@ class Courier:
     async def _dispatch_anew(self) -> None:
         assert self.parcel.unguarded
         commit, scope = self._runtime.store.commit(), self._runtime.scope(self._trace)
-        await dispatch(scope, self.parcel.ctx.replace(host=scope), self.parcel.unguarded, commit)
+        ctx = self.parcel.ctx.replace(host=scope)
+        await dispatch(
+            scope, ctx, self.parcel.unguarded, commit, history_key=self.parcel.history_key, retry=self.parcel
+        )
         await commit.add(_DONE, self.id, b"[]", _encode(self._trace.steps)).apply()

@@ -2,12 +2,13 @@
 
 import asyncio
 import logging
-from collections import deque
-from collections.abc import Awaitable, Iterable
+from collections import Counter, deque
+from collections.abc import Awaitable, Callable, Iterable
 from typing import TYPE_CHECKING
 
 import msgspec
 
+from chatspan.core import clock
 from chatspan.core.store import Batch, Commit, Row
 from chatspan.core.tasks import Tasks
 from chatspan.sdk import Address
@@ -21,15 +22,15 @@ if TYPE_CHECKING:
 log = logging.getLogger("chatspan")
 
 _ADD = Batch(
-    """INSERT INTO outbox (id, account_id, chat_id, send_key, holder, claims, body, state)
+    """INSERT INTO outbox (id, account_id, chat_id, send_key, holder, claims, body, stored_at, state)
     VALUES {rows} ON CONFLICT DO NOTHING""",
-    "(?, ?, ?, ?, ?, ?, ?, 'open')",
+    "(?, ?, ?, ?, ?, ?, ?, ?, 'open')",
     present=Batch("SELECT id FROM outbox WHERE id IN ({rows})"),
 )
-_ADD_DEAD = """INSERT INTO outbox (id, account_id, chat_id, send_key, holder, claims, body, state, error)
-    VALUES (?, ?, ?, ?, '', 0, ?, 'dead', ?) ON CONFLICT DO NOTHING"""
-_ADD_FILE = "INSERT INTO files VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
-CLAIMED_COLUMNS = """id, claims, retried_at, body,
+_ADD_DEAD = """INSERT INTO outbox (id, account_id, chat_id, send_key, holder, claims, body, stored_at, state, error)
+    VALUES (?, ?, ?, ?, '', 0, ?, ?, 'dead', ?) ON CONFLICT DO NOTHING"""
+_ADD_FILE = "INSERT INTO files (outbox_id, ordinal, data) VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
+CLAIMED_COLUMNS = """id, claims, stored_at, retried_at, body,
     coalesce((SELECT so_far FROM receipts WHERE outbox_id = outbox.id), outbox.receipts)"""
 
 _encode = msgspec.json.Encoder().encode
@@ -42,37 +43,53 @@ class Outbox:
         self.tasks = Tasks()
         self.open = 0
         """Deliveries in memory that have not ended."""
+        self.open_by_account: Counter[str] = Counter()
+        self.corrections: list[Callable[[Commit, Parcel, str, str], object]] = []
+        """Told when a chat got other words than its history holds, with the commit that ends the delivery, the
+        parcel, the text that the history holds for it, and the text that has arrived."""
 
     def add(self, commit: Commit, parcel: Parcel, key: str | None) -> int:
         """Store the parcel with this commit, and then send it."""
         runtime, to = self._runtime, parcel.to
         id = runtime.store.ids.next()
+        parcel = parcel.replace(stored_at=(now := clock.stamp()))
         if parcel.has_files:
             parcel = _put_files_aside(commit, id, parcel)
         # With several nodes it goes by way of the store, or it could overtake a reply that another one stored.
         if not runtime.store.shared and runtime.placement.sends_for(to.account_id):
-            commit.add(_ADD, id, to.account_id, to.chat_id, key, runtime.placement.holder, 1, _encode(parcel))
+            commit.add(_ADD, id, to.account_id, to.chat_id, key, runtime.placement.holder, 1, _encode(parcel), now)
             commit.then(self._stored, commit, id, parcel)
         else:
-            commit.add(_ADD, id, to.account_id, to.chat_id, key, "", 0, _encode(parcel))
+            commit.add(_ADD, id, to.account_id, to.chat_id, key, "", 0, _encode(parcel), now)
             runtime.store.announce(commit, "outbox")
         return id
 
     def add_dead(self, commit: Commit, parcel: Parcel, why: str, key: str | None) -> int:
         id = self._runtime.store.ids.next()
         log.error("A reply to %s:%s is a dead letter (%s): %s", parcel.to.account_id, parcel.to.chat_id, id, why)
-        commit.add(_ADD_DEAD, id, parcel.to.account_id, parcel.to.chat_id, key, _encode(parcel), why)
+        commit.add(_ADD_DEAD, id, parcel.to.account_id, parcel.to.chat_id, key, _encode(parcel), clock.stamp(), why)
         return id
+
+    def correct_history(self, commit: Commit, parcel: Parcel, delivered: str) -> None:
+        before = parcel.content if parcel.remembered is None else parcel.remembered
+        if parcel.history_key is None or delivered == before:
+            return
+        for listener in self.corrections:
+            try:
+                listener(commit, parcel, before, delivered)
+            except Exception:
+                log.exception("The history of %s could not be corrected", parcel.history_key)
 
     def resume(self, rows: Iterable[Row]) -> None:
         """Take over rows, as `CLAIMED_COLUMNS`, that another process stored or left unfinished."""
-        for id, claims, retried_at, body, receipts in sorted(rows):
+        for id, claims, stored_at, retried_at, body, receipts in sorted(rows):
             self._runtime.store.ids.follow(id)
-            courier = Courier(self._runtime, id, msgspec.json.decode(body, type=Parcel), retried_at)
+            parcel = msgspec.json.decode(body, type=Parcel).replace(stored_at=stored_at or clock.stamp())
+            courier = Courier(self._runtime, id, parcel)
             # Only a lane's first unsent parcel can have been on its way when its holder died.
             lane = self._lanes.get(courier.parcel.to)
             in_doubt = claims > 1 and (not lane or lane[-1].is_sent)
-            courier.resume(msgspec.json.decode(receipts or b"[]", type=list[str]), in_doubt=in_doubt)
+            courier.resume(msgspec.json.decode(receipts or b"[]", type=list[str]), retried_at, in_doubt=in_doubt)
             self._enqueue(courier)
 
     def is_busy(self, to: Address) -> bool:
@@ -96,6 +113,7 @@ class Outbox:
     def _enqueue(self, courier: Courier) -> None:
         self.open += 1
         key = courier.parcel.to
+        self.open_by_account[key.account_id] += 1
         if key in self._lanes:
             self._lanes[key].append(courier)
         else:
@@ -115,18 +133,19 @@ class Outbox:
                 report = None
             lane.popleft()
             if lane and report:
-                self.tasks.spawn(self._end(report))
+                self.tasks.spawn(self._end(to, report))
             elif lane:
-                await self._end(None)
+                await self._end(to, None)
         del self._lanes[to]
-        await self._end(report)  # the last one holds up nothing, so it needs no task of its own
+        await self._end(to, report)  # the last one holds up nothing, so it needs no task of its own
 
-    async def _end(self, report: Awaitable[None] | None) -> None:
+    async def _end(self, to: Address, report: Awaitable[None] | None) -> None:
         try:
             if report:
                 await report
         finally:
             self.open -= 1
+            self.open_by_account[to.account_id] -= 1
             self._runtime.progressed()
 
 

@@ -22,6 +22,20 @@ class Parcel(Record):
     """One more preview may show, with an unknown id. Sending this under its nonce brings that id back."""
     unguarded: Dispatch | None = None
     """Set on a dead letter that has not passed the hooks. It is never sent; retrying dispatches it anew."""
+    passed: tuple[str, ...] = ()
+    """The handlers that `unguarded` has been through already, which a retry leaves out."""
+    stored_at: float = 0
+    """The clock's reading when it entered the outbox."""
+    history_key: str | None = None
+    """The session whose history holds this reply."""
+    remembered: str | None = None
+    """What that history holds for it, where that is not `content`."""
+
+    def text_of_first(self, count: int) -> str:
+        """What the chat has been told once this many parts have arrived."""
+        if count >= len(self.parts):
+            return self.content
+        return "\n\n".join(part.text for part in self.parts[:count] if part.text)
 
     def without_message_ids(self) -> "Parcel":
         """For a chat that has moved, where the old ids name other messages."""

@@ -10,10 +10,11 @@ from chatspan.core.scope import Scope
 from chatspan.core.store import Commit
 from chatspan.sdk import Address, Context, Dispatch, NotSent, Part, Record, Rejected, ReplyPayload, markdown
 
-from .dispatch import guard
+from .guards import guard
 from .pacing import Places
 from .parcel import Parcel
 from .parts import text_parts
+from .texts import without_secrets
 from .typing import keep_typing
 
 if TYPE_CHECKING:
@@ -132,16 +133,24 @@ class Preview:
         self._streaming = None
 
     async def _parts(self) -> list[Part]:
-        whole_words = _UP_TO_LAST_SPACE.match(text := "".join(self._chunks)[:_MAX_PREVIEW_CHARS])
+        text = "".join(self._chunks)[:_MAX_PREVIEW_CHARS]
+        secrets = self._scope.runtime.secrets
         guarded = bool(self._scope.setup.registry.guards_previews)
-        text = (whole_words[0] if whole_words else "") if guarded else text
+        if guarded:
+            text = _whole_words(text)
+        while text and secrets.may_end_in_secret(text):
+            text = _whole_words(text.rstrip())
         message = Dispatch(self.to, (ReplyPayload(whole_characters(text)),), "agent", partial=True)
         if guarded and text:
             ctx = self._scope.part("preview", self._ctx.replace(call_depth=1))
             message = (await guard(Scope.of(ctx), ctx, message)).message
+        else:
+            message = await without_secrets(message, secrets)
         if message.to != self.to or not message.payloads:
             return []
-        return text_parts(message.payloads[0].text, self._account, partial=True)
+        parts = text_parts(message.payloads[0].text, self._account, partial=True)
+        # Entities and links can spell a secret's beginning, which only the rendered text shows.
+        return [] if secrets.may_end_in_secret("".join(part.text for part in parts[-2:])) else parts
 
     async def _show(self, parts: list[Part]) -> None:
         """Make one call towards showing these parts."""
@@ -197,3 +206,8 @@ class Preview:
     async def _remember(self, shown: Shown) -> None:
         self._shown = shown
         await self._journal.put("preview", shown)
+
+
+def _whole_words(text: str) -> str:
+    found = _UP_TO_LAST_SPACE.match(text)
+    return found[0] if found else ""

@@ -1,9 +1,11 @@
-"""Keeping tokens and keys out of logs, errors and rows."""
+"""Keeping tokens and keys out of replies, logs, errors and rows."""
 
+import json
 import logging
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import lru_cache
 from types import MappingProxyType
 from typing import Any
 from urllib.parse import quote, unquote
@@ -11,7 +13,15 @@ from urllib.parse import quote, unquote
 from pydantic import BaseModel, SecretStr
 
 MASK = "***"
-_SHORTEST = 6  # masking a shorter value would garble ordinary words
+_SHORTEST = 6  # masking a shorter value would garble even a log
+_LONGER_THAN_A_WORD = 12
+_SHORTEST_WITH_DIGITS = 8
+_MAX_PASSING = 256
+_SHORTEST_BEGINNING = 4
+_MARKUP = "\\*_~`|"
+_HAS_MARKUP = re.compile(f"[{re.escape(_MARKUP)}]").search
+_NOT_ALPHANUMERIC = re.compile(r"[\W_]+")
+_SECRET_VARIABLE = re.compile("KEY|TOKEN|SECRET|PASSWORD", re.IGNORECASE)
 # Not every key is a secret: masking a `project_key` would garble the results of tools.
 _SECRET_NAME = re.compile(
     r"(token|secret|password|passwd|credentials?|(^|api|access|auth|private|secret|signing)[_-]?key)$", re.IGNORECASE
@@ -24,7 +34,13 @@ class Secrets:
     """The secret values of one gateway."""
 
     def __init__(self) -> None:
+        self._lasting: set[str] = set()
+        self._passing: dict[str, None] = {}
+        """What handlers gave to tools, oldest first. There can be one for each user, so only the latest are kept."""
         self._values: list[str] = []
+        self._long_values: list[str] = []
+        self.masks_text = False
+        """There is a value that `scrub_text` would mask."""
 
     def learn(self, value: object, name: str = "") -> None:
         """Find the secrets in some settings: by their type, by their key's name, and in URLs."""
@@ -35,27 +51,85 @@ class Secrets:
         elif isinstance(value, BaseModel | Mapping):
             for key, inner in dict(value).items():
                 self.learn(inner, str(key))
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, list | tuple | set | frozenset):
             for inner in value:
                 self.learn(inner, name)
         elif isinstance(value, str):
             named = [(name, value.strip()), *_URL_PARAMETER.findall(value)]
             found = [text for key, text in named if _SECRET_NAME.search(key)] + _URL_PASSWORD.findall(value)
-            forms = {form for text in found for form in (text, quote(text, safe=""), unquote(text))}
-            if new := {form for form in forms if len(form) >= _SHORTEST}:
-                self._values = sorted(new.union(self._values), key=len, reverse=True)
+            if new := {form for text in found for form in _forms(text)} - self._lasting:
+                self._lasting |= new
+                self._sort()
+
+    def learn_variable(self, name: str, value: str) -> None:
+        """An environment variable is a secret if its name says so, whatever the type of the setting it fills."""
+        is_count = value.isdigit() and "TOKENS" in name.upper()  # as in MAX_TOKENS
+        self.learn(value, "secret" if _SECRET_VARIABLE.search(name) and not is_count else name)
+
+    def reveal(self, value: Any) -> Any:
+        """A tool's parameters with each `SecretStr` replaced by its value, which is masked from here on."""
+        if isinstance(value, dict):
+            return {key: self.reveal(inner) for key, inner in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.reveal(inner) for inner in value]
+        if not isinstance(value, SecretStr):
+            return value
+        text = value.get_secret_value()
+        is_new = text not in self._passing
+        self._passing.pop(text, None)
+        self._passing[text] = None
+        if len(self._passing) > _MAX_PASSING:
+            del self._passing[next(iter(self._passing))]
+        if is_new:
+            self._sort()
+        return text
+
+    def _sort(self) -> None:
+        """Longest first, so that a secret which holds another is masked whole."""
+        passing = (form for text in self._passing for form in _forms(text.strip().removeprefix("Bearer ")))
+        self._values = sorted(self._lasting.union(passing), key=len, reverse=True)
+        self._long_values = [value for value in self._values if _is_no_word(value)]
+        self.masks_text = bool(self._long_values)
 
     def scrub(self, text: str) -> str:
+        """For logs and errors, where masking an ordinary word does little harm."""
         for value in self._values:
             text = text.replace(value, MASK)
         return text
 
+    def scrub_text(self, text: str) -> str:
+        """For replies and history. It leaves values that could be words, and sees through escapes and emphasis."""
+        for value in self._long_values:
+            text = text.replace(value, MASK)
+        if self._long_values and _HAS_MARKUP(text):
+            for value in self._long_values:
+                text = _with_markup(value).sub(MASK, text)
+        return text
+
+    def occurs_in(self, data: bytes) -> bool:
+        return any(value.encode(errors="replace") in data for value in self._long_values)
+
+    def may_end_in_secret(self, text: str) -> bool:
+        """Whether a text that is still growing ends with the beginning of a secret."""
+        for value in self._long_values:
+            tail = _NOT_ALPHANUMERIC.sub("", text[-2 * len(value) :])
+            letters = _NOT_ALPHANUMERIC.sub("", value)
+            start = tail.rfind(letters[:_SHORTEST_BEGINNING])
+            while start >= 0 and letters:
+                if letters.startswith(tail[start:]):
+                    return True
+                start = tail.rfind(letters[:_SHORTEST_BEGINNING], 0, start + _SHORTEST_BEGINNING - 1)
+        return False
+
     def scrub_json(self, value: Any) -> Any:
+        """`scrub_text` for each string. One that `reveal` gave is masked however short it is."""
         if isinstance(value, dict):
-            return {self.scrub(key): self.scrub_json(inner) for key, inner in value.items()}
-        if isinstance(value, list):
+            return {self.scrub_json(key): self.scrub_json(inner) for key, inner in value.items()}
+        if isinstance(value, list | tuple):
             return [self.scrub_json(inner) for inner in value]
-        return self.scrub(value) if isinstance(value, str) else value
+        if isinstance(value, str):
+            return MASK if value and value in self._passing else self.scrub_text(value)
+        return value
 
     def storable(self, problem: object) -> str:
         """Someone else's words, without secrets or the characters that a store refuses."""
@@ -106,3 +180,25 @@ class Secrets:
             record.exc_text, record.exc_info = logging.Formatter().formatException(record.exc_info), None
         if record.exc_text:
             record.exc_text = self.scrub(record.exc_text)
+        if record.stack_info:
+            record.stack_info = self.scrub(record.stack_info)
+
+
+def _forms(text: str) -> set[str]:
+    """The value as it is, as URLs carry it, and as JSON and `repr` write it."""
+    forms = {text, quote(text, safe="", errors="replace"), unquote(text), json.dumps(text)[1:-1], repr(text)[1:-1]}
+    return {form for form in forms if len(form) >= _SHORTEST} if len(text) >= _SHORTEST else set()
+
+
+def _is_no_word(value: str) -> bool:
+    """Local servers take placeholders such as "ollama" or "not-needed" for a key, and people write those words."""
+    if len(value) >= _LONGER_THAN_A_WORD:
+        return True
+    return len(value) >= _SHORTEST_WITH_DIGITS and any(map(str.isdigit, value)) and any(map(str.isalpha, value))
+
+
+@lru_cache(maxsize=4096)
+def _with_markup(value: str) -> re.Pattern[str]:
+    """Matches the value with Markdown's escapes and emphasis marks between its characters."""
+    rest = (f"[{re.escape(_MARKUP.replace(character, ''))}]*+{re.escape(character)}" for character in value[1:])
+    return re.compile(re.escape(value[0]) + "".join(rest))

@@ -1,0 +1,135 @@
+"""All the text in a payload that a chat can see: its words as they are rendered, and its labels, names and URLs."""
+
+import asyncio
+import re
+from collections.abc import Callable
+from pathlib import PurePosixPath
+from urllib.parse import urlsplit
+
+from chatspan.core.telemetry.redaction import MASK, Secrets
+from chatspan.sdk import Button, Dispatch, Media, Presentation, ReplyPayload, markdown
+
+LONG_TEXT = 50_000
+"""A longer text is parsed in a thread, since parsing a book would hold up every other chat."""
+
+_HAS_MARKUP = re.compile(r"[\\&<$*_~`|\[]").search
+_HAS_ENTITY = re.compile(r"&#?\w+;").search
+# An entity, or a link or tag that touches the text beside it. A link that stands alone cuts no word in two.
+_MAY_JOIN_A_WORD = re.compile(r"&#?\w+;|[\[<](?<=\S.)|[)\]>][^\w\s(]{0,8}\w").search
+# What a guard's pattern would take for one thing: a key, an address or a number in groups of digits.
+_WORD = re.compile(r"\w++(?:[^\w\s()\[\]|]++\w++|(?<=\d) \d\w*+)*+")
+
+
+def shown_text(tree: markdown.Node) -> str:
+    """The rendered text, and below it each link's target that is not part of that."""
+    targets = dict.fromkeys(mark.detail for mark in tree.marks if mark.kind == "link")
+    return "\n".join([tree.text, *(target for target in targets if target.removeprefix("mailto:") not in tree.text)])
+
+
+def as_source(text: str) -> str:
+    """Markdown that shows this text. The mask stays as it is, so that it can be read in the history."""
+    return MASK.join(map(markdown.escape, text.split(MASK)))
+
+
+class Rendering:
+    """Finds out whether a guard that read a text's Markdown has seen its words. It keeps its last answer."""
+
+    _source = ""
+    _shown: str | None = None
+
+    async def if_it_hides_words(self, source: str) -> str | None:
+        """The text as the chat will show it, if that has a word which the source does not spell out."""
+        if source != self._source:
+            self._source = source
+            if not _HAS_MARKUP(source):
+                self._shown = None
+            elif len(source) > LONG_TEXT:
+                self._shown = await asyncio.to_thread(_if_it_hides_words, source)
+            else:
+                self._shown = _if_it_hides_words(source)
+        return self._shown
+
+
+def _if_it_hides_words(source: str) -> str | None:
+    shown = shown_text(markdown.parse(source))
+    if shown == source:
+        return None
+    written = set(_WORD.findall(source))
+    # Underscores around a plain word are emphasis. Around a key they defeat a pattern that starts with \b.
+    written |= {bare for word in written if (bare := word.strip("_")).isalpha()}
+    # A list is numbered anew, so short numbers do not count.
+    hidden = (word for word in _WORD.findall(shown) if word not in written and not (word.isdigit() and len(word) < 4))
+    return shown if any(hidden) or _HAS_ENTITY(source) else None
+
+
+def name_of(item: Media) -> str:
+    try:
+        path = item.path or urlsplit(item.url or "").path
+    except ValueError:
+        path = ""
+    return item.filename or PurePosixPath(path).name or "file"
+
+
+def extras_of(payload: ReplyPayload) -> list[str]:
+    """Each distinct text that `with_extras` would change."""
+    found: dict[str, str] = {}
+    with_extras(payload, lambda text: found.setdefault(text, text))
+    return list(found)
+
+
+def with_extras(payload: ReplyPayload, change: Callable[[str], str]) -> ReplyPayload:
+    """The payload with `change` applied to its buttons' labels and URLs, its files' names and URLs, and a reaction."""
+    if payload.media:
+        payload = payload.replace(media=tuple(_changed_media(item, change) for item in payload.media))
+    if payload.presentation:
+        buttons = tuple(_changed_button(button, change) for button in payload.presentation.buttons)
+        payload = payload.replace(presentation=Presentation(buttons))
+    how = payload.delivery
+    # A reaction is written out where there is no text. Beside one, only letters in it could say anything.
+    if how and how.react and (not payload.text or any(map(str.isalnum, how.react))):
+        payload = payload.replace(delivery=how.replace(react=change(how.react)))
+    return payload
+
+
+def _changed_media(item: Media, change: Callable[[str], str]) -> Media:
+    name = name_of(item)
+    if (new_name := change(name)) != name:
+        item = item.replace(filename=new_name or "file")
+    return item.replace(url=change(item.url)) if item.url else item
+
+
+def _changed_button(button: Button, change: Callable[[str], str]) -> Button:
+    return button.replace(label=button.label and change(button.label), url=button.url and change(button.url))
+
+
+async def without_secrets(message: Dispatch, secrets: Secrets) -> Dispatch:
+    if not secrets.masks_text:
+        return message
+    payloads = [
+        await asyncio.to_thread(_masked, each, secrets) if len(each.text) > LONG_TEXT else _masked(each, secrets)
+        for each in message.payloads
+    ]
+    return message.replace(payloads=tuple(payloads))
+
+
+def _masked(payload: ReplyPayload, secrets: Secrets) -> ReplyPayload:
+    if (text := _masked_source(payload.text, secrets)) is not payload.text:
+        payload = payload.replace(text=text)
+    if payload.spoken_text:
+        payload = payload.replace(spoken_text=_masked_source(payload.spoken_text, secrets))
+    if payload.presentation:  # a button's value is never shown, but it is stored
+        buttons = (button.replace(value=secrets.scrub_text(button.value)) for button in payload.presentation.buttons)
+        payload = payload.replace(presentation=Presentation(tuple(buttons)))
+    if payload.media or payload.presentation or payload.delivery:
+        payload = with_extras(payload, secrets.scrub_text)
+    return payload
+
+
+def _masked_source(source: str, secrets: Secrets) -> str:
+    """`scrub_text` sees through escapes and emphasis. Entities, tags and links take the parser."""
+    source = secrets.scrub_text(source)
+    if ("&" in source or "<" in source or "[" in source) and _MAY_JOIN_A_WORD(source):
+        shown = shown_text(markdown.parse(source))
+        if (masked := secrets.scrub_text(shown)) != shown:
+            return as_source(masked)
+    return source
