@@ -106,3 +106,48 @@ def test_earlier_parts_stay_put_while_a_stream_grows(markup):
     for end in range(0, len(source), 3):
         settled = split(parse(source[:end], partial=True), 120, markup=markup)[:-1]
         assert settled == final[: len(settled)], source[:end]
+
+
+def sparse_table(columns, rows, prefix=""):
+    lines = ["|@" * columns + "|", "|-" * columns + "|", *["|@|"] * rows]
+    return "".join(f"{prefix}{line}\n" for line in lines)
+
+
+# Each shape passes a limit of the parser: on filled-in cells, nesting, the length of a label or of a number,
+# and the total size of the targets of references.
+OVERSIZED = [
+    lambda n: sparse_table(n, n),
+    lambda n: sparse_table(n, n, "> "),
+    lambda n: "- @\n\n" + sparse_table(n, n, "  "),
+    lambda n: "@|@\n-|-\n" + "@|" * n,
+    lambda n: "[@](https://example.com/" + "(@" * n + ")" * (n + 1),
+    lambda n: "[@ " * n + "](https://example.com/@)" * n,
+    lambda n: "![@ " * n + "](@)" * n,
+    lambda n: "> " * n + "@\n" + "- " * n + "@",
+    lambda n: "*@ **@ " * n + "@** @*" * n,
+    lambda n: "[" + "@ " * n + "]: https://example.com/@",
+    lambda n: "[r]: https://example.com/" + "@" * 40 + "\n\n" + "[@][r] " * n,
+    lambda n: "`" * n + " @ " + "`" * n,
+    lambda n: "```" + "@" * n + "\n@\n```",
+    lambda n: "9" * n + ". @\n" + "#" * n + " @",
+]
+
+
+@pytest.mark.parametrize("seed", range(len(OVERSIZED)))
+def test_no_size_or_depth_makes_a_word_go_missing(seed):
+    rng, numbers = random.Random(seed), itertools.count()
+    shapes = [OVERSIZED[seed](rng.randint(600, 700)), rng.choice(OVERSIZED)(rng.choice([2, 33, 101])), "**@** @"]
+    source = re.sub("@", lambda _: f"Ж{next(numbers)}Я", "\n\n".join(shapes))
+    node = parse(source, tables=rng.choice(["code", "list"]), partial=rng.random() < 0.3)
+    text, spans = to_spans(node)
+    for rendering in to_plain(node), to_markdown(node), " ".join([text, *(span.url or "" for span in spans)]):
+        assert words(rendering) == words(source)
+    parts = split(node, 2000, unit="utf16", markup=rng.choice(list(RENDER)), max_spans=100)
+    assert words(squeezed("".join(map(to_plain, parts))).replace(">", "")) == words(source)
+
+
+def test_a_table_too_sparse_to_lay_out_stays_as_typed_and_a_large_full_one_is_laid_out():
+    sparse = sparse_table(600, 600).replace("@", "a")
+    assert to_spans(parse(sparse + "\n**after**"))[0] == sparse + "\nafter"
+    full = "a|b|c\n-|-|-\n" + "d|e|f\ng|h\n" * 3000
+    assert [mark.kind for mark in parse(full).marks] == ["pre"]

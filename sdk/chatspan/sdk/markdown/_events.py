@@ -5,7 +5,11 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from typing import Any
 
-_TABLES_AND_STRIKETHROUGH = 0b1010
+_TABLES = 0b10
+_STRIKETHROUGH = 0b1000
+_PARSER_FILLS_AT_MOST = 1 << 18  # cells in one table; pulldown-cmark calls it MAX_AUTOCOMPLETED_CELLS
+_FEW_CELLS = 10_000
+_DELIMITER_ROW = re.compile(r"[ \t>|:]*+-[ \t|:-]*+")
 _INLINE_TAGS = ("Emphasis", "Strong", "Strikethrough", "Link", "Image")
 _HALF_LINK = re.compile(r"!?\[([^\[\]\n]*)\]\([^\s()]*\Z")
 _HALF_FENCE = re.compile(r"\n[ >]*(?:`+|~+)\Z")
@@ -16,7 +20,39 @@ def read_events(text: str) -> Iterator[tuple[Any, Any]]:
     """Each event with its range in the text's UTF-8 bytes."""
     import pyromark
 
-    return pyromark.events_with_range(text, options=pyromark.Options(_TABLES_AND_STRIKETHROUGH))
+    options = _STRIKETHROUGH if _has_too_many_missing_cells(text) else _STRIKETHROUGH | _TABLES
+    return pyromark.events_with_range(text, options=pyromark.Options(options))
+
+
+def _has_too_many_missing_cells(text: str) -> bool:
+    """Whether the text's tables have to stay as typed. The count errs on the high side.
+
+    The parser fills each short row up to the width of its header, so a few kilobytes can make half a million
+    events. At its own limit it stops without closing the table, and all that follows ends up inside it.
+    """
+    if (text.count("|") + 1) * text.count("\n") <= _FEW_CELLS:
+        return False
+    columns = 0
+    in_this_table = 0
+    in_all_tables = 0
+    for line in text.split("\n"):
+        if not line.strip(" \t"):
+            columns = in_this_table = 0
+            continue
+        if columns:
+            missing = max(0, columns - _count_cells(line))
+            in_this_table += missing
+            in_all_tables += missing
+            if in_this_table >= _PARSER_FILLS_AT_MOST or in_all_tables > _FEW_CELLS + len(text):
+                return True
+        if "|" in line and _DELIMITER_ROW.fullmatch(line):
+            columns = max(columns, _count_cells(line))
+    return False
+
+
+def _count_cells(line: str) -> int:
+    inner = line.lstrip(" \t>").rstrip().removeprefix("|").removesuffix("|")
+    return inner.count("|") - inner.count("\\|") + 1
 
 
 def repair(text: str) -> str:
