@@ -160,11 +160,31 @@ async def test_failures_in_several_chats_are_an_outage_that_is_waited_out(tmp_pa
     async def wait(event, ctx):
         await together.wait()
 
-    peer.answers += [web.Response(status=502) for _ in range(60)]
+    peer.answers += [web.Response(status=500) for _ in range(60)]
     async with serving(tmp_path, peer, plugin) as url:
         for chat in range(chats):
             await peer.post(url, event(1, "hi", chat={"id": chat, "kind": "direct"}))
     assert (len(peer.replies), len(peer.keys)) == ((0, 12) if chats == 1 else (2, 62))
+
+
+@pytest.mark.parametrize("fault", [502, 504, 522, "drop"])
+async def test_an_outage_is_waited_out_with_one_chat_waiting(tmp_path, peer, monkeypatch, caplog, fault):
+    monkeypatch.setattr("chatspan.core.outbound.courier.back_off", lambda *_: 0)
+    peer.answers += [fault if fault == "drop" else web.Response(status=fault) for _ in range(20)]
+    async with serving(tmp_path, peer) as url:
+        await peer.post(url, event(1, "hi"))
+    assert rows(tmp_path / "chatspan.db", "SELECT state FROM outbox") == [("done",)]
+    assert peer.keys == [peer.replies[0]["id"]] * 21
+    assert "webhook: replies are waiting" in caplog.text
+
+
+async def test_a_reply_that_alone_draws_502_is_not_taken_for_an_outage(peer):
+    async with opened(peer.channel()) as channel:
+        for _ in range(3):
+            peer.answers.append(web.Response(status=502))
+            with pytest.raises(ConnectionError):
+                await channel.send(TO, PART.replace(maybe_sent_since=1.0))
+            await channel.send(Address("webhook", "ticket-2"), PART)
 
 
 @pytest.mark.parametrize(

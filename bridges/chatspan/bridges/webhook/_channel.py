@@ -19,9 +19,11 @@ from chatspan.sdk import (
     Limits,
     NotSent,
     Part,
+    Rejected,
     Secret,
 )
 
+from ._errors import NoAnswer, Unavailable
 from ._inbound import read_event
 from ._signing import TOLERANCE_SECONDS, signing_key, verify
 
@@ -60,6 +62,8 @@ class Webhook(Channel):
     name = "webhook"
     limits = Limits(text=100_000, caption=100_000, album=10, upload_bytes=10_000_000)
     settings: WebhookSettings
+    _inbox: Inbox | None = None
+    _outage_reported = False
 
     async def open(self) -> None:
         from ._outbound import Replies  # httpx and aiohttp are slow to import
@@ -77,21 +81,52 @@ class Webhook(Channel):
         path = self.settings.route or f"/{self.account_id}"
         async with inbox.route(path, partial(self._take, inbox), max_bytes=self.settings.max_body_bytes):
             inbox.alive()
-            await asyncio.Event().wait()
+            self._inbox = inbox
+            try:
+                await asyncio.Event().wait()
+            finally:
+                self._inbox = None
 
     async def send(self, to: Address, part: Part) -> str:
         try:
             message_id = await self._replies.post(to, part)
+        except Unavailable as error:
+            self._report_outage(str(error))
+            raise
         except ConnectionError as error:
-            self._failing[to.chat_id] = True
+            if not self._is_outage(to.chat_id, error):
+                self._report_outage(None)
+                raise
+            self._report_outage(str(error))
             # `NotSent` has an outage waited out. It hides no doubt from a part that is in doubt already.
-            if len(self._failing) > 1 and part.maybe_sent_since:
-                raise NotSent(f"{error}, in other chats too") from None
+            if part.maybe_sent_since:
+                raise NotSent(f"{error}, and no other reply gets through") from None
+            raise
+        except Rejected:
+            self._report_outage(None)
             raise
         self._failing.clear()
+        self._report_outage(None)
         return message_id
 
     send_buttons = send_files = send
+
+    def _is_outage(self, chat_id: str, error: ConnectionError) -> bool:
+        """Note the failure, and tell an outage from a reply that the receiver cannot handle.
+
+        A receiver that answers 500 is running, so it takes a second chat to show that the reply is not at fault.
+        """
+        failed_before = chat_id in self._failing
+        self._failing[chat_id] = True
+        return len(self._failing) > 1 or (failed_before and isinstance(error, NoAnswer))
+
+    def _report_outage(self, problem: str | None) -> None:
+        """Show the problem as the account's health. `None` ends an outage."""
+        if self._inbox and problem:
+            self._inbox.trouble(f"replies are waiting: {problem}")
+        elif self._inbox and self._outage_reported:
+            self._inbox.alive()
+        self._outage_reported = problem is not None
 
     async def _take(self, inbox: Inbox, request: HttpRequest) -> HttpResponse:
         try:
@@ -101,9 +136,11 @@ class Webhook(Channel):
         if signature in self._accepted:
             return HttpResponse(409, "This request has already been accepted.")
         try:
-            await inbox.put(read_event(request.body))
+            malformed = await inbox.put(read_event(request.body))
         except InvalidEvent as error:
             inbox.set_aside("a signed request held a malformed event")
             return HttpResponse(400, str(error))
+        if malformed:
+            return HttpResponse(400, str(malformed[0]))
         self._accepted[signature] = True
         return HttpResponse(202, "Accepted.")

@@ -11,10 +11,13 @@ from httpx_aiohttp import AiohttpTransport
 
 from chatspan.sdk import Address, NotSent, Part, Rejected, markdown
 
+from ._errors import NoAnswer, Unavailable
 from ._signing import sign
 
 _MAX_ANSWER_BYTES = 65_536
-_TRY_LATER = (408, 425, 429, 503)
+_TRY_LATER = (408, 425, 429)
+_UNAVAILABLE = 503
+_PROXY_ERRORS = (502, 504, *range(520, 531))  # those from 520 on are Cloudflare's
 
 
 class _Answer(msgspec.Struct):
@@ -56,8 +59,8 @@ class Replies:
             # The transport's ConnectError also stands for a connection that broke after the request was sent.
             cause = error.__cause__ or error
             if isinstance(cause, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
-                raise NotSent(f"reply_url cannot be reached ({type(cause).__name__})") from None
-            raise ConnectionError(f"reply_url gave no answer ({type(cause).__name__})") from None
+                raise Unavailable(f"reply_url cannot be reached ({type(cause).__name__})") from None
+            raise NoAnswer(f"reply_url gave no answer ({type(cause).__name__})") from None
         async with aclosing(response):
             _raise_unless_taken(response)
             return await _message_id(response) or id
@@ -65,9 +68,12 @@ class Replies:
 
 def _raise_unless_taken(response: httpx.Response) -> None:
     outcome = f"reply_url answered {response.status_code}"
-    if response.status_code in _TRY_LATER:
+    if response.status_code in (*_TRY_LATER, _UNAVAILABLE):
         wait = response.headers.get("retry-after", "")
-        raise NotSent(outcome, retry_after=min(float(wait), 3600) if wait.isdecimal() else None)
+        error = Unavailable if response.status_code == _UNAVAILABLE else NotSent
+        raise error(outcome, retry_after=min(float(wait), 3600) if wait.isdecimal() else None)
+    if response.status_code in _PROXY_ERRORS:
+        raise NoAnswer(outcome)
     if response.is_server_error:
         raise ConnectionError(outcome)
     if response.is_redirect:
