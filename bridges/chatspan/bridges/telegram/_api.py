@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import time
 from collections.abc import Awaitable
 from contextlib import suppress
 from typing import Any
@@ -14,13 +15,19 @@ from telegram.request import BaseRequest, RequestData
 
 from chatspan.sdk import AttachmentUnavailable, NotSent, Rejected
 
-from ._errors import BadRequest, ChatMoved, PollConflict, TokenRefused
+from ._errors import BadRequest, ChatMoved, PollConflict, TokenRefused, Unsupported
 from ._settings import TelegramSettings
+
+log = logging.getLogger("chatspan.telegram")
 
 # Far more than Telegram's 30 sends a second can fill. A burst queues, which costs less than connecting.
 _CONNECTIONS = 100
 _TRANSFER_SECONDS = 110
 _JSON = {"Content-Type": "application/json"}
+# Every server has these, so a 404 for one of them means a wrong token or address.
+_BASIC_METHODS = frozenset({"getMe", "getUpdates", "sendMessage", "getWebhookInfo", "setWebhook", "deleteWebhook"})
+_NO_SUCH_METHOD = re.compile(rb"(?i)method (?:is )?not (?:found|supported|implemented)|(?:unknown|unsupported) method")
+_UNSUPPORTED_SECONDS = 3600  # by then the server may have been upgraded
 
 
 class _NotTaken(error.TelegramError):
@@ -29,6 +36,10 @@ class _NotTaken(error.TelegramError):
     def __init__(self, reason: str, retry_after: float | None = None) -> None:
         super().__init__(reason)
         self.retry_after = retry_after
+
+
+class _MethodNotFound(error.TelegramError):
+    """The server lacks the method, unless it answers every method this way."""
 
 
 class _Transport(BaseRequest):
@@ -106,6 +117,9 @@ class _Transport(BaseRequest):
             with suppress(ValueError, KeyError, TypeError):
                 wait = json.loads(body)["parameters"]["retry_after"]
             raise _NotTaken("rate limited by Telegram", wait)
+        not_found = status in (404, 501) or (status == 400 and _NO_SUCH_METHOD.search(body))
+        if not_found and url.rpartition("/")[2] not in _BASIC_METHODS:
+            raise _MethodNotFound("no such method")
         if status == 413:
             raise error.BadRequest("the request is too large")
         return status, body
@@ -136,6 +150,7 @@ class Api:
     def __init__(self, settings: TelegramSettings, where: str) -> None:
         self._token = settings.token.get_secret_value()
         self._where = where
+        self._unsupported_until: dict[str, float] = {}
         self._files_url = f"{settings.api_url}/file/bot{self._token}"
         self._transport, self._polls = _Transport(settings), _Transport(settings)  # a poll never queues
         self._bot = _Bot(
@@ -147,11 +162,26 @@ class Api:
         await self._polls.shutdown()
 
     async def call(self, method: str, params: dict[str, Any] | None = None, seconds: float | None = None) -> Any:
+        if method in self._unsupported_until and time.monotonic() < self._unsupported_until[method]:
+            raise Unsupported(method)
         try:
             return await self._bot.raw(method, params or {}, seconds)
+        except _MethodNotFound:
+            failure: Exception = Unsupported(method)
         except error.TelegramError as cause:
             failure = self._translate(cause)
+        if isinstance(failure, Unsupported):
+            await self._confirm_unsupported(method)
         raise failure  # outside the handler, so that it carries no trace of the URL
+
+    async def _confirm_unsupported(self, method: str) -> None:
+        """A wrong token or a proxy with no server behind it draws a 404 too. Then this raises `NotSent`."""
+        try:
+            await self.call("getMe")
+        except (ConnectionError, Rejected) as cause:
+            raise NotSent(str(cause)) from None
+        log.warning("%s: the Bot API server has no method %s, so the bot does without it", self._where, method)
+        self._unsupported_until[method] = time.monotonic() + _UNSUPPORTED_SECONDS
 
     async def download(self, file_id: str, max_bytes: int) -> bytes:
         too_large = AttachmentUnavailable(f"it is larger than the limit of {max_bytes / 1e6:.3g} MB")

@@ -17,6 +17,11 @@ class ChatMoved(NotSent):
         self.new_id = new_id
 
 
+class Unsupported(Rejected):
+    def __init__(self, method: str) -> None:
+        super().__init__(f"this Bot API server has no method {method}")
+
+
 class BadRequest(Rejected):
     def says(self, *phrases: str) -> bool:
         return any(phrase in str(self).lower() for phrase in phrases)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _FIRST_WAIT, _LONGEST_WAIT = 0.25, 30.0
 _RIVAL_SECONDS = 90
+_IDLE_POLL_SECONDS = 0.5  # the least time between polls that bring nothing new
 _WEBHOOK_CHECK_SECONDS = 60
 
 
@@ -45,6 +46,7 @@ class Receiver:
         deadline = self._settings.poll_seconds + self._settings.timeout_seconds
         wait, rival_until = _FIRST_WAIT, 0.0
         while True:
+            began = time.monotonic()
             try:
                 updates = await self._api.call("getUpdates", params, deadline)
             except TokenRefused:
@@ -53,6 +55,7 @@ class Receiver:
                 problem = f"Polling failed. {error}"
                 if isinstance(error, PollConflict) and "webhook" in str(error).lower():
                     if await self._remove_webhook():
+                        await asyncio.sleep(_FIRST_WAIT)  # another program may keep setting it
                         continue
                     problem = " ".join(leftover_webhook(self._where))
                 elif isinstance(error, PollConflict):
@@ -66,10 +69,15 @@ class Receiver:
             if time.monotonic() > rival_until:
                 wait = _FIRST_WAIT
                 self._alive(deadline)
+            asked = params
             params = {"timeout": self._settings.poll_seconds, "allowed_updates": UPDATE_KINDS}
             if updates:
                 await self._take(updates)
                 params["offset"] = updates[-1]["update_id"] + 1
+            # Some servers and proxies hold no poll open, and some ignore the offset.
+            nothing_new = not updates or params["offset"] == asked.get("offset")
+            if nothing_new and asked["timeout"]:
+                await asyncio.sleep(began + _IDLE_POLL_SECONDS - time.monotonic())
 
     async def listen(self, url: str) -> None:
         given, token = self._settings.webhook_secret, self._settings.token.get_secret_value()
