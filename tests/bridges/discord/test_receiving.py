@@ -57,7 +57,7 @@ async def test_forwards_webhooks_edits_and_reactions_are_told_apart(dc, inbox, r
 
 
 async def test_what_cannot_be_used_is_set_aside_and_blocks_nothing(dc, inbox, receiving):
-    async with receiving():
+    async with receiving(message_content=False):
         await dc.say("pinned a message", type=6)
         await dc.say("no mention, so Discord hides this", chat=77)
         await dc.say("broken", attachments=[{}])
@@ -111,15 +111,15 @@ async def test_attachments_are_handles_that_outlive_their_links(dc, inbox, recei
 @pytest.mark.parametrize(
     ("settings", "portal", "asked"),
     [
-        ({}, True, False),
+        ({}, True, True),
         ({"allow_chats": [1]}, False, False),
         ({"allow_chats": [1]}, True, True),
-        ({"allow_chats": [1], "overhear": 0}, True, False),
+        ({"message_content": False}, True, False),
         ({"rules": {1: {"require_mention": False}}, "overhear": 0}, True, True),
         ({"auto_thread": True, "message_content": False}, True, False),
     ],
 )
-async def test_the_privileged_intent_is_asked_for_only_when_it_is_of_use(dc, receiving, settings, portal, asked):
+async def test_the_privileged_intent_is_asked_for_when_the_portal_allows_it(dc, receiving, settings, portal, asked):
     dc.sockets.message_content = portal
     async with receiving(**settings):
         intents = dc.sockets.identifies[0]["intents"]
@@ -205,7 +205,7 @@ async def test_the_check_names_each_fix_and_opens_no_session(dc, opened):
         ({"token": "wrong"}, "fault", "`token`"),
         ({"api_url": dc.url}, "fault", "`api_url`"),
         ({"auto_thread": True}, "fault", "Message Content"),
-        ({"allow_chats": [1]}, "warning", "overhear"),
+        ({}, "warning", "Message Content"),
     ]:
         async with opened(**settings) as channel:
             finding = (await channel.check())[-1]

@@ -1,5 +1,7 @@
 """What the bot's application allows, and what to tell the operator when it is not enough."""
 
+from contextlib import suppress
+
 import discord
 
 from chatspan.sdk import Finding, NotSent
@@ -15,8 +17,10 @@ _INTENT_FIX = "Switch on Message Content Intent on the developer portal's Bot pa
 
 async def intents(rest: Rest, settings: DiscordSettings) -> discord.Intents:
     content = bool(settings.content_needed_by)
-    if not content and settings.content_wanted:
-        content = _content_allowed(await rest.call("GET", APPLICATION))
+    # Any channel may be admitted later by /allow, so the intent is of use whatever the settings list.
+    if not content and settings.message_content is None:
+        with suppress(Refused):  # a server that stands in for Discord may lack the route
+            content = _content_allowed(await rest.call("GET", APPLICATION))
     return discord.Intents(guilds=True, messages=True, reactions=True, message_content=content)
 
 
@@ -24,7 +28,8 @@ def explain_close(code: int, settings: DiscordSettings) -> str:
     if code == BAD_TOKEN:
         return f"Discord rejected the token. {_TOKEN_FIX}"
     if code == INTENT_REFUSED:
-        needing = settings.content_needed_by or "overhear"
+        if not (needing := settings.content_needed_by):
+            return f"Discord refused the Message Content intent. {_INTENT_FIX}, or set `message_content = false`."
         return (
             f"Discord refused the Message Content intent, which `{needing}` needs. "
             f"{_INTENT_FIX}, or set `message_content = false`."
@@ -46,9 +51,12 @@ async def check(rest: Rest, settings: DiscordSettings) -> list[Finding]:
     if not _content_allowed(application):
         if needing := settings.content_needed_by:
             findings.append(Finding("fault", f"`{needing}` needs the Message Content intent.", f"{_INTENT_FIX}."))
-        elif settings.content_wanted:
-            problem = "Without the Message Content intent, the agent overhears nothing in servers."
-            findings.append(Finding("warning", problem, f"{_INTENT_FIX}, or set `overhear = 0`."))
+        elif settings.message_content is None:
+            problem = (
+                "Without the Message Content intent, the bot overhears nothing in servers, "
+                "and cannot read a mention of its role or a reply with the ping off."
+            )
+            findings.append(Finding("warning", problem, f"{_INTENT_FIX}, or set `message_content = false`."))
     if application.get("interactions_endpoint_url"):
         problem = "Slash commands and button presses go to the application's Interactions Endpoint URL."
         findings.append(Finding("warning", problem, "Clear it on the portal's General Information page."))

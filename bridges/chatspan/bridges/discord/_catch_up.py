@@ -8,6 +8,7 @@ from itertools import islice
 
 from chatspan.sdk import Inbox
 
+from ._directory import HIDDEN
 from ._inbound import snowflake
 from ._rest import Json, Rest
 from ._settings import DiscordSettings
@@ -16,7 +17,6 @@ log = logging.getLogger("chatspan.discord")
 
 _PAGE = 100
 _CHANNELS_AT_ONCE = 10
-_HIDDEN = 1 << 17
 _FORUMS = (15, 16)  # their `last_message_id` names a thread
 
 
@@ -61,7 +61,7 @@ class CatchUp:
         marks = self._marks.pop(guild["id"], {})
         for channel in (*guild.get("channels", ()), *guild.get("threads", ())):
             after = max(marks.pop(channel["id"], 0), seen)
-            readable = channel["type"] not in _FORUMS and not (channel.get("flags") or 0) & _HIDDEN
+            readable = channel["type"] not in _FORUMS and not (channel.get("flags") or 0) & HIDDEN
             if readable and int(channel.get("last_message_id") or 0) > after:
                 self._add(channel["id"], guild["id"], after)
         for thread, last in marks.items():

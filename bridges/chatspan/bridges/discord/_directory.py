@@ -8,8 +8,13 @@ from cachetools import LRUCache
 
 from ._rest import Json, Rest
 
-_GUILD_EVENTS = ("GUILD_CREATE", "GUILD_UPDATE", "CHANNEL_CREATE", "CHANNEL_UPDATE")
-DIRECTORY_EVENTS = (*_GUILD_EVENTS, "THREAD_CREATE", "THREAD_UPDATE", "THREAD_LIST_SYNC")
+DIRECTORY_EVENTS = (
+    *("GUILD_CREATE", "GUILD_UPDATE", "GUILD_DELETE", "GUILD_MEMBER_UPDATE"),
+    *("GUILD_ROLE_CREATE", "GUILD_ROLE_UPDATE", "GUILD_ROLE_DELETE"),
+    *("CHANNEL_CREATE", "CHANNEL_UPDATE", "CHANNEL_DELETE"),
+    *("THREAD_CREATE", "THREAD_UPDATE", "THREAD_DELETE", "THREAD_LIST_SYNC"),
+)
+HIDDEN = 1 << 17  # the flag of a channel that the bot may not view
 PUBLIC_THREAD, PRIVATE_THREAD = 11, 12
 THREAD_TYPES = (10, PUBLIC_THREAD, PRIVATE_THREAD)
 _TEXT_CHANNELS = (0, 5)
@@ -51,14 +56,41 @@ class Directory:
         self.planned_threads: LRUCache[str, str] = LRUCache(2_000)
         """The threads that the first reply to them will create, each with its title, which is empty until set."""
 
-    def note(self, data: Json) -> None:
+    def follow(self, event: str, data: Json) -> None:
+        """Apply one of the `DIRECTORY_EVENTS`. What is forgotten is fetched when a message needs it."""
+        match event:
+            case "GUILD_ROLE_CREATE" | "GUILD_ROLE_UPDATE":
+                if (guild := self.guilds.get(data["guild_id"])) and self._is_own(data["role"]):
+                    guild.own_role = data["role"]["id"]
+            case "GUILD_ROLE_DELETE":
+                if (guild := self.guilds.get(data["guild_id"])) and guild.own_role == data["role_id"]:
+                    guild.own_role = None
+            case "GUILD_MEMBER_UPDATE":
+                if data["user"]["id"] == self.bot_id:  # its roles, and so the channels that it sees, may differ
+                    self.guilds.pop(data["guild_id"], None)
+            case "GUILD_DELETE":
+                if not data.get("unavailable"):
+                    self.guilds.pop(data["id"], None)
+            case "CHANNEL_DELETE" | "THREAD_DELETE":
+                self.places.pop(data["id"], None)
+            case _:
+                self._note(data)
+
+    def _is_own(self, role: Json) -> bool:
+        """Only the role that Discord made for the bot stands for it. Others that it holds are shared."""
+        return bool((role.get("tags") or {}).get("bot_id") == self.bot_id)
+
+    def _note(self, data: Json) -> None:
         """Take in a server, a channel, a thread or a list of threads."""
         if "roles" in data:
-            own = (role["id"] for role in data["roles"] if (role.get("tags") or {}).get("bot_id") == self.bot_id)
+            own = (role["id"] for role in data["roles"] if self._is_own(role))
             self.guilds[data["id"]] = Guild(data.get("name"), next(own, None))
         places = [data] if "type" in data else [*data.get("channels", ()), *data.get("threads", ())]
         for place in places:
-            self.places[place["id"]] = msgspec.convert(place, Place)
+            if (place.get("flags") or 0) & HIDDEN:  # its name and its other fields are placeholders
+                self.places.pop(place["id"], None)
+            else:
+                self.places[place["id"]] = msgspec.convert(place, Place)
 
     async def learn(self, places: Collection[tuple[str, str]]) -> None:
         """Fetch what is not yet known of these channels, each given after its server."""
@@ -71,9 +103,9 @@ class Directory:
     async def _fetch_guild(self, guild_id: str) -> None:
         path = f"/guilds/{guild_id}"
         guild, channels = await asyncio.gather(self._rest.read(path), self._rest.read(f"{path}/channels"))
-        self.note((guild or {"id": guild_id, "roles": ()}) | {"channels": channels or ()})
+        self._note((guild or {"id": guild_id, "roles": ()}) | {"channels": channels or ()})
 
     async def _fetch_places(self, ids: set[str]) -> None:
         if missing := [key for key in ids if key not in self.places]:
             for place in await asyncio.gather(*(self._rest.read(f"/channels/{key}") for key in missing)):
-                self.note(place or {})
+                self._note(place or {})

@@ -33,6 +33,8 @@ class Reader:
     def __init__(self, settings: DiscordSettings, directory: Directory, files: Files) -> None:
         self._settings, self._directory, self._files = settings, directory, files
         self._direct = Chat(id="", kind="direct").extend(DiscordChat())
+        self.sees_all_content = True
+        """Whether the session has the Message Content intent."""
 
     def message(self, data: Json) -> InboundEvent:
         event = self._written(data)

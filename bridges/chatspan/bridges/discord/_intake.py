@@ -70,6 +70,8 @@ class Intake:
             for frame in frames:
                 if frame.name == "INTERACTION_CREATE":
                     tasks.create_task(self._acknowledge(frame.data))
+                elif frame.name == "HEARTBEAT" and self._rest.outage:
+                    tasks.create_task(self._rest.probe())
 
     async def _follow(self, frame: Frame) -> None:
         """Keep up with the state of the session and of its servers."""
@@ -77,7 +79,7 @@ class Intake:
         position = self._cursor.shards[shard]
         if name in DIRECTORY_EVENTS:
             with suppress(KeyError, msgspec.ValidationError):  # it is fetched if a message needs it
-                self._directory.note(data)
+                self._directory.follow(name, data)
         match name:
             case "READY":
                 position.session = Session(data["session_id"], data["resume_gateway_url"], seq)
@@ -98,7 +100,14 @@ class Intake:
                 self._connected.discard(shard)
                 if "reason" in data:
                     self._inbox.trouble(f"the connection to Discord is down: {data['reason']}")
-        if name in ("READY", "RESUMED", "HEARTBEAT") and len(self._connected) == len(self._cursor.shards):
+        if name in ("READY", "RESUMED", "HEARTBEAT"):
+            self.report_health()
+
+    def report_health(self) -> None:
+        """The account is well when every shard is connected and the REST API answers."""
+        if self._rest.outage:
+            self._inbox.trouble(self._rest.outage)
+        elif len(self._connected) == len(self._cursor.shards):
             bot_id = self._directory.bot_id
             self._inbox.alive(bot_id=bot_id, link=f"https://discord.com/users/{bot_id}", within=SILENCE_SECONDS)
 

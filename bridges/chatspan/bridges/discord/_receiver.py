@@ -35,7 +35,10 @@ async def receive(inbox: Inbox, settings: DiscordSettings, rest: Rest, directory
                 raise
             if closed.code != _account.TOO_FEW_SHARDS or settings.shards:
                 raise ChannelFatal(_account.explain_close(closed.code, settings)) from None
-            shards = (await rest.call("GET", "/gateway/bot"))["shards"]
+            recommended = (await rest.call("GET", "/gateway/bot"))["shards"]
+            if recommended == shards:  # raised, so that the next try comes after a back-off
+                raise ConnectionError(f"Discord refuses the {shards} shards that it recommends") from None
+            shards = recommended
 
 
 async def _connect(
@@ -51,6 +54,8 @@ async def _connect(
     turns = _logins.Logins(inbox, paid_until, settings.login_interval, shards, lanes)
     login = Login(bot_id, settings.token.get_secret_value(), settings.gateway_url, intents, shards, turns)
     intake = Intake(inbox, rest, directory, reader, CatchUp(inbox, rest, settings, bot_id), cursor)
+    reader.sees_all_content = intents.message_content
+    rest.on_outage_change = intake.report_health
     try:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(intake.run(tasks))
@@ -59,6 +64,8 @@ async def _connect(
                 tasks.create_task(Shard(number, login, rest, intake.frames, copy(position.session)).run())
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None
+    finally:
+        rest.on_outage_change = None
 
 
 async def _load(inbox: Inbox, bot_id: str, login: str, shards: int | None) -> Cursor:

@@ -8,7 +8,7 @@ import asyncio
 import json
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -25,6 +25,7 @@ Json = dict[str, Any]
 ME = "/users/@me"
 REQUESTS_PER_SECOND = 50
 _SLOT_SECONDS = 1.01  # a timer can be a tick early
+_NOT_IMPLEMENTED = 501  # from a server that lacks an optional route
 UNKNOWN_CHANNEL, UNKNOWN_MESSAGE, CANNOT_REPLY, THREAD_EXISTS = 10003, 10008, 160002, 160004
 UNKNOWN_MEMBER = 10007
 UNKNOWN_USER = 10013
@@ -62,6 +63,9 @@ class Rest:
         self._slots = asyncio.Semaphore(REQUESTS_PER_SECOND) if settings.rate_limit else None
         self._all_closed_until = self._token_bad_until = 0.0
         self._may_be_down = False
+        self.outage: str | None = None
+        """Why the API is taken to be down, until it next answers."""
+        self.on_outage_change: Callable[[], None] | None = None
         self._closed_until: LRUCache[str, float] = LRUCache(10_000)
         self._never_left: tuple[type[Exception], ...] = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
         if settings.proxy:
@@ -126,8 +130,19 @@ class Rest:
             with suppress(NotSent, Refused):
                 await self.call("GET", ME)
         except self.network_errors as error:
+            self._set_outage(f"Discord's API is down: {str(error) or type(error).__name__}")
             raise NotSent(f"Discord's API is down: {error}") from None
         self._may_be_down = False
+
+    async def probe(self) -> None:
+        """Notice the end of an outage, though no reply is waiting."""
+        with suppress(NotSent, Refused, ValueError, *self.network_errors):
+            await self.call("GET", ME)
+
+    def _set_outage(self, problem: str | None) -> None:
+        self.outage = problem
+        if self.on_outage_change:
+            self.on_outage_change()
 
     async def _request(self, method: str, path: str, body: object, files: Sequence[File]) -> Any:
         if time.monotonic() < self._token_bad_until:  # Discord bans an address that draws many 401s
@@ -144,7 +159,11 @@ class Rest:
             async with self.session.request(method, self._url + path, data=data, headers=headers) as response:
                 raw = await response.read()
         except self._never_left as error:
+            self._set_outage(f"Discord's API cannot be reached: {error}")
             raise NotSent(f"cannot reach Discord: {error}") from None
+        failed = response.status == 408 or (response.status >= 500 and response.status != _NOT_IMPLEMENTED)
+        if self.outage and not failed:
+            self._set_outage(None)
         if response.headers.get("X-RateLimit-Remaining") == "0":
             reset_after = float(response.headers.get("X-RateLimit-Reset-After", 1))
             self._closed_until[bucket] = time.monotonic() + reset_after
@@ -159,7 +178,7 @@ class Rest:
         if response.status == 401:
             self._token_bad_until = time.monotonic() + 59
             raise BadToken
-        if response.status >= 500 or response.status == 408:
+        if failed:
             raise ConnectionError(f"Discord answered {response.status}")
         raise Refused(response.status, answer)
 

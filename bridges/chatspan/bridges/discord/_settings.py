@@ -14,7 +14,7 @@ class DiscordSettings(ChannelSettings):
     cdn_url: BaseUrl = Field("https://media.discordapp.net", description="Where stickers are downloaded.")
     proxy: Secret | None = Field(None, description="An HTTP or SOCKS proxy for all of the account's traffic.")
     message_content: bool | None = Field(
-        None, description="Ask for the Message Content intent. If unset, the other settings decide."
+        None, description="Ask for the Message Content intent. If unset, it is asked for when the portal allows it."
     )
     auto_thread: bool = Field(False, description="Answer a message in a text channel in a new thread.")
     link_previews: bool = Field(False, description="Let Discord fetch a link in a reply and show a card.")
@@ -52,9 +52,3 @@ class DiscordSettings(ChannelSettings):
         if not self.require_mention or any(rule.require_mention is False for rule in self.rules.values()):
             return "require_mention = false"
         return "auto_thread = true" if self.auto_thread else None
-
-    @property
-    def content_wanted(self) -> bool:
-        """Whether the intent would let the agent overhear, which it can do without."""
-        in_groups = self.allow_chats or self.rules or self.group_policy == "open"
-        return bool(self.message_content is None and self.overhear and in_groups)

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import random
+import time
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -20,8 +21,10 @@ from ._rest import Json, Rest
 
 SILENCE_SECONDS = 60.0  # a heartbeat is answered every 41
 USER_EVENTS = ("MESSAGE_CREATE", "MESSAGE_UPDATE", "MESSAGE_REACTION_ADD", "INTERACTION_CREATE")
-_EVENTS = ("READY", "RESUMED", "GUILD_DELETE", *DIRECTORY_EVENTS, *USER_EVENTS)
+_EVENTS = ("READY", "RESUMED", *DIRECTORY_EVENTS, *USER_EVENTS)
 _SESSION_LOST = (4007, 4009)
+_BRIEF_SECONDS = 1.0
+_QUICK_RECONNECTS = 3
 
 
 class Session(msgspec.Struct, array_like=True):
@@ -62,7 +65,9 @@ class Shard:
 
     async def run(self) -> None:
         """Reconnect until cancelled. Raises `discord.ConnectionClosed` for a close code that is final."""
+        brief_connections = 0
         while True:
+            began = time.monotonic()
             try:
                 await self._connect()
                 reason = "the session has a gap"
@@ -73,7 +78,10 @@ class Shard:
             # A connection that comes straight back is routine, and no news for the operator.
             news = {"reason": reason} if self._failures > 1 else {}
             await self._frames.put(Frame(self._number, "DISCONNECTED", news, 0))
-            await asyncio.sleep(min(60, 0.1 * 2**self._failures) * random.uniform(0.5, 1))
+            wait = min(60, 0.1 * 2**self._failures) * random.uniform(0.5, 1)
+            # A server that accepts each session and then hangs up never counts as a failure.
+            brief_connections = brief_connections + 1 if time.monotonic() - began < _BRIEF_SECONDS else 0
+            await asyncio.sleep(max(wait, _BRIEF_SECONDS) if brief_connections > _QUICK_RECONNECTS else wait)
             self._failures = min(10, self._failures + 1)
 
     async def _connect(self) -> None:

@@ -99,6 +99,7 @@ class FakeDiscord(FakePlatform):
         chat: Id | None = None,
         mention: bool = False,
         reply_to: Id | None = None,
+        ping: bool = True,
         files: dict[str, bytes] | None = None,
         roles: Sequence[str] | None = None,
         nick: str | None = None,
@@ -107,7 +108,8 @@ class FakeDiscord(FakePlatform):
         """Write as a user, by default in a DM, and return the message's id.
 
         `user` is an id or the fields of a user, and `fields` are those of a message. `mention` puts a
-        mention of the bot in front. As on Discord, a bot that is not connected gets no event.
+        mention of the bot in front, and `ping` has a reply mention the author that it answers. As on Discord,
+        a bot that is not connected gets no event.
         """
         author = user_wire(user)
         channel = self._enter(author, chat, roles, nick)
@@ -116,7 +118,7 @@ class FakeDiscord(FakePlatform):
             quoted = channel.history.get(str(reply_to))
             reference = {"message_id": str(reply_to), "channel_id": channel.wire["id"]}
             fields |= {"type": 19, "message_reference": reference, "referenced_message": quoted}
-            fields["mentions"] += [quoted["author"]] if quoted else []
+            fields["mentions"] += [quoted["author"]] if quoted and ping else []
         if files:
             fields["attachments"] = [self._store(name, data) for name, data in files.items()]
         return str(self.api.post(channel, author, fields)["id"])
