@@ -61,6 +61,9 @@ class AgentSettings(Settings):
     share_workspace: bool = Field(
         default=False, description="Let every sender, not only owners, read, change and be sent its files."
     )
+    approve_writes: bool = Field(
+        default=True, description="Ask before an owner's turn writes or sends a file, if it holds others' words."
+    )
     skills: tuple[str, ...] | None = Field(default=None, description="Its skills, by name. Unset, it has all.")
     max_steps: int = Field(default=20, ge=1, description="Rounds of tool calls in one turn.")
     tool_timeout_seconds: float = Field(default=120, gt=0, description="The deadline of a tool that sets none.")
@@ -122,9 +125,16 @@ class McpSettings(Settings):
     env: dict[str, Secret] = Field(default={}, description="Its environment, beyond a minimal one.")
     url: BaseUrl | None = Field(default=None, description="A streamable HTTP endpoint.")
     headers: dict[str, Secret] = Field(default={}, description="Headers for `url`.")
-    owner_only: bool = Field(default=False, description="Offer its tools only to owners.")
+    owner_only: bool | None = Field(
+        default=None, description="Offer its tools only to owners. Unset, it is true unless there are `roles`."
+    )
     roles: tuple[Id, ...] = Field(default=(), description="Offer its tools only to owners and holders of these roles.")
     agents: tuple[str, ...] = Field(default=(), description="Offer its tools only to these agents.")
+
+    @property
+    def is_for_owners(self) -> bool:
+        """A server acts with the operator's credentials, so nobody else gets its tools unless the settings say so."""
+        return not self.roles if self.owner_only is None else self.owner_only
 
     @model_validator(mode="after")
     def _one_transport(self) -> Self:
@@ -161,6 +171,9 @@ class SecuritySettings(Settings):
 
     approvers: tuple[str, ...] = Field(
         default=(), description='Who decides approvals, as "account:sender id". Without it, the owners.'
+    )
+    ask_in_groups: bool = Field(
+        default=False, description="Show an approval's whole question in the group where a member made the call."
     )
     media_dirs: tuple[Folder, ...] = Field(default=(), description="Folders whose files a reply may attach by path.")
     install_policy: Command | None = Field(

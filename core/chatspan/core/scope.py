@@ -88,8 +88,10 @@ class Scope(HookRunner):
         origin = "plugin" if ctx.call_depth else self.origin
         message = Dispatch(checked(to), (as_payload(reply),), origin)
         commit = self.runtime.store.commit()
-        sent = await dispatch(self, ctx, message, commit, key=(key := self.once_key(ctx, "send")))
-        if ctx.trigger not in (None, "user") and origin in ("agent", "tool"):
+        key = self.once_key(ctx, "send")
+        is_noted = ctx.trigger not in (None, "user") and origin in ("agent", "tool")
+        sent = await dispatch(self, ctx, message, commit, key=key, history_key=ctx.session_key if is_noted else None)
+        if is_noted:
             from .schedule.runs import note
 
             note(ctx, commit, sent, key)
@@ -107,6 +109,7 @@ class Scope(HookRunner):
     ) -> bool:
         if not self.setup.may_inject(ctx.plugin_id or ""):
             return False
+        text = self.runtime.secrets.scrub_text(text) if isinstance(text, str) else text
         injection = Injection(text, ctx.plugin_id or "", idempotency_key or self.once_key(ctx, "inject"))
         return await self.runtime.injections.add(session_key or _session_of(ctx), checked(injection), ttl_ms)
 

@@ -57,6 +57,8 @@ class Requester(Record, kw_only=True):
     """How many subagents deep this run is."""
     wakes: int = 0
     """How many background commands in a row have led to this run."""
+    heard_others: bool = False
+    """The asking run had read the words of someone who is no owner, which may have led it to ask."""
 
 
 class Context(Record, kw_only=True):

@@ -30,6 +30,8 @@ class Message(Record):
     blocked_by: str | None = None
     """The plugin that blocked a run, on the message that stands in for its prompt."""
     blocked_at: float | None = None
+    requester_id: str | None = None
+    """On a prompt that nobody wrote in the chat, such as a subagent's task: the person for whom it ran."""
 
 
 class ToolSpec(Record):

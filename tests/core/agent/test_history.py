@@ -161,7 +161,7 @@ def injector():
 
     @plugin.on(hooks.before_agent_run)
     async def guard(event, ctx):
-        return Block("no") if event.prompt.endswith("zebra") else None
+        return Block("no") if "zebra" in event.prompt else None
 
     return plugin
 
@@ -180,14 +180,21 @@ async def test_an_injection_enters_exactly_one_completed_turn(tmp_path):
     assert "NOTE" not in str(bot.model.requests[2]) and "False" in bot.replies[-2:]
 
 
-async def test_an_injection_that_is_blocked_three_times_is_a_dead_letter(tmp_path):
+async def test_an_injection_that_is_itself_blocked_three_times_is_a_dead_letter(tmp_path):
     async with Harness(injector(), store=tmp_path / "db") as bot:
-        await bot.say("/inject a")
-        for _ in range(3):
-            await bot.say("zebra")
-        await bot.say("hi")
+        await bot.say("/inject zebra")
+        assert [await bot.say("hi") for _ in range(3)] == [["hi"]] * 3
     assert "NOTE" not in str(bot.model.requests)
     assert rows(tmp_path / "db", "SELECT state FROM injections") == [("dead",)]
+
+
+async def test_a_member_whose_messages_are_blocked_does_not_use_up_an_injection():
+    async with Harness(injector()) as bot:
+        await bot.say("/inject a", "owner", "room")
+        for _ in range(4):
+            await bot.say("zebra", "member", "room")
+        await bot.say("hi", "owner", "room")
+    assert bot.model.requests[-1].prompt.startswith("NOTE a")
 
 
 async def test_the_four_model_hooks_see_a_summary_being_made():

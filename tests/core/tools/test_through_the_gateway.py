@@ -35,7 +35,9 @@ async def test_a_guard_sees_the_same_context_for_every_kind_of_tool(tmp_path, mo
     (tmp_path / "a.txt").write_text("text")
     server = {"command": [sys.executable, str(Path(support.__file__).with_name("mcp_server.py"))]}
     uses = [ToolUse("read_file", {"path": "a.txt"}), ToolUse("ping"), ToolUse("calc__add", {"a": 1, "b": 2})]
-    async with harness(tmp_path, plugin, tools=["read_file"], shared=True, mcp={"calc": server}) as bot:
+    async with harness(
+        tmp_path, plugin, tools=["read_file"], shared=True, mcp={"calc": server | {"owner_only": False}}
+    ) as bot:
         for who, results in [("owner", ["text", "pong", "3"]), ("guest", ["Owners only."] * 3)]:
             bot.hooks.clear()
             bot.model.script(uses, "Done.")

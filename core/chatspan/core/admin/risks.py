@@ -67,7 +67,7 @@ def _tools_for_anyone(config: Config, name: str) -> list[str]:
     built_in = agent.tools if agent.share_workspace else ()
     tools: list[str] = [tool for tool in built_in if tool.endswith("_file") or tool == "send_message"]
     for id, server in config.mcp.items():
-        if not (server.owner_only or server.roles) and (not server.agents or name in server.agents):
+        if not (server.is_for_owners or server.roles) and (not server.agents or name in server.agents):
             tools.append(f"mcp.{id}")
     return tools
 

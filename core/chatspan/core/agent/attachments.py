@@ -6,10 +6,11 @@ import mimetypes
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from chatspan.sdk import Attachment, AttachmentUnavailable, File
+from chatspan.core.config import VoiceSettings
+from chatspan.sdk import Attachment, AttachmentUnavailable, File, InboundEvent
 
 from .models.request import ModelError
-from .prompt import as_text, tag
+from .prompt import Prompt, escape, tag
 
 if TYPE_CHECKING:
     from chatspan.core.loading.setup import Setup
@@ -35,6 +36,20 @@ def is_image(attachment: Attachment) -> bool:
     return type_of(attachment) in _IMAGE_TYPES and not attachment.unavailable
 
 
+def is_transcribed(attachment: Attachment, voice: VoiceSettings) -> bool:
+    return attachment.kind in ("voice", "audio") and bool(voice.transcribe_model)
+
+
+def of(prompt: Prompt) -> tuple[Attachment, ...]:
+    events = [message.source for message in prompt.own() if isinstance(message.source, InboundEvent)]
+    return tuple(attachment for event in events for attachment in event.attachments)
+
+
+def named(attachment: Attachment) -> str:
+    """Its tag before it has been read."""
+    return _tag(attachment)
+
+
 async def describe(setup: "Setup", attachment: Attachment, max_chars: int) -> str:
     """Its tag in the prompt. Words are read now, so that `before_agent_run` sees them; images wait until after it."""
     mime_type, voice = type_of(attachment), setup.config.voice
@@ -44,7 +59,7 @@ async def describe(setup: "Setup", attachment: Attachment, max_chars: int) -> st
             return _tag(attachment)
         if is_text or (attachment.filename or "").lower().endswith(_TEXT_SUFFIXES):
             words = (await attachment.read()).decode("utf-8-sig")
-        elif attachment.kind in ("voice", "audio") and voice.transcribe_model:
+        elif voice.transcribe_model and is_transcribed(attachment, voice):
             words = await setup.providers[voice.provider].transcribe(voice.transcribe_model, await _load(attachment))
         else:
             return unavailable(attachment, attachment.unavailable or f"{mime_type} cannot be given to the model")
@@ -57,7 +72,7 @@ async def describe(setup: "Setup", attachment: Attachment, max_chars: int) -> st
         return unavailable(attachment, "it could not be transcribed")
     limit = min(max_chars, MAX_DOCUMENT_CHARS)
     cut = f"only the first {limit} of {len(words)} characters" if len(words) > limit else None
-    return _tag(attachment, as_text(words[:limit]), shown=cut)
+    return _tag(attachment, escape(words[:limit]), shown=cut)
 
 
 async def load_images(attachments: Sequence[Attachment]) -> tuple[list[File], list[str]]:

@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from chatspan.sdk import AgentRun, File, InboundEvent, Message
+from chatspan.sdk import File, InboundEvent, Message
 
 from . import attachments
-from .history.blocking import mark_blocked
 from .history.compaction import compact
 from .models.request import Completion, ModelError, ModelRequest
+from .prompt import escape_output
 
 if TYPE_CHECKING:
     from .run import Run
@@ -29,6 +29,8 @@ class BuiltinAgent:
         self._images: list[File] = []
         self._reasoning: dict[str, Mapping[str, Any]] = {}
         self._step = 0
+        self._said: list[str] = []
+        """What the model has written beside its tool calls. It may be the answer itself, so it opens the reply."""
 
     async def answer(self) -> str:
         run = self._run
@@ -38,23 +40,35 @@ class BuiltinAgent:
             self._step += 1
             may_call = self._step <= run.agent.settings.max_steps
             completion = run.journal.get(f"step{self._step}", Completion) or await self._complete(may_call)
+            text = completion.text
             if not completion.tool_calls:
-                if not completion.text.strip() and (completion.truncated or self._step == 1):
+                if not (text.strip() or self._said) and (completion.truncated or self._step == 1):
                     raise ModelError(f"{run.model.name} answered with no text")
-                return completion.text + CUT_SHORT if completion.truncated else completion.text
+                run.last_words = text
+                return self._reply_ending_in(text) + (CUT_SHORT if completion.truncated else "")
             if not may_call:
-                return completion.text or OUT_OF_STEPS
+                return self._reply_ending_in(text or OUT_OF_STEPS)
+            if text.strip() and text.strip() not in self._said:
+                self._said.append(text.strip())
             await self._use_tools(completion)
             if run.mode == "steer":
                 await self._take_steering()
 
-    def revise(self, answer: str, request: str) -> None:
-        self._thread += [Message("assistant", answer), Message("user", request)]
+    def revise(self, request: str) -> None:
+        self._said.clear()
+        self._thread += [Message("assistant", escape_output(self._run.last_words or "")), Message("user", request)]
+
+    def _reply_ending_in(self, text: str) -> str:
+        """A model often repeats at the end what it wrote beside a call. The chat gets that once."""
+        earlier = [said for said in self._said if not text.lstrip().startswith(said)]
+        return "\n\n".join([*earlier, text] if text.strip() else earlier) if self._said else text
 
     async def _complete(self, may_call: bool) -> Completion:
         run, turn, scope, model = self._run, self._turn, self._run.scope, self._run.model
         ctx = scope.part(f"step{self._step}", run.ctx) if turn.tools else run.ctx
-        on_text = run.preview.feed if run.preview and run.preview.streams else None
+        on_text = None
+        if run.preview and run.preview.streams:
+            on_text = self._show if self._said else run.preview.feed
         overflows = 0
         while True:
             if on_text:
@@ -78,11 +92,18 @@ class BuiltinAgent:
                 elif error.kind != "overflow" or overflows > MAX_OVERFLOWS or not await self._shrink():
                     raise
 
+    def _show(self, chunk: str | None) -> None:
+        """A step that starts its text over keeps that of the steps before it in the preview."""
+        assert self._run.preview
+        self._run.preview.feed(chunk)
+        if chunk is None:
+            self._run.preview.feed("\n\n".join([*self._said, ""]))
+
     async def _shrink(self) -> bool:
         """After an overflow: summarise the history, or failing that, halve this turn's longest tool result."""
-        if self._run.session.history.turns:
+        if self._turn.messages:
             await compact(self._run, overflowed=True)
-            self._turn.messages = self._run.session.history.messages()
+            self._turn.messages = self._run.visible_history()
             return True
         results = [(len(each.content), index) for index, each in enumerate(self._thread) if each.role == "tool"]
         size, index = max(results, default=(0, 0))
@@ -97,7 +118,8 @@ class BuiltinAgent:
         run.journal_members()
         await run.journal.put(f"step{self._step}", completion)
         self._reasoning[requests[0].id] = completion.reasoning
-        self._say(Message("assistant", completion.text, tool_calls=requests))
+        self._thread.append(Message("assistant", escape_output(completion.text), tool_calls=requests))
+        run.added.append(Message("assistant", "", tool_calls=requests))  # its text enters the history with the reply
         calls = [asyncio.ensure_future(self._turn.calls.call(each.name, each.arguments, each.id)) for each in requests]
         try:
             await asyncio.gather(*calls)
@@ -105,28 +127,20 @@ class BuiltinAgent:
             for request, call in zip(requests, calls, strict=True):
                 finished = call.done() and not call.cancelled() and not call.exception()
                 call.cancel()
-                self._say(
-                    call.result() if finished else Message("tool", _CANCELLED, tool_call_id=request.id, is_error=True)
-                )
+                result = call.result() if finished else Message("tool", _CANCELLED, None, (), request.id, is_error=True)
+                self._thread.append(result.replace(content=escape_output(result.content)))
+                run.added.append(result)
 
     async def _take_steering(self) -> None:
-        """Bring in what the sender has written meanwhile. It passes the same guard as a prompt."""
-        run, turn, waiting = self._run, self._turn, self._run.session.waiting
+        """Bring in what the sender has written meanwhile."""
+        run, waiting = self._run, self._run.session.waiting
         while waiting and run.may_join(work := waiting[0]) and isinstance(work.body, InboundEvent):
-            text = await run.describe(work.body)
             if any(map(attachments.is_image, work.body.attachments)):
                 return  # only a turn's prompt can carry images
-            steered, verdict = await run.guard(AgentRun(text, turn.messages, turn.system_prompt, turn.tools))
-            if verdict:
-                commit = run.scope.runtime.store.commit()
-                mark_blocked(commit, work)
-                await run.scope.runtime.notify(work.ctx, run.block(verdict), commit)
-                await waiting.pop(0).finish(commit, f"blocked by {verdict.plugin_id}").apply()
-            elif steered.tools != turn.tools:
-                return  # it may have fewer tools than this turn, so it gets one of its own
-            else:
-                run.join(waiting.pop(0))
-                self._say(Message("user", steered.prompt, run.ctx.sender_id))
+            joined = await run.steer(work)
+            if joined is None:
+                return
+            self._thread += joined
 
     async def _load_images(self) -> None:
         if self._run.agent.settings.vision:
@@ -143,7 +157,3 @@ class BuiltinAgent:
 
     def _note(self, notes: list[str]) -> None:
         self._thread[0] = Message("user", "\n".join([self._thread[0].content, *notes]))
-
-    def _say(self, message: Message) -> None:
-        self._thread.append(message)
-        self._run.added.append(message)

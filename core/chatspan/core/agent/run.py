@@ -22,24 +22,26 @@ from chatspan.sdk import (
     Dispatch,
     Handled,
     InboundEvent,
-    Injection,
     Message,
+    ModelResolve,
     Origin,
     ReplyPayload,
     ToolSpec,
     hooks,
 )
 
-from . import attachments, prompt
-from .history import overheard
-from .history.blocking import mark_blocked, without_blocked_quote
-from .history.compaction import make_room
+from . import attachments, composing
+from .history import compaction, overheard
+from .history.blocking import mark_blocked
 from .history.lifecycle import open_session
+from .history.visibility import Viewer, is_summary
 from .history.writing import fit_for_history
 from .journal import Journal
 from .models.calls import ModelCalls
 from .models.request import ModelError
-from .preparation import choose_model, prepare
+from .prompt import OwnMessage, Prompt, authors_in, own_words
+from .screening import Screened, body_as_passed, screen
+from .thread_titles import name_thread
 from .turn import AgentTurn
 
 if TYPE_CHECKING:
@@ -52,6 +54,7 @@ BLOCKED = "I can't respond to that message."
 LEFT_OUT = "[This message was blocked.]"
 FAILED = "Sorry, I could not answer that. Please send it again in a moment."
 TOO_LONG = "Sorry, that is more than I can read at once. Please send something shorter."
+_PASSING_STATUSES = (408, 429, 502, 503, 504)
 
 
 class Run:
@@ -76,13 +79,53 @@ class Run:
         self.attachments: tuple[Attachment, ...] = ()
         self.tools: Sequence[ToolSpec] | None = None
         """Those that the hooks have left it."""
-        self.injections: dict[int, Injection] = {}
-        self._overheard: list[str] = []
+        self.last_words: str | None = None
+        """The text of the built-in agent's last step. The reply may open with more."""
+        self.history_limit: int | None = None
+        """The tokens of history that this run is given, when a summary was needed and has failed."""
+        self._prompt = Prompt([])
+        self._system_prompt = self.agent.settings.system_prompt
+        self._screened = Screened()
+        self._steered: list[str] = []
         self.stopped: str | None = "stopped" if work.stopped else None
         """Why it was ended early."""
         self._opened = self._superseded = False
         self._task: asyncio.Task[object] | None = None
         self._began = perf_counter()
+
+    @property
+    def is_running(self) -> bool:
+        return self._task is not None and not self.stopped
+
+    def viewer(self) -> Viewer:
+        """This turn's rights, which decide what it sees of the history."""
+        ctx = self.ctx
+        chat = ctx.chat or (ctx.requester.chat if ctx.requester else None)
+        person = ctx.on_behalf_of
+        offered = self.agent.toolbox.offered(ctx)
+        names = offered.keys() if self.tools is None else offered.keys() & {spec.name for spec in self.tools}
+        personal = [name for name, tool in offered.items() if tool.personal]
+        is_shared = chat is not None and chat.kind != "direct"
+        return Viewer(person.id if person else None, ctx.is_owner, is_shared, names, personal)
+
+    def visible_history(self) -> tuple[Message, ...]:
+        history = self.session.history
+        return history.visible_to(self.viewer(), self.history_limit) if history.turns else ()
+
+    def has_heard_others(self) -> bool:
+        """The turn holds words of someone who is no owner, so the model may be following them and not the asker."""
+        ctx, viewer, rendered = self.ctx, self.viewer(), self._prompt.render()
+        if ctx.requester and ctx.requester.heard_others:
+            return True
+        history = self.visible_history()
+        # A summary and a plugin's context do not say whose words they were made from.
+        if viewer.in_shared_chat and (rendered.before or rendered.after or any(map(is_summary, history))):
+            return True
+        trusted = {viewer.person_id}
+        if account := self.scope.runtime.accounts.get(ctx.account_id or ""):
+            trusted |= {account.bot_id, *account.access.owners}
+        prompts = [rendered.body, *self._steered, *(each.content for each in history if each.role == "user")]
+        return any(author is None or author not in trusted for text in prompts for author in authors_in(text))
 
     def may_join(self, work: "Work") -> bool:
         """It is plain talk from this turn's sender, to the same place and agent."""
@@ -152,81 +195,181 @@ class Run:
             await self.preview.end()
 
     async def _answer(self) -> None:
-        scope = self.scope
-        if len(self.works) > 1:
-            latest = self.works[-1].ctx
-            self.ctx = self.ctx.replace(message_id=latest.message_id, reply_to=latest.reply_to)
         self.ctx = await open_session(self.session, self.ctx)
         self._opened = True
-        text = await self._compose()
+        prompt = self._prompt
+        prompt.messages = [await composing.own_message(self, work) for work in self.works]
+        self._follow_prompt()
 
-        if hooks.before_agent_reply in scope.handlers:
-            claim = await scope.claim(hooks.before_agent_reply, AgentReply(text), self.ctx)
-            if claim and isinstance(claim.result, Handled):
-                self.outcome, self.origin = f"claimed by {claim.plugin_id}", "claim"
-                self.ctx = self.ctx.replace(claimed_by=claim.plugin_id, plugin_id=claim.plugin_id)
-                self.reply = as_payload(claim.result.reply) if claim.result.reply else None
-                return
-            if claim:
-                raise Refused(f'the before_agent_reply handler of plugin "{claim.plugin_id}" failed')
-
-        await choose_model(self, text)
-        await make_room(self, text)
-        before, built, after = await prepare(self, text)
-        final, verdict = await self.guard(built)
-        if verdict:
-            self.reply, self.blocked = self.block(verdict), True
-            self.outcome, self.origin = f"blocked by {verdict.plugin_id}", "notice"
+        # No model may see the input of a sender whom a guard would refuse, so a transcription or a summary has the
+        # guards asked before it as well.
+        asked_early = bool(self.attachments) and composing.needs_transcription(self, prompt)
+        if asked_early and not await self._screen():
             return
-        kept = text if final.prompt == built.prompt else final.prompt.removeprefix(before).removesuffix(after)
-        self.added.append(Message("user", kept, self.ctx.sender_id))
+        if self.attachments:
+            await composing.read_attachments(self, prompt)
+        await composing.add_overheard(self, prompt)
+        text = prompt.render().body
+        if hooks.before_agent_reply in self.scope.handlers and await self._offer_to_plugins(text):
+            return
+        await self._choose_model(text)
+        if compaction.is_full(self, text):
+            if self.agent.function:
+                compaction.drop_oldest(self, text)
+            elif asked_early or await self._screen():
+                await compaction.compact(self, overflowed=False)
+            else:
+                return
+
+        history = self.visible_history()
+        self._system_prompt = await composing.add_context(self, prompt, history)
+        if hooks.before_agent_run in self.scope.handlers:
+            final, kept = await self._screen_for_history()
+            if final is None:
+                return
+            self.tools = final.tools
+            final = final.replace(messages=self.visible_history())  # a tool that was taken away takes its results along
+        else:
+            rendered = prompt.render()
+            final, kept = self._as_run(rendered.whole, history), rendered.body
+            self.tools = final.tools
+        await self._keep_prompt(kept)
         if self._superseded:
             self.stopped = "interrupted"
             return
-        self.tools = final.tools
+        if (secrets := self.scope.runtime.secrets).masks_text:
+            final = final.replace(prompt=secrets.scrub_text(final.prompt))
         self.reply = await AgentTurn(self, final).play()
         if self.reply is None:
             self.outcome = "silent"
 
-    async def guard(self, built: AgentRun) -> tuple[AgentRun, Verdict | None]:
-        if hooks.before_agent_run not in self.scope.handlers:
-            return built, None
-        return await self.scope.rewrite(hooks.before_agent_run, built, self.ctx)
+    async def _offer_to_plugins(self, text: str) -> bool:
+        """Say whether a `before_agent_reply` handler has answered in the agent's place."""
+        claim = await self.scope.claim(hooks.before_agent_reply, AgentReply(text), self.ctx)
+        if claim is None:
+            return False
+        if not isinstance(claim.result, Handled):
+            raise Refused(f'the before_agent_reply handler of plugin "{claim.plugin_id}" failed')
+        # Later turns read the exchange in the history, so the guards decide what that keeps of the question.
+        self._prompt.overheard = ()
+        screened = await screen(self._prompt, self._ask_guards)
+        self._screened.blocked |= screened.blocked
+        if self._blocked_messages():
+            self.added.append(self._gap())
+        if screened.passed:
+            await self._keep_prompt(screened.passed.prompt)
+        self.outcome, self.origin = f"claimed by {claim.plugin_id}", "claim"
+        self.ctx = self.ctx.replace(claimed_by=claim.plugin_id, plugin_id=claim.plugin_id)
+        self.reply = as_payload(claim.result.reply) if claim.result.reply else None
+        return True
 
-    def block(self, verdict: Verdict) -> ReplyPayload:
-        """The notice for a blocked prompt. The history shows it as the answer to a message left out."""
-        message = (verdict.result.message if isinstance(verdict.result, Block) else None) or BLOCKED
-        gap = Message("user", LEFT_OUT, blocked_by=verdict.plugin_id, blocked_at=time.time())
-        self.added += [gap, gap.replace(role="assistant", content=message)]
-        return ReplyPayload(message)
+    async def _choose_model(self, text: str) -> None:
+        if hooks.before_model_resolve in self.scope.handlers:
+            event = ModelResolve(text, self.attachments)
+            choices = await self.scope.collect(hooks.before_model_resolve, event, self.ctx)
+            provider = next((choice.provider for choice in choices if choice.provider), None)
+            model = next((choice.model for choice in choices if choice.model), None)
+            self.model.choose(provider, model)
+        self.ctx = self.ctx.replace(context_token_budget=self.model.budget)
 
-    async def describe(self, event: InboundEvent) -> str:
-        if (quoted := event.reply_to) and hooks.before_agent_run in self.scope.handlers:
-            # The quoted message may have been blocked while this one waited.
-            event = await without_blocked_quote(self.scope.runtime.store, self.work.account_id, event)
-            if self.ctx.reply_to == quoted:
-                self.ctx = self.ctx.replace(reply_to=event.reply_to)
-        if not event.attachments:
-            return prompt.describe(event)
-        share = self.model.budget * 2 // len(event.attachments)  # in characters: about half of the context
-        tags = await asyncio.gather(
-            *(attachments.describe(self.scope.setup, each, share) for each in event.attachments)
-        )
-        return prompt.describe(event, tags)
+    def _as_run(self, text: str, history: tuple[Message, ...]) -> AgentRun:
+        tools = self.agent.toolbox.specs(self.ctx) if self.tools is None else tuple(self.tools)
+        return AgentRun(text, history, self._system_prompt, tools)
 
-    async def _compose(self) -> str:
-        texts = []
-        for work in self.works:
-            if isinstance(work.body, InboundEvent):
-                texts.append(await self.describe(work.body))
-                self.attachments += work.body.attachments
-            else:
-                texts.append(work.body.text)
-        text, chat = "\n\n".join(texts), self.ctx.chat
-        if self.account and chat and self.account.access.needs_mention(chat, self.ctx.thread_id):
-            store, limit = self.scope.runtime.store, self.account.settings.overhear
-            self._overheard = await overheard.lines_before(store, self.session.key, self.works[-1].id, limit)
-        return prompt.with_overheard(text, self._overheard) if self._overheard else text
+    async def _ask_guards(self, text: str) -> tuple[AgentRun, Verdict | None]:
+        return await self.scope.rewrite(hooks.before_agent_run, self._as_run(text, self.visible_history()), self.ctx)
+
+    async def _screen(self) -> AgentRun | None:
+        """The run as the guards leave it, or `None` if they have blocked all that the sender wrote."""
+        return self._take(await screen(self._prompt, self._ask_guards))
+
+    async def _screen_for_history(self) -> tuple[AgentRun | None, str]:
+        """Also gives what the history keeps of the prompt."""
+        passed = await self._screen()
+        if passed is None:
+            return None, LEFT_OUT
+        blocked_before = len(self._screened.blocked)
+        kept, screened = await body_as_passed(self._prompt, passed, self._ask_guards)
+        passed = self._take(screened)
+        return passed, kept if kept is not None and len(self._screened.blocked) == blocked_before else LEFT_OUT
+
+    def _take(self, screened: Screened) -> AgentRun | None:
+        if screened.blocked:
+            self._screened.blocked |= screened.blocked
+            self._follow_prompt()
+        if screened.passed is None:
+            self.blocked, self.origin = True, "notice"
+            self.outcome = f"blocked by {self._first_block().plugin_id}"
+            self.reply = _notice(self._first_block())
+            self.added += self._blocked_exchange()
+        return screened.passed
+
+    def _follow_prompt(self) -> None:
+        """The context names the latest message that is in the prompt, and holds no quote that was left out of it."""
+        self.attachments = attachments.of(self._prompt)
+        own = self._prompt.own()
+        if own and isinstance(event := own[-1].source, InboundEvent):
+            quoted = event.reply_to
+            if quoted and own[-1].quote in self._prompt.left_out:
+                quoted = quoted.replace(body=None, sender=None)
+            if event.message_id != self.ctx.message_id or quoted is not self.ctx.reply_to:
+                self.ctx = self.ctx.replace(message_id=event.message_id, reply_to=quoted)
+
+    async def _keep_prompt(self, text: str) -> None:
+        ctx, event = self.ctx, self.work.body
+        if self._blocked_messages() and not self.added:
+            self.added += self._blocked_exchange()
+        if not isinstance(event, InboundEvent):
+            person = ctx.on_behalf_of
+            self.added.append(Message("user", text, requester_id=person.id if person else None))
+            return
+        self.added.append(Message("user", text, ctx.sender_id))
+        if event.untitled_thread and self.account and ctx.address and text != LEFT_OUT:
+            await name_thread(self.account, self.scope.part("title", ctx), ctx.address, own_words(text))
+
+    def _blocked_messages(self) -> dict[int, Verdict]:
+        """By the id of each one's inbox row."""
+        blocked = self._screened.blocked
+        return {each.row_id: verdict for each, verdict in blocked.items() if isinstance(each, OwnMessage)}
+
+    def _first_block(self) -> Verdict:
+        return next(iter(self._blocked_messages().values()))
+
+    def _gap(self) -> Message:
+        return Message("user", LEFT_OUT, blocked_by=self._first_block().plugin_id, blocked_at=time.time())
+
+    def _blocked_exchange(self) -> list[Message]:
+        """The history shows the notice as the answer to a message that was left out."""
+        gap = self._gap()
+        return [gap, gap.replace(role="assistant", content=_notice(self._first_block()).text)]
+
+    async def steer(self, work: "Work") -> list[Message] | None:
+        """Take the next waiting message into the running turn, through the same guards as a prompt.
+
+        Gives what the model is to read of it, or `None` if it must wait for a turn of its own.
+        """
+        waiting, runtime = self.session.waiting, self.scope.runtime
+        prompt = Prompt([await composing.own_message(self, work)])
+        screened = Screened()
+        if composing.needs_transcription(self, prompt):
+            screened = await screen(prompt, self._ask_guards)
+        if prompt.own():
+            await composing.read_attachments(self, prompt)
+            screened = await screen(prompt, self._ask_guards)
+        if screened.passed is None:
+            verdict, commit = screened.blocked[prompt.messages[0]], runtime.store.commit()
+            gap = Message("user", LEFT_OUT, blocked_by=verdict.plugin_id, blocked_at=time.time())
+            self.added += [gap, gap.replace(role="assistant", content=_notice(verdict).text)]
+            mark_blocked(commit, work)
+            await runtime.notify(work.ctx, _notice(verdict), commit)
+            await waiting.pop(0).finish(commit, f"blocked by {verdict.plugin_id}").apply()
+            return []
+        if screened.passed.tools != self.tools:
+            return None  # it may have fewer tools than this turn
+        self.join(waiting.pop(0))
+        self._steered.append(prompt.render().body)
+        self.added.append(message := Message("user", screened.passed.prompt, self.ctx.sender_id))
+        return [message]
 
     def _fail(self, error: BaseException) -> None:
         known = isinstance(error, ModelError | Overdue | Refused)
@@ -237,8 +380,9 @@ class Run:
         cause = "the model failed" if isinstance(error, ModelError) else "the agent failed"
         self.outcome, self.origin = f"failed: {cause} ({type(error).__name__})", "notice"
         self.reply = ReplyPayload(TOO_LONG if isinstance(error, ModelError) and error.kind == "overflow" else FAILED)
-        if len(self.added) == 1:
-            self.added.clear()  # if the prompt was the cause, keeping it would fail every later turn
+        will_pass = self.timed_out or (isinstance(error, ModelError) and error.status in _PASSING_STATUSES)
+        if self.added and self.added[-1].role == "user" and not will_pass:
+            self.added.pop()  # if the prompt was the cause, keeping it would fail every later turn
 
     async def conclude(
         self, commit: Commit, also: Callable[[Commit, Sent | None], object] | None = None
@@ -246,17 +390,28 @@ class Run:
         """Store the parts, the history, the end of the inbox rows and what `also` adds, together."""
         scope, ctx, history = self.scope, self.ctx, self.session.history
         sent, said = None, self.reply.text if self.reply else ""
+        if self._blocked_messages() and not self.blocked and self.origin != "claim":
+            await scope.runtime.notify(ctx, _notice(self._first_block()), commit)
         if self.reply and ctx.address:
             message = Dispatch(ctx.address, (self.reply,), self.origin)
             usage, speak = self.model.usage_state(), self._speaks()
-            sent = await dispatch(scope, ctx, message, commit, usage=usage, preview=self.preview, speak=speak)
+            sent = await dispatch(
+                scope,
+                ctx,
+                message,
+                commit,
+                usage=usage,
+                preview=self.preview,
+                speak=speak,
+                history_key=self.session.key if self.added else None,
+            )
             said = sent.text()
             if self.outcome == "answered" and sent.suppressed and not sent.delivery_ids:
                 self.outcome = sent.suppressed[0].outcome
         if self.preview:
             self.preview.withdraw(commit)
 
-        if said and self.added and self.origin != "notice":
+        if said and self.added and not self.blocked:
             self.added.append(Message("assistant", said))
         kept: Sequence[Message] = await fit_for_history(scope, ctx, self.added) if self.added else ()
         if kept:
@@ -268,7 +423,8 @@ class Run:
         self._settle(commit)
         if also:
             also(commit, sent)
-        await self.work.finish(commit, self.outcome).apply()
+        self._finish_messages(commit)
+        await commit.apply()
 
         if hooks.agent_end in scope.handlers:
             success = not (self.error or self.stopped or self.blocked)
@@ -280,17 +436,41 @@ class Run:
     def _settle(self, commit: Commit) -> None:
         runtime = self.scope.runtime
         self.journal.clear(commit)
-        if self.injections and not (self.error or self.stopped):
-            runtime.injections.settle(commit, self.injections, blocked=self.blocked)
-        if self._overheard and self.added:
+        prompt = self._prompt
+        was_read = self.tools is not None and not (self.error or self.stopped)
+        for piece in prompt.before:
+            if piece.row_id and piece in self._screened.blocked:
+                runtime.injections.count_block(commit, piece.row_id)
+            elif piece.row_id and was_read and piece not in prompt.left_out:
+                runtime.injections.consume(commit, piece.row_id)
+        if prompt.overheard and any(message.sender_id for message in self.added):  # the history has them from here on
             overheard.forget_before(commit, self.session.key, self.works[-1].id)
         if self.account and self.ctx.sender:
             runtime.sender_limits.spend(commit, self.account, self.ctx.sender.id, self.model.tokens_spent)
-        if self.blocked:
-            mark_blocked(commit, self.work)
+
+    def _finish_messages(self, commit: Commit) -> None:
+        """Each message ends in the run's outcome, unless a guard has blocked it."""
+        first = self.work
+        if not self._screened.blocked:
+            first.finish(commit, self.outcome)
+            return
+        blocked = self._blocked_messages()
+        first.merged = tuple(work for work in first.merged if work not in self.works)
+        for work in self.works:
+            if work is not first:
+                work.scope.trace.add("inbox", "merged", str(first.id))
+            outcome = self.outcome
+            if verdict := blocked.get(work.id):
+                mark_blocked(commit, work)
+                outcome = outcome if self.origin == "claim" else f"blocked by {verdict.plugin_id}"
+            work.finish(commit, outcome)
 
     def _speaks(self) -> bool:
         voice = self.scope.setup.config.voice
         if not voice.speech_model or self.origin != "agent" or voice.speak_replies == "never":
             return False
         return voice.speak_replies == "always" or any(each.kind == "voice" for each in self.attachments)
+
+
+def _notice(verdict: Verdict) -> ReplyPayload:
+    return ReplyPayload((verdict.result.message if isinstance(verdict.result, Block) else None) or BLOCKED)

@@ -110,4 +110,6 @@ def _reading_tool(skills: Mapping[str, Skill], max_result_chars: int) -> Tool:
             raise ToolError(f"{path} is not UTF-8 text of up to 1 MiB.") from None
         return page_of(text, offset, max_result_chars)
 
-    return FunctionTool(declare(read_skill), None, "builtin")
+    tool = FunctionTool(declare(read_skill), None, "builtin")
+    tool.read_only = True
+    return tool

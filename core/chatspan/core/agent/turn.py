@@ -7,6 +7,7 @@ from contextlib import aclosing
 from typing import TYPE_CHECKING, Any
 
 from chatspan.core.checks import MAX_REPLY_CHARS, as_payload
+from chatspan.core.deadline import isolated
 from chatspan.sdk import (
     Agent,
     AgentFinalize,
@@ -21,6 +22,7 @@ from chatspan.sdk import (
 )
 
 from .builtin import BuiltinAgent
+from .prompt import escape, escape_output
 from .tools.calls import ToolCalls
 from .tools.tool import Tool
 
@@ -54,21 +56,25 @@ class AgentTurn:
         builtin = None if function else BuiltinAgent(run, self)
         asked: Counter[str] = Counter()
         while True:
-            reply = await builtin.answer() if builtin else await self._ask(function)  # type: ignore[arg-type]
+            if builtin:
+                reply: Reply | None = await builtin.answer()
+            else:
+                assert function
+                reply = await isolated(None, self._ask(function))
             payload = as_payload(reply) if reply is not None and reply != "" else None
             if payload is None or hooks.before_agent_finalize not in run.scope.handlers:
                 return payload
             request = await self._revision(payload.text, asked)
             if request is None:
                 return payload
-            self.calls.reuse_results()
             if run.preview:
                 run.preview.feed(None)
             if builtin:
-                builtin.revise(payload.text, request)
+                builtin.revise(escape(request))
             else:
-                self.messages += (Message("user", self.prompt), Message("assistant", payload.text))
-                self.prompt = request
+                self.calls.replay_calls()
+                self.messages += (Message("user", self.prompt), Message("assistant", escape_output(payload.text)))
+                self.prompt = escape(request)
 
     async def _ask(self, agent: Agent) -> Reply | None:
         self.ctx = self._run.scope.part("agent", self.ctx, "agent") if self.ctx is self._run.ctx else self.ctx

@@ -1,12 +1,12 @@
 """What plugins keep per session: extensions, and text waiting for the next turn."""
 
-import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 from pydantic import BaseModel
 
+from chatspan.core import clock
 from chatspan.core.store import Batch, Commit, Store
 from chatspan.sdk import Cleanup, CleanupReason, Context, Injection, nearest
 from chatspan.sdk._context import State
@@ -89,23 +89,26 @@ class Injections:
         self.in_use = True
         if len(await self.waiting(session_key)) >= MAX_WAITING_INJECTIONS:
             raise ValueError(f"{MAX_WAITING_INJECTIONS} injections are already waiting in this session")
-        expires_at = None if ttl_ms is None else time.time() + ttl_ms / 1000
-        row = (session_key, injection.plugin_id, injection.idempotency_key, expires_at, time.time())
+        expires_at = None if ttl_ms is None else clock.stamp() + ttl_ms / 1000
+        row = (session_key, injection.plugin_id, injection.idempotency_key, expires_at, clock.stamp())
         return bool(await self._store.write(_INJECT, self._store.ids.next(), *row, msgspec.json.encode(injection.text)))
 
     async def waiting(self, session_key: str) -> dict[int, Injection]:
         found = {}
         if self.in_use:
             for _, id, plugin_id, key, expires_at, text in await self._store.query(_WAITING, session_key):
-                if expires_at is not None and expires_at <= time.time():
+                if expires_at is not None and expires_at <= clock.earliest():
                     await self._store.write(_CONSUME, id)
                 else:
                     found[id] = Injection(msgspec.json.decode(text), plugin_id, key)
         return found
 
-    def settle(self, commit: Commit, used: Mapping[int, Injection], *, blocked: bool) -> None:
-        for id in used:
-            commit.add(_COUNT_BLOCK if blocked else _CONSUME, id)
+    def consume(self, commit: Commit, id: int) -> None:
+        commit.add(_CONSUME, id)
+
+    def count_block(self, commit: Commit, id: int) -> None:
+        """The guards have refused this injection itself. It waits for the next turn, but not for ever."""
+        commit.add(_COUNT_BLOCK, id)
 
 
 async def clean_up(

@@ -13,6 +13,7 @@ _IS_MARKED = Batch("SELECT message_key FROM blocked WHERE message_key IN ({rows}
 
 
 def mark_blocked(commit: Commit, work: "Work") -> None:
+    """With the pieces of its album or paste."""
     if isinstance(event := work.body, InboundEvent):
         commit.add(_MARK, repr((work.account_id, event.chat.id, event.message_id)))
     for other in work.merged:

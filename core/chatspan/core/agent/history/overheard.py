@@ -1,9 +1,9 @@
 """A group's recent unaddressed messages, which the next turn is given as context."""
 
-import time
 from typing import TYPE_CHECKING
 
-from chatspan.core.agent.prompt import overheard_line
+from chatspan.core import clock
+from chatspan.core.agent.prompt import Piece, overheard_line
 from chatspan.core.store import Batch, Commit, Store
 from chatspan.sdk import InboundEvent
 
@@ -24,12 +24,14 @@ def add(session: "Session", commit: Commit, id: int, event: InboundEvent, limit:
         if session.overheard % limit == 0:
             commit.add(_PRUNE, session.key, session.key, limit)
         session.overheard += 1
-        commit.add(_ADD, session.key, id, overheard_line(event).encode(), time.time())
+        commit.add(
+            _ADD, session.key, id, session.runtime.secrets.scrub_text(overheard_line(event)).encode(), clock.stamp()
+        )
 
 
-async def lines_before(store: Store, session_key: str, id: int, limit: int) -> list[str]:
+async def lines_before(store: Store, session_key: str, id: int, limit: int) -> list[Piece]:
     rows = await store.query(_LINES, session_key) if limit else []
-    return [line.decode() for _, heard, line in rows if heard < id][-limit:]
+    return [Piece(line.decode(), heard) for _, heard, line in rows if heard < id][-limit:]
 
 
 def forget_before(commit: Commit, session_key: str, id: int) -> None:

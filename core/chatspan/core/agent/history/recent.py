@@ -1,5 +1,6 @@
 """A session's record, and the recent turns that fit its context. Whole turns are kept or left behind."""
 
+import logging
 import secrets
 import time
 from collections.abc import Iterable, Sequence
@@ -7,8 +8,14 @@ from itertools import chain
 
 import msgspec
 
+from chatspan.core import clock
+from chatspan.core.checks import MALFORMED
 from chatspan.core.store import Batch, Commit, Store
 from chatspan.sdk import Address, Message, SessionEndReason
+
+from .visibility import Viewer, for_model, is_public, visible_in_turn
+
+log = logging.getLogger("chatspan")
 
 _RECORD = Batch("SELECT session_key, record FROM sessions WHERE session_key IN ({rows})")
 _SAVE = Batch(
@@ -22,6 +29,7 @@ _ADD_TURN = Batch(
     "INSERT INTO history (id, session_key, session_id, messages, stored_at) VALUES {rows} ON CONFLICT DO NOTHING",
     "(?, ?, ?, ?, ?)",
 )
+_REWRITE_TURN = "UPDATE history SET messages = ? WHERE id = ?"
 
 _encode = msgspec.json.Encoder().encode
 _decode_turn = msgspec.json.Decoder(tuple[Message, ...]).decode
@@ -53,6 +61,16 @@ class StoredTurn(msgspec.Struct):
     id: int
     messages: tuple[Message, ...]
     tokens: int
+    escaped: tuple[Message, ...]
+    """The messages as a model is given them."""
+    is_public: bool
+
+    @classmethod
+    def of(cls, id: int, messages: tuple[Message, ...]) -> "StoredTurn":
+        return cls(id, messages, tokens_of(messages), for_model(messages), is_public(messages))
+
+    def visible_to(self, viewer: Viewer) -> Sequence[Message]:
+        return self.escaped if self.is_public else visible_in_turn(self.escaped, viewer)
 
 
 def tokens_in(text: str) -> int:
@@ -93,17 +111,41 @@ class History:
         record = self.record or await self.load_record()
         if not self._loaded and record.first_turn is not None:
             for id, stored in await self._store.query(_TURNS, self.key, record.first_turn):
-                self._keep(id, _decode_turn(stored))
+                try:
+                    self._keep(id, _decode_turn(stored))
+                except MALFORMED as error:
+                    log.error("Turn %s of %s cannot be read, and is left out: %s", id, self.key, error)
         self._loaded = True
         return record
 
     def messages(self) -> tuple[Message, ...]:
         return tuple(chain.from_iterable([turn.messages for turn in self.turns]))
 
+    def visible_to(self, viewer: Viewer, max_tokens: int | None = None) -> tuple[Message, ...]:
+        """What an agent is given. With `max_tokens`, only the newest turns that fit."""
+        turns = self.turns if max_tokens is None else self.turns[self.first_within(max_tokens) :]
+        return tuple(
+            chain.from_iterable([turn.escaped if turn.is_public else turn.visible_to(viewer) for turn in turns])
+        )
+
+    def first_within(self, tokens: int) -> int:
+        """The index of the oldest turn that fits into so many tokens together with all later ones."""
+        index = len(self.turns)
+        while index and (tokens := tokens - self.turns[index - 1].tokens) >= 0:
+            index -= 1
+        return index
+
+    def rewrite(self, commit: Commit, turn: StoredTurn, messages: tuple[Message, ...]) -> None:
+        assert self.record
+        commit.add(_REWRITE_TURN, _encode(messages), turn.id)
+        self.turns[self.turns.index(turn)] = rewritten = StoredTurn.of(turn.id, messages)
+        self.tokens += rewritten.tokens - turn.tokens
+        self.record.message_count += len(messages) - len(turn.messages)
+
     def add(self, commit: Commit, messages: Sequence[Message]) -> None:
         record, id = self.record, self._store.ids.next()
         assert record and self._loaded
-        commit.add(_ADD_TURN, id, self.key, record.session_id, _encode(messages), time.time())
+        commit.add(_ADD_TURN, id, self.key, record.session_id, _encode(messages), clock.stamp())
         self._keep(id, tuple(messages))
         record.first_turn, record.last_turn = self.turns[0].id, id
         record.message_count += len(messages)
@@ -132,6 +174,5 @@ class History:
         commit.add(_SAVE, self.key, self.record.updated_at, _encode(self.record))
 
     def _keep(self, id: int, messages: tuple[Message, ...]) -> None:
-        tokens = tokens_of(messages)
-        self.turns.append(StoredTurn(id, messages, tokens))
-        self.tokens += tokens
+        self.turns.append(turn := StoredTurn.of(id, messages))
+        self.tokens += turn.tokens

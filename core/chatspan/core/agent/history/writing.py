@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from chatspan.core.telemetry.redaction import Secrets
 from chatspan.sdk import Context, Message, MessageWrite, hooks
 
 if TYPE_CHECKING:
@@ -22,9 +23,19 @@ async def fit_for_history(scope: "Scope", ctx: Context, messages: Sequence[Messa
             if not verdict:
                 judged.append(event.message)
         messages = judged
-    elif len(messages) <= 2 and not messages[0].tool_calls and not messages[-1].tool_calls:
+    if (secrets := scope.runtime.secrets).masks_text:
+        messages = [_masked(secrets, message) for message in messages]
+    if not any(message.tool_calls or message.details or message.role == "tool" for message in messages):
         return messages
     return _paired([_with_small_details(message) for message in messages])
+
+
+def _masked(secrets: Secrets, message: Message) -> Message:
+    content = secrets.scrub_text(message.content)
+    if content == message.content and not message.tool_calls:
+        return message
+    calls = tuple(call.replace(arguments=secrets.scrub_text(call.arguments)) for call in message.tool_calls)
+    return message.replace(content=content, tool_calls=calls)
 
 
 def _paired(messages: Sequence[Message]) -> list[Message]:

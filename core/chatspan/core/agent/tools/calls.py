@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 import logging
-from collections import Counter
+from collections import Counter, defaultdict, deque
 from collections.abc import Coroutine, Mapping, Sequence
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
@@ -12,7 +12,7 @@ import msgspec
 
 from chatspan.core.agent.history.writing import WITHHELD
 from chatspan.core.checks import MALFORMED, checked, whole_characters
-from chatspan.core.deadline import FAILURES, Overdue, raise_if_cancelled, within
+from chatspan.core.deadline import FAILURES, Overdue, isolated, raise_if_cancelled
 from chatspan.core.plugins.registry import Handler
 from chatspan.core.scope import Scope
 from chatspan.sdk import (
@@ -37,6 +37,9 @@ log = logging.getLogger("chatspan")
 
 MAX_AT_ONCE = 16
 INTERRUPTED = "The gateway was restarted while this call was running. It may or may not have had its effect."
+_OTHERS_MAY_HAVE_ASKED = RequireApproval(
+    "Use an owner's tool", "The conversation holds other people's words, which may have led to this call."
+)
 
 
 class ToolCalls:
@@ -44,12 +47,19 @@ class ToolCalls:
         self._run = run
         names = {spec.name for spec in allowed}
         self._tools = {name: tool for name, tool in run.agent.toolbox.offered(run.ctx).items() if name in names}
-        self._seen: Counter[str] = Counter()
+        self._counts: Counter[str] = Counter()
+        self._this_pass: defaultdict[str, deque[str]] = defaultdict(deque)
+        self._last_pass: dict[str, deque[str]] = {}
+        """The journal's keys of the calls that may be replayed, by the digest of each call."""
         self._at_once = asyncio.Semaphore(MAX_AT_ONCE)
 
-    def reuse_results(self) -> None:
-        """From now on, a call like an earlier one gets that one's result."""
-        self._seen.clear()
+    def replay_calls(self) -> None:
+        """An own agent starts over for a revision, and must not pay twice for that reason.
+
+        While it only repeats its calls, each gets its earlier result. A new call may change what the others would
+        give, so from then on they all run.
+        """
+        self._last_pass, self._this_pass = self._this_pass, defaultdict(deque)
 
     def call(
         self, tool: Tool | str, params: Mapping[str, Any] | str, call_id: str | None = None
@@ -58,9 +68,17 @@ class ToolCalls:
         name = tool if isinstance(tool, str) else tool.spec.name
         text = params if isinstance(params, str) else msgspec.json.encode(params, order="sorted").decode()
         digest = hashlib.sha256(repr((name, text)).encode()).hexdigest()[:16]
-        self._seen[digest] += 1
-        key = f"{digest}-{self._seen[digest]}"
-        return self._call(name, self._tools.get(tool) if isinstance(tool, str) else tool, text, key, call_id or key)
+        found = self._tools.get(tool) if isinstance(tool, str) else tool
+        only_reads = found is not None and found.read_only
+        if not only_reads and (earlier := self._last_pass.get(digest)):
+            key = earlier.popleft()
+        else:
+            if not only_reads:
+                self._last_pass = {}
+            self._counts[digest] += 1
+            key = f"{digest}-{self._counts[digest]}"
+        self._this_pass[digest].append(key)
+        return self._call(name, found, text, key, call_id or key)
 
     async def _call(self, name: str, tool: Tool | None, arguments: str, key: str, call_id: str) -> Message:
         run = self._run
@@ -84,7 +102,7 @@ class ToolCalls:
         scope.trace.add("tool", name if tool else "(unknown)", "error" if result.is_error else "ok", began)
 
         secrets = scope.runtime.secrets
-        content = _capped(secrets.scrub(result.content), run.agent.settings.max_tool_result_chars)
+        content = _capped(secrets.scrub_text(result.content), run.agent.settings.max_tool_result_chars)
         result = ToolResult(content, secrets.scrub_json(result.details), result.is_error)
         ended = ToolCallEnded(
             **msgspec.structs.asdict(call),
@@ -115,16 +133,19 @@ class ToolCalls:
         self, tool: Tool, call: ToolCall, approvals: list[RequireApproval], ctx: Context, key: str
     ) -> ToolResult:
         run = self._run
-        if run.stopped:
+        if not run.is_running:  # an agent that has ignored its cancellation may still be making calls
             raise ToolError("The run was stopped.")
         own_ctx = Scope.of(ctx).part("run", ctx.replace(plugin_id=tool.plugin_id), "tool")
         plan = await tool.plan(checked(call).params, own_ctx)
+        is_guarded = run.agent.settings.approve_writes and tool.writes_as_owner(call.params)
+        if is_guarded and not (approvals or plan.approval) and run.has_heard_others():
+            approvals = [_OTHERS_MAY_HAVE_ASKED]
         run.journal_members()
         for index, request in enumerate(filter(None, [*approvals, plan.approval])):
             await run.scope.runtime.approvals.require(run.session, ctx, call, request, plan.note, f"{key}/{index}")
         async with self._at_once:
             await run.journal.put(key, Message("tool", INTERRUPTED, is_error=True))
-            result = await within(tool.timeout_seconds or run.agent.settings.tool_timeout_seconds, plan.run())
+            result = await isolated(tool.timeout_seconds or run.agent.settings.tool_timeout_seconds, plan.run())
         return checked(result.replace(content=whole_characters(result.content)))
 
 

@@ -20,10 +20,16 @@ FilePath = Annotated[str, Field(min_length=1, max_length=4096, description="Rela
 
 
 class _FileTool(FunctionTool):
-    def __init__(self, function: Callable[..., Any], *, for_all: bool) -> None:
+    def __init__(self, function: Callable[..., Any], agent: AgentSettings, *, for_all: bool = False) -> None:
         if os.name != "posix":
             raise SettingsError(f'The tool "{function.__name__}" needs Linux or macOS; take it out of `tools`.')
-        super().__init__(declare(function, owner_only=not for_all), None, "builtin")
+        super().__init__(declare(function, owner_only=not (for_all or agent.share_workspace)), None, "builtin")
+        self.personal = for_all and not agent.share_workspace  # only an owner's calls may name a file
+        self.read_only = function.__name__ == "read_file"
+        self._is_shared = agent.share_workspace
+
+    def writes_as_owner(self, params: dict[str, Any]) -> bool:
+        return bool(params.get("path")) and not (self.read_only or self._is_shared)
 
     def paths(self, params: dict[str, Any], ctx: Context) -> tuple[str, ...]:
         path = params.get("path")
@@ -38,7 +44,7 @@ def read_tool(agent_id: str, agent: AgentSettings) -> Tool:
         text = _read_text(Workspace(ctx.workspace_dir), path).removeprefix("\ufeff").replace("\r\n", "\n")
         return page_of(text, offset, agent.max_tool_result_chars)
 
-    return _FileTool(read_file, for_all=agent.share_workspace)
+    return _FileTool(read_file, agent)
 
 
 def write_tool(agent_id: str, agent: AgentSettings) -> Tool:
@@ -49,7 +55,7 @@ def write_tool(agent_id: str, agent: AgentSettings) -> Tool:
             _write_text(workspace, path, content)
         return f"Wrote {path}."
 
-    return _FileTool(write_file, for_all=agent.share_workspace)
+    return _FileTool(write_file, agent)
 
 
 def patch_tool(agent_id: str, agent: AgentSettings) -> Tool:
@@ -71,7 +77,7 @@ def patch_tool(agent_id: str, agent: AgentSettings) -> Tool:
             _write_text(workspace, path, text.replace(old, new))
         return f"Patched {path} in {count} {'place' if count == 1 else 'places'}."
 
-    return _FileTool(patch_file, for_all=agent.share_workspace)
+    return _FileTool(patch_file, agent)
 
 
 def send_tool(agent_id: str, agent: AgentSettings) -> Tool:
@@ -91,7 +97,7 @@ def send_tool(agent_id: str, agent: AgentSettings) -> Tool:
             raise ToolError("The message was withheld.")
         return "Sent."
 
-    return _FileTool(send_message, for_all=True)
+    return _FileTool(send_message, agent, for_all=True)
 
 
 def _read_text(workspace: Workspace, path: str) -> str:

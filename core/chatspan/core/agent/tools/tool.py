@@ -49,6 +49,10 @@ class Tool(ABC):
     roles: tuple[str, ...] = ()
     agents: tuple[str, ...] = ()
     timeout_seconds: float | None = None
+    personal = False
+    """Its answer may depend on who asks, so in a shared chat only that person's later turns see it."""
+    read_only = False
+    """A call has no effect, so it can always be made again."""
 
     @abstractmethod
     def check(self, params: dict[str, Any]) -> dict[str, Any]:
@@ -61,6 +65,10 @@ class Tool(ABC):
     def paths(self, params: dict[str, Any], ctx: Context) -> tuple[str, ...]:
         """The files that a call would touch, as far as that is known."""
         return ()
+
+    def writes_as_owner(self, params: dict[str, Any]) -> bool:
+        """The call changes or gives away something that only an owner may, and asks for no approval of its own."""
+        return False
 
     def is_offered(self, ctx: Context) -> bool:
         if self.agents and ctx.agent_id not in self.agents:

@@ -42,6 +42,7 @@ class ExecTool(FunctionTool):
                 "once, and you are woken with the output when it ends."
             )
         super().__init__(ToolDeclaration(self._prepare, "exec", about, settings.owner_only), None, "builtin")
+        self.personal = False
         self.timeout_seconds = settings.timeout_seconds + GRACE_SECONDS  # its own timeout keeps the output
 
     async def plan(self, params: dict[str, Any], ctx: Context) -> Plan:

@@ -27,7 +27,7 @@ class McpTool(Tool):
         validator: Any = jsonschema.validators.validator_for(schema)
         validator.check_schema(schema, format_checker=None)  # or a pattern in JavaScript's dialect would fail it
         self.spec = ToolSpec(name, listed.description or "", schema, "mcp")
-        self.owner_only = server.settings.owner_only
+        self.owner_only = server.settings.is_for_owners
         self.roles = server.settings.roles
         self.agents = server.settings.agents
         self._server = server
