@@ -345,13 +345,17 @@ async def test_a_failure_to_store_a_deliverys_end_is_logged_and_repeats_no_send(
 
 
 async def test_a_reply_that_cannot_be_sent_is_not_remembered_as_said():
-    seen = []
+    seen, plugin = [], Plugin("p")
+
+    @plugin.on(hooks.before_dispatch)
+    async def misdirect(event, ctx):
+        return event.replace(to=Address("missing", "chat"))
 
     async def agent(turn):
         seen.append([message.content for message in turn.messages])
-        return ReplyPayload("pick one", presentation=Presentation((Button("A", action="missing"),)))
+        return "hello"
 
-    async with Harness(agent=agent) as bot:
+    async with Harness(plugin, agent=agent) as bot:
         assert await bot.say("hi") == []
         await bot.say("again")
     assert seen[1] == ["hi"]

@@ -1,22 +1,27 @@
 """Buttons. What a press means stays in the store; the platform carries only a random token."""
 
+import logging
 import secrets
-import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
 
+from chatspan.core import clock
 from chatspan.core.store import Commit, Store
-from chatspan.sdk import Address, Context, Key, Limits, Part, Presentation, markdown, nearest
+from chatspan.sdk import Address, Button, Context, Key, Limits, Part, Presentation, Suppression, markdown, nearest
 
 if TYPE_CHECKING:
     from chatspan.core.scope import Scope
+
+log = logging.getLogger("chatspan")
 
 T = TypeVar("T")
 
 MAX_BUTTONS = 100
 MAX_VALUE_CHARS = 4096
+NO_TEXT = "…"
+"""Stands above buttons that have no text of their own."""
 APPROVE = "/approve "
 """An approval's button carries the command itself, which only an approver can give, pressed or typed."""
 
@@ -25,23 +30,39 @@ _ADD = """INSERT INTO buttons (token, account_id, chat_id, action, value, create
 _FIND = "SELECT action, value FROM buttons WHERE token = ? AND account_id = ? AND chat_id = ?"
 
 
-def register(scope: "Scope", ctx: Context, to: Address, presentation: Presentation, commit: Commit) -> list[Key]:
+def register(
+    scope: "Scope", ctx: Context, to: Address, presentation: Presentation, commit: Commit, refusals: list[Suppression]
+) -> tuple[list[Key], list[str]]:
+    """The buttons that can be sent, and a line of text for each that cannot."""
+    keys, notes = [], []
+
+    def refuse(what: str, why: object) -> None:
+        log.warning("A button was left out of a reply to %s:%s: %s", to.account_id, to.chat_id, why)
+        refusals.append(Suppression("refused_button", ctx.plugin_id or "", str(why)))
+        notes.append(f"[{what} could not be shown]")
+
+    for button in presentation.buttons[:MAX_BUTTONS]:
+        try:
+            keys.append(_register_one(scope, ctx, to, button, commit))
+        except ValueError as error:
+            refuse(f'The button "{button.label}"' if button.label.strip() else "A button", error)
     if len(presentation.buttons) > MAX_BUTTONS:
-        raise ValueError(f"a reply holds at most {MAX_BUTTONS} buttons")
-    keys = []
-    for button in presentation.buttons:
-        if not button.label.strip() or bool(button.action) == bool(button.url):
-            raise ValueError("a button needs a label, and either an action or a url")
-        if len(button.value) > MAX_VALUE_CHARS:
-            raise ValueError(f"a button's value holds at most {MAX_VALUE_CHARS} characters")
-        token = button.action
-        if token and not token.startswith(APPROVE):
-            action = _qualified(token, ctx.plugin_id, list(scope.setup.actions))
-            token = secrets.token_hex(8)
-            value = msgspec.json.encode(button.value)
-            commit.add(_ADD, token, to.account_id, to.chat_id, action, value, time.time(), ctx.session_key)
-        keys.append(Key(button.label, token, button.url))
-    return keys
+        refuse("Further buttons", f"a reply holds at most {MAX_BUTTONS} buttons")
+    return keys, notes
+
+
+def _register_one(scope: "Scope", ctx: Context, to: Address, button: Button, commit: Commit) -> Key:
+    if not button.label.strip() or bool(button.action) == bool(button.url):
+        raise ValueError("a button needs a label, and either an action or a url")
+    if len(button.value) > MAX_VALUE_CHARS:
+        raise ValueError(f"a button's value holds at most {MAX_VALUE_CHARS} characters")
+    token = button.action
+    if token and not token.startswith(APPROVE):
+        action = _qualified(token, ctx.plugin_id, list(scope.setup.actions))
+        token = secrets.token_hex(8)
+        value = msgspec.json.encode(button.value)
+        commit.add(_ADD, token, to.account_id, to.chat_id, action, value, clock.stamp(), ctx.session_key)
+    return Key(button.label, token, button.url)
 
 
 async def look_up(store: Store, token: str, at: Address) -> tuple[str, str] | None:
@@ -62,7 +83,7 @@ def with_keys(parts: list[Part], keys: Sequence[Key], limits: Limits) -> list[Pa
     parts = list(parts)
     for page in _in_groups(keys, limits.buttons):
         if not parts or parts[-1].files or parts[-1].keys:
-            parts.append(Part(text="…", tree=markdown.literal("…")))
+            parts.append(Part(text=NO_TEXT, tree=markdown.literal(NO_TEXT)))
         parts[-1] = parts[-1].replace(keys=_in_groups(page, limits.buttons_per_row))
     return parts
 

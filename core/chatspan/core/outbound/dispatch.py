@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from chatspan.core.store import Commit
 from chatspan.sdk import Context, Dispatch, MessageSent, Suppression, UsageState, hooks
 
+from .dropping import STOPPED
 from .guards import Guards, Sent, guard
 from .parcel import Parcel, content_of
 from .parts import pack
@@ -46,6 +47,7 @@ async def dispatch(
         too_deep = Suppression("refused_by_call_depth", ctx.plugin_id or "", "it sends from a send hook")
         return Sent(message.replace(payloads=()), suppressed=[too_deep])
     inner = ctx.replace(call_depth=ctx.call_depth + 1)
+    stop_count = outbox.stop_count
     guards = Guards(scope, inner, message, retry.passed if retry else ())
     await guards.rewrite(usage)
     sent = guards.sent
@@ -66,14 +68,17 @@ async def dispatch(
             continue
         if parcel is None:
             continue
+        if outbox.is_full(parcel.to):
+            await outbox.room(parcel.to)
+        if outbox.stop_count != stop_count and outbox.is_stopped_since(stop_count, parcel):
+            sent.suppressed.append(Suppression("stopped", "", STOPPED))
+            continue
         if history_key:
             parcel = parcel.replace(history_key=history_key, remembered="" if retry else None)
         if preview and parcel.to == preview.to and not preview.buried:
             parcel = preview.hand_over(parcel)
         elif (busy := scope.runtime.sessions.busy.get(ctx.session_key or "")) and busy.run and busy.run.preview:
             busy.run.preview.note_send(parcel.to)
-        if outbox.is_full(parcel.to):
-            await outbox.room(parcel.to)
         delivery_id = str(outbox.add(commit, parcel, key and f"{key}#{index}"))
         sent.delivery_ids.append(delivery_id)
         stored.append(payload)

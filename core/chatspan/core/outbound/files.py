@@ -4,12 +4,15 @@ import asyncio
 import logging
 import mimetypes
 from collections.abc import Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from chatspan.core.agent.models.request import ModelError
+from chatspan.core.telemetry.redaction import Secrets
 from chatspan.sdk import File, Limits, Media, MediaKind, Part, Suppression, markdown
+
+from .texts import name_of
 
 if TYPE_CHECKING:
     from chatspan.core.account import Account
@@ -33,26 +36,43 @@ async def gather(
     scope: "Scope", account: "Account", media: Sequence[Media], refusals: list[Suppression]
 ) -> tuple[list[File], list[str]]:
     """The files that can be sent, and a line of text for each that cannot."""
-    if len(media) > MAX_FILES:
-        raise ValueError(f"a reply holds at most {MAX_FILES} files")
     files, notes = [], []
-    for item in media:
-        name = item.filename or PurePosixPath(item.path or urlsplit(item.url or "").path).name or "file"
+    for item in media[:MAX_FILES]:
+        name = name_of(item)
         try:
             data = await _content(scope, item, account.channel.limits.upload_bytes)
             if data is not None and not account.uploads:
                 raise ValueError("this channel carries no files")
-        except (ValueError, OSError) as error:
+            if data and scope.runtime.secrets.masks_text:
+                data = await asyncio.to_thread(_without_secrets, data, scope.runtime.secrets)
+        except (ValueError, OSError, RuntimeError) as error:  # a loop of symbolic links is a RuntimeError
             log.warning("The file %r was not attached: %s", item.path or name, error)
             refusals.append(Suppression("refused_file", "", f"{item.path or name}: {error}"))
-            notes.append(f"[{name} could not be attached]")
+            notes.append(not_attached(name))
             continue
         if account.uploads:
             mime_type = item.mime_type or mimetypes.guess_type(name)[0] or "application/octet-stream"
             files.append(File(item.kind or _KINDS.get(mime_type, "document"), name, mime_type, data, item.url))
         else:
             notes.append(str(item.url))
+    if len(media) > MAX_FILES:
+        log.warning("Files were left out: a reply holds at most %d", MAX_FILES)
+        refusals.append(Suppression("refused_file", "", f"a reply holds at most {MAX_FILES} files"))
+        notes.append(not_attached("Further files"))
     return files, notes
+
+
+def not_attached(name: str) -> str:
+    return f"[{name} could not be attached]"
+
+
+def _without_secrets(data: bytes, secrets: Secrets) -> bytes:
+    if not secrets.occurs_in(data):
+        return data
+    try:
+        return secrets.scrub_text(data.decode()).encode()
+    except UnicodeDecodeError:
+        raise ValueError("it holds a secret, and is no text in which that could be masked") from None
 
 
 async def _content(scope: "Scope", item: Media, limit: int) -> bytes | None:

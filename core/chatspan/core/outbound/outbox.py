@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import Counter, deque
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -14,12 +14,15 @@ from chatspan.core.tasks import Tasks
 from chatspan.sdk import Address
 
 from .courier import Courier
-from .parcel import Parcel
+from .dropping import DELETED, STOP_MARK, STOPPED, Drops, is_reply_to
+from .parcel import UNREADABLE, Parcel, decode_parcel
 
 if TYPE_CHECKING:
     from chatspan.core.runtime import Runtime
 
 log = logging.getLogger("chatspan")
+
+_STOPS_KEPT = 1000
 
 _ADD = Batch(
     """INSERT INTO outbox (id, account_id, chat_id, send_key, holder, claims, body, stored_at, state)
@@ -30,7 +33,8 @@ _ADD = Batch(
 _ADD_DEAD = """INSERT INTO outbox (id, account_id, chat_id, send_key, holder, claims, body, stored_at, state, error)
     VALUES (?, ?, ?, ?, '', 0, ?, ?, 'dead', ?) ON CONFLICT DO NOTHING"""
 _ADD_FILE = "INSERT INTO files (outbox_id, ordinal, data) VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
-CLAIMED_COLUMNS = """id, claims, stored_at, retried_at, body,
+_UNREADABLE = "UPDATE outbox SET state = 'dead', error = ? WHERE id = ? AND state = 'open'"
+CLAIMED_COLUMNS = """id, claims, stored_at, retried_at, error, body,
     coalesce((SELECT so_far FROM receipts WHERE outbox_id = outbox.id), outbox.receipts)"""
 
 _encode = msgspec.json.Encoder().encode
@@ -44,6 +48,9 @@ class Outbox:
         self.open = 0
         """Deliveries in memory that have not ended."""
         self.open_by_account: Counter[str] = Counter()
+        self.drops = Drops(runtime.store)
+        self.stop_count = 0
+        self._latest_stops: deque[tuple[int, Address, str | None]] = deque(maxlen=_STOPS_KEPT)
         self.corrections: list[Callable[[Commit, Parcel, str, str], object]] = []
         """Told when a chat got other words than its history holds, with the commit that ends the delivery, the
         parcel, the text that the history holds for it, and the text that has arrived."""
@@ -82,15 +89,49 @@ class Outbox:
 
     def resume(self, rows: Iterable[Row]) -> None:
         """Take over rows, as `CLAIMED_COLUMNS`, that another process stored or left unfinished."""
-        for id, claims, stored_at, retried_at, body, receipts in sorted(rows):
+        for id, claims, stored_at, retried_at, error, body, stored_receipts in sorted(rows):
             self._runtime.store.ids.follow(id)
-            parcel = msgspec.json.decode(body, type=Parcel).replace(stored_at=stored_at or clock.stamp())
+            try:
+                parcel = decode_parcel(body).replace(stored_at=stored_at or clock.stamp())
+                receipts = msgspec.json.decode(stored_receipts or b"[]", type=list[str])
+            except UNREADABLE as problem:
+                why = f"its stored form cannot be read: {self._runtime.secrets.describe(problem)}"
+                log.error("A reply is a dead letter (%s): %s", id, why)
+                self._runtime.store.write(_UNREADABLE, why, id)
+                continue
             courier = Courier(self._runtime, id, parcel)
             # Only a lane's first unsent parcel can have been on its way when its holder died.
-            lane = self._lanes.get(courier.parcel.to)
+            lane = self._lanes.get(parcel.to)
             in_doubt = claims > 1 and (not lane or lane[-1].is_sent)
-            courier.resume(msgspec.json.decode(receipts or b"[]", type=list[str]), retried_at, in_doubt=in_doubt)
+            courier.resume(receipts, retried_at, in_doubt=in_doubt)
+            if error == STOP_MARK:
+                courier.drop(STOPPED)
             self._enqueue(courier)
+
+    async def stop(self, at: Address, sender_id: str | None) -> bool:
+        """Drop what is unsent of one sender's replies in this chat or thread, or anyone's. Says if there was any."""
+        self.stop_count += 1
+        self._latest_stops.append((self.stop_count, at, sender_id))
+        # Those in memory are told first, since a part or two could leave while the store answers.
+        here = [courier for courier in self._lanes.get(at, ()) if is_reply_to(courier.parcel, sender_id)]
+        for courier in here:
+            courier.drop(STOPPED)
+        return bool(await self.drops.mark_stopped(at, sender_id) or here)
+
+    def is_stopped_since(self, stop_count: int, parcel: Parcel) -> bool:
+        """For a reply that was still in the hooks, where `stop` could not find it."""
+        return any(
+            number > stop_count and at == parcel.to and is_reply_to(parcel, sender_id)
+            for number, at, sender_id in self._latest_stops
+        )
+
+    def abandon(self, ids: Collection[int]) -> None:
+        """These rows have been erased with their session, so nothing more of them is sent."""
+        erased = set(ids)
+        for lane in self._lanes.values():
+            for courier in lane:
+                if courier.id in erased:
+                    courier.drop(DELETED)
 
     def is_busy(self, to: Address) -> bool:
         return to in self._lanes
@@ -129,7 +170,8 @@ class Outbox:
                 lane[0].put_down()
                 raise
             except Exception:
-                log.exception("Delivery %s has failed, and stays in the outbox until the next start", lane[0].id)
+                # `deliver` makes a dead letter of any other failure, so here the store has refused even that.
+                log.exception("The end of delivery %s could not be stored; the next start takes it up", lane[0].id)
                 report = None
             lane.popleft()
             if lane and report:

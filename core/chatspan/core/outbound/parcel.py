@@ -1,5 +1,7 @@
 """A payload as the outbox stores it."""
 
+import msgspec
+
 from chatspan.sdk import Address, Context, Dispatch, Origin, Part, Record, ReplyPayload
 
 
@@ -24,6 +26,8 @@ class Parcel(Record):
     """Set on a dead letter that has not passed the hooks. It is never sent; retrying dispatches it anew."""
     passed: tuple[str, ...] = ()
     """The handlers that `unguarded` has been through already, which a retry leaves out."""
+    files_refused: int = 0
+    """How many files the platform refused. They have left `parts`, but their bytes keep their places in the store."""
     stored_at: float = 0
     """The clock's reading when it entered the outbox."""
     history_key: str | None = None
@@ -41,6 +45,11 @@ class Parcel(Record):
         """For a chat that has moved, where the old ids name other messages."""
         parts = tuple(part.replace(quote_id=None) for part in self.parts)
         return self.replace(parts=parts, previews=(), reaction=None)
+
+
+decode_parcel = msgspec.json.Decoder(Parcel).decode
+UNREADABLE = (msgspec.MsgspecError, TypeError, ValueError, RecursionError)
+"""What decoding raises for a damaged row, or for one that a later version wrote."""
 
 
 def content_of(payload: ReplyPayload) -> str:

@@ -4,17 +4,29 @@ import asyncio
 from typing import TYPE_CHECKING
 
 from chatspan.core.store import Commit
-from chatspan.sdk import Context, Delivery, Dispatch, File, Limits, Part, ReplyPayload, Suppression, markdown, nearest
+from chatspan.sdk import (
+    Context,
+    Delivery,
+    Dispatch,
+    File,
+    Key,
+    Limits,
+    Part,
+    ReplyPayload,
+    Suppression,
+    markdown,
+    nearest,
+)
 
 from . import buttons, files
 from .parcel import Parcel, content_of
+from .texts import LONG_TEXT
 
 if TYPE_CHECKING:
     from chatspan.core.account import Account
     from chatspan.core.scope import Scope
 
 _AS_USUAL = Delivery()
-_LONG_TEXT = 50_000
 
 
 def cut(tree: markdown.Node, limits: Limits) -> list[Part]:
@@ -57,13 +69,15 @@ async def pack(
     reaction = (cause, how.react) if how.react and cause and account.reactions else None
     if how.react and not (reaction or text or attached):
         text = how.react
-    keys = buttons.register(scope, ctx, to, payload.presentation, commit) if payload.presentation else []
+    keys: list[Key] = []
+    if payload.presentation:
+        keys, left_out = buttons.register(scope, ctx, to, payload.presentation, commit, refusals)
+        notes += left_out
     if keys and not account.buttons:
         notes += buttons.as_text(keys)
         keys = []
 
-    # Parsing a book would hold up every other chat.
-    parts = await asyncio.to_thread(text_parts, text, account) if len(text) > _LONG_TEXT else text_parts(text, account)
+    parts = await asyncio.to_thread(text_parts, text, account) if len(text) > LONG_TEXT else text_parts(text, account)
     if notes:
         parts += cut(markdown.literal("\n".join(notes)), account.channel.limits)
     if attached:
