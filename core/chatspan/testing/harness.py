@@ -53,6 +53,9 @@ class MemoryChannel(Channel):
     async def send_files(self, to: Address, part: Part) -> str:
         return await self.send(to, part)
 
+    async def open_direct_chat(self, sender_id: str) -> str:
+        return sender_id
+
 
 class Harness:
     """`async with Harness(plugin) as bot`, then `await bot.say(...)`.
