@@ -5,6 +5,9 @@ from typing import Any, Literal
 
 from chatspan.sdk import File, Message, Record, ToolRequest, ToolSpec, Usage
 
+Opening = Literal["answer", "thought"]
+"""How a model's text begins. Some chat templates write `<think>` themselves, so the text begins inside a thought."""
+
 
 class ModelRequest(Record):
     model: str
@@ -19,6 +22,8 @@ class ModelRequest(Record):
     options: Mapping[str, Any] = {}
     reasoning: Mapping[str, Mapping[str, Any]] = {}
     """`Completion.reasoning` of this turn's earlier calls, by the id of each one's first tool call."""
+    opening: Opening | None = None
+    """What earlier answers have shown. Text that may be a thought is not streamed, and is dropped if it is cut."""
 
 
 class Completion(Record):
@@ -32,6 +37,8 @@ class Completion(Record):
     reasoning: Mapping[str, Any] = {}
     """Keys that the provider wants back beside these tool calls. They are never shown."""
     request_id: str | None = None
+    opening: Opening | None = None
+    """What this answer has shown, if anything."""
 
 
 class ModelError(Exception):
