@@ -22,7 +22,6 @@ import aiohttp
 from click.testing import CliRunner
 
 from chatspan.core.cli import main as chatspan
-from chatspan.core.store.ids import first_id_at
 from chatspan.sdk import Rejected
 from chatspan.testing.harness import Harness
 
@@ -32,16 +31,18 @@ RUNS = 5
 SPAN_SECONDS = 23 * 3600
 
 NUMBERED = """WITH RECURSIVE numbers (n) AS (SELECT 0 UNION ALL SELECT n + 1 FROM numbers WHERE n + 1 < :count),
-    copies AS (SELECT n, :first + n * :step AS new, iif(n % 10, n / 10 % :chats, 'busy') AS chat FROM numbers)"""
+    copies AS (SELECT n, :first + n * :step AS new, :now - 60 - :span * (1 - 1.0 * n / :count) AS at,
+        iif(n % 10, n / 10 % :chats, 'busy') AS chat FROM numbers)"""
 COPIES = (
     """INSERT INTO inbox (id, account_id, chat_id, event_id, message_id, session_key, state, holder, claims, outcome,
-        trace)
+        trace, stored_at)
     SELECT new, 'test', chat, 'm' || n, 'm' || n, 'test:' || chat, 'done', '', 1, 'answered',
-        CAST(replace(CAST(:inbox AS TEXT), :reply, new + 1) AS BLOB) FROM copies""",
-    """INSERT INTO outbox (id, account_id, chat_id, state, holder, claims, body, receipts, error, trace)
+        CAST(replace(CAST(:inbox AS TEXT), :reply, new + 1) AS BLOB), at FROM copies""",
+    """INSERT INTO outbox (id, account_id, chat_id, state, holder, claims, body, receipts, error, trace, stored_at)
     SELECT new + 1, 'test', chat, iif(n % 1000 = 1, 'dead', 'done'), '', 1, iif(n % 1000 = 1, :parcel, NULL),
-        :receipts, iif(n % 1000 = 1, 'the bot was blocked', NULL), :outbox FROM copies""",
-    "INSERT INTO history SELECT new + 2, 'test:' || chat, :session_id, :messages FROM copies",
+        :receipts, iif(n % 1000 = 1, 'the bot was blocked', NULL), :outbox, at FROM copies""",
+    """INSERT INTO history (id, session_key, session_id, messages, stored_at)
+    SELECT new + 2, 'test:' || chat, :session_id, :messages, at FROM copies""",
     "INSERT OR IGNORE INTO sessions SELECT 'test:' || chat, :now, :record FROM copies",
 )
 EXCHANGE = """SELECT inbox.trace AS inbox, outbox.trace AS outbox, outbox.id AS reply, receipts, session_id, messages,
@@ -62,13 +63,14 @@ async def build(folder, count):
         await bot.say("What is the weather going to be like in the mountains this weekend?")
         bot.channel.send = refuse
         await bot.say("And next week?", "blocker")
-    first = first_id_at(time.time() - SPAN_SECONDS)
-    step = (first_id_at(time.time() - 60) - first) // count
+    first = 1 << 50  # below the ids of the two exchanges above
+    step = 1 << 12
     with closing(sqlite3.connect(folder / "chatspan.db")) as db, db:
         db.row_factory = sqlite3.Row
         db.execute("PRAGMA cache_size = -200000")
         values = dict(db.execute(EXCHANGE).fetchone())
         values |= {"count": count, "chats": count // 20, "first": first, "step": step, "now": time.time()}
+        values["span"] = SPAN_SECONDS
         for sql in COPIES:
             db.execute(f"{NUMBERED} {sql}", values)
     return first + step

@@ -197,10 +197,10 @@ async def test_an_adapter_that_an_upgrade_removed_stops_the_start(tmp_path):
         ({"kind": "edit"}, "event_id"),
     ],
 )
-async def test_a_bad_event_is_refused_by_field_with_its_whole_batch(harness, wrong, field):
+async def test_a_bad_event_is_set_aside_by_field(harness, wrong, field):
     bot = await harness()
     good = InboundEvent(message_id="1", sender=Sender("ada"), chat=Chat("ada", "direct"), content="hi")
-    with pytest.raises(InvalidEvent, match=f"event.{field}"):
-        await bot.gateway.runtime.accounts["test"].inbox.put(good, good.replace(**wrong))
+    (error,) = await bot.gateway.runtime.accounts["test"].inbox.put(good.replace(**wrong))
+    assert isinstance(error, InvalidEvent) and f"event.{field}" in str(error)
     await bot.settled()
     assert not bot.fired("message_received")

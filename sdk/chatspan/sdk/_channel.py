@@ -1,11 +1,11 @@
 """The adapter's seam: a `Channel` to write, and the `Inbox` that it is given."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, ClassVar, Protocol, get_type_hints
 
-from ._errors import SettingsError
+from ._errors import InvalidEvent, SettingsError
 from ._identity import ExtensionFields
 from ._inbound import InboundEvent
 from ._part import Limits, Part
@@ -36,14 +36,16 @@ class Inbox(Protocol):
 
     async def put(
         self, *events: InboundEvent, cursor: str | None = None, marks: Mapping[str, str] | None = None
-    ) -> None:
+    ) -> Sequence[InvalidEvent]:
         """Return once the events are durable; acknowledge to the platform only then.
 
         Events keep the order of the calls, even of calls that overlap, and a batch costs little more than
         one event. Repeats and strangers are dropped here. It waits while the store cannot be written.
-        If any event is malformed it raises `InvalidEvent`, and stores none. `cursor` is committed with
-        the events. So is each of the `marks` whose key is the chat id or thread id of an admitted event;
-        `recall` returns those under "mark:<id>".
+        `cursor` is committed with the events. So is each of the `marks` whose key is the chat id or
+        thread id of an admitted event; `recall` returns those under "mark:<id>".
+
+        A malformed event is logged and set aside, and the rest are stored with the cursor. The result has
+        an `InvalidEvent` for each such event, for an adapter that can tell its sender.
         """
 
     async def cursor(self) -> str | None:

@@ -60,6 +60,7 @@ class Rule(Settings):
     allow_senders: tuple[Id, ...] | None = Field(default=None, description="Admit only these senders here.")
     allow_roles: tuple[Id, ...] | None = Field(default=None, description="Admit only holders of these roles here.")
     require_mention: bool | None = Field(default=None, description="Overrides the account's `require_mention`.")
+    members_may_reset: bool | None = Field(default=None, description="Overrides the account's `members_may_reset`.")
 
 
 class ChannelSettings(Settings):
@@ -80,6 +81,9 @@ class ChannelSettings(Settings):
         default={}, description='Rules by the id of a server, category or chat, or by "chat/thread".'
     )
     require_mention: bool = Field(default=True, description="In groups, answer only what is addressed to the bot.")
+    members_may_reset: bool = Field(
+        default=False, description="In a shared chat, let everyone use /new and /reset, not only owners and its admins."
+    )
     overhear: int = Field(
         default=20, ge=0, le=200, description="How many recent unaddressed group messages the agent is given."
     )

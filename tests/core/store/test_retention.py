@@ -8,7 +8,6 @@ import pytest
 from chatspan.core.admin import letters
 from chatspan.core.agent.history.recent import History
 from chatspan.core.store import retention
-from chatspan.core.store.ids import first_id_at
 from chatspan.sdk import (
     Chat,
     File,
@@ -155,7 +154,7 @@ async def test_each_small_table_loses_its_stale_row_and_keeps_its_live_one():
     async with Harness() as bot:
         store, now = bot.gateway.runtime.store, time.time()
         for name, at in (("stale", now - 100 * DAY), ("live", now + 60)):
-            id = first_id_at(min(at, now))
+            id = store.ids.next()
             await asyncio.gather(
                 store.write("INSERT INTO buttons VALUES (?, 'a', 'c', 'x', ?, ?, NULL)", name, b"", at),
                 store.write("INSERT INTO overheard VALUES ('s', ?, ?, ?)", id, name.encode(), at),
@@ -163,11 +162,11 @@ async def test_each_small_table_loses_its_stale_row_and_keeps_its_live_one():
                 store.write("INSERT INTO pairing VALUES (?, 'a', ?, NULL, ?)", name, name, at),
                 store.write("INSERT INTO refusals VALUES (?, ?, 'a', NULL, NULL, NULL, ?)", len(name), at, name),
             )
-        injection = "INSERT INTO injections VALUES (?, 's', ?, NULL, ?, 0, ?, NULL, NULL)"
-        old = first_id_at(now - 100 * DAY)
+        injection = "INSERT INTO injections VALUES (?, 's', ?, NULL, ?, 0, ?, NULL, ?)"
+        old = store.ids.next()
         kinds = [("live", "open", None), ("stale", "open", now - DAY), ("stale", "done", None), ("stale", "dead", None)]
         for offset, row in enumerate(kinds):
-            await store.write(injection, old + offset, *row)
+            await store.write(injection, old + offset, *row, now - 100 * DAY)
         await store.write("INSERT INTO journal VALUES (?, 'orphan', ?)", old, b"")
 
         await sweep(bot, 0)

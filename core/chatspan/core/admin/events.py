@@ -1,10 +1,12 @@
 """Finding events in the inbox, by way of the two indexes that the message path keeps anyway."""
 
+from contextlib import suppress
 from statistics import mode
 
 import msgspec
 
 from chatspan.core.agent.history.recent import SessionRecord
+from chatspan.core.checks import MALFORMED
 from chatspan.core.store import Store
 
 _RECENT_ROWS = 10_000
@@ -63,7 +65,10 @@ async def of_session(store: Store, key: str, limit: int) -> list[int]:
     """No index holds session keys. Recent rows are read, and those of the chat where it last spoke."""
     rows = await store.query(_RECENT.format(condition="session_key = ?"), key, limit)
     for (record,) in await store.query("SELECT record FROM sessions WHERE session_key = ?", key):
-        if len(rows) < limit and (to := msgspec.json.decode(record, type=SessionRecord).address):
+        to = None
+        with suppress(*MALFORMED):
+            to = msgspec.json.decode(record, type=SessionRecord).address
+        if len(rows) < limit and to:
             rows += await store.query(_IN_SESSION, to.account_id, to.chat_id, key, limit)
     return sorted({id for (id,) in rows}, reverse=True)[:limit]
 

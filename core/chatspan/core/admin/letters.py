@@ -1,13 +1,13 @@
 """Dead letters: events that were not handled, replies that were not sent, injections that kept being blocked."""
 
-import time
 from collections.abc import AsyncIterator, Callable
 from typing import Any, Literal, NamedTuple
 
 import msgspec
 
+from chatspan.core import clock
+from chatspan.core.checks import MALFORMED
 from chatspan.core.store import Commit, Row, Store
-from chatspan.core.store.ids import time_of
 
 from . import Done, Limit, NotFound, row_id, unfinished
 
@@ -75,19 +75,21 @@ async def listing(store: Store, kind: Kind | None = None, waiting: bool = False,
     state, letters = "open" if waiting else "dead", []
     for each, table in TABLES.items():
         if kind in (None, each):
-            sql = f"SELECT id, {table.columns} FROM {table.name} WHERE {unfinished(state)} ORDER BY id DESC LIMIT ?"
+            sql = f"""SELECT id, stored_at, {table.columns} FROM {table.name}
+                WHERE {unfinished(state)} ORDER BY id DESC LIMIT ?"""
             rows = await store.query(sql, limit)
-            letters += [Letter(str(id), each, state, time_of(id), *rest) for id, *rest in rows]
+            letters += [Letter(str(id), each, state, at or 0, *rest) for id, at, *rest in rows]
     return sorted(letters, key=lambda letter: -letter.at)[:limit]
 
 
 async def show(store: Store, id: str) -> Letter:
     number = row_id(id)
     for kind, table in TABLES.items():
-        sql = f"SELECT state, {table.columns}, {table.content} FROM {table.name} WHERE id = ? AND state <> 'done'"
-        for state, place, reason, stored in await store.query(sql, number):
-            body = msgspec.json.decode(stored)
-            return Letter(str(number), kind, state, time_of(number), place, reason, _text_of(body), body)
+        sql = f"""SELECT state, stored_at, {table.columns}, {table.content} FROM {table.name}
+            WHERE id = ? AND state <> 'done'"""
+        for state, at, place, reason, stored in await store.query(sql, number):
+            body = _decoded(stored)
+            return Letter(str(number), kind, state, at or 0, place, reason, _text_of(body), body)
     raise NotFound(f"There is no dead letter {id}. `chatspan outbox list` shows them.")
 
 
@@ -107,17 +109,17 @@ async def drop_of_session(store: Store, commit: Commit, session_key: str) -> Non
 
     for (id,) in await store.query(f"SELECT id FROM inbox WHERE {_DEAD} AND session_key = ?", session_key):
         _drop(commit, "inbound", id)
-    async for rows in _pages(store, "outbox", "id, body"):
-        for id, body in rows:
-            parcel = msgspec.json.decode(body)
-            to, origin = parcel["to"], parcel["ctx"].get("session_key")
-            if session_key in (origin, key_of(to["account_id"], to["chat_id"], to.get("thread_id"))):
+    async for rows in _pages(store, "outbox", "id, account_id, chat_id, body"):
+        for id, account_id, chat_id, body in rows:
+            parcel = _decoded(body)
+            origin = _field(parcel, "ctx", "session_key")
+            if session_key in (origin, key_of(account_id, chat_id, _field(parcel, "to", "thread_id"))):
                 _drop(commit, "outbound", id)
 
 
 def _retry(commit: Commit, kind: Kind, id: int) -> None:
     table = TABLES[kind]
-    commit.add(f"UPDATE {table.name} SET state = 'open', {table.retry} WHERE {_STILL_DEAD}", time.time(), id)
+    commit.add(f"UPDATE {table.name} SET state = 'open', {table.retry} WHERE {_STILL_DEAD}", clock.stamp(), id)
 
 
 def _drop(commit: Commit, kind: Kind, id: int) -> None:
@@ -165,10 +167,24 @@ async def _pages(store: Store, table: str, columns: str) -> AsyncIterator[list[R
         after = rows[-1][0]
 
 
+def _decoded(stored: bytes | str | None) -> Any:
+    """A letter may be dead because it cannot be read, so nothing is assumed of it. What is no JSON is given as text."""
+    try:
+        return msgspec.json.decode(stored or b"null")
+    except MALFORMED:
+        return stored.decode(errors="replace") if isinstance(stored, bytes) else str(stored)
+
+
+def _field(content: Any, *path: str) -> Any:
+    for name in path:
+        content = content.get(name) if isinstance(content, dict) else None
+    return content
+
+
 def _text_of(content: Any) -> str:
     """Of an injection, a reply that a guard held back, an event or a reply, or a task."""
     if isinstance(content, str):
         return content
-    if unguarded := content.get("unguarded"):
-        return "\n\n".join(payload.get("text") or "" for payload in unguarded["payloads"])
-    return str(content.get("content") or content.get("text") or "")
+    if isinstance(payloads := _field(content, "unguarded", "payloads"), list):
+        return "\n\n".join(str(_field(payload, "text") or "") for payload in payloads)
+    return str(_field(content, "content") or _field(content, "text") or "")

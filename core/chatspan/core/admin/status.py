@@ -6,7 +6,6 @@ from typing import Literal
 import msgspec
 
 from chatspan.core.store import Store
-from chatspan.core.store.ids import first_id_at, time_of
 from chatspan.core.telemetry.readable import ago
 from chatspan.sdk import SettingsError
 
@@ -19,10 +18,10 @@ _SPANS = {"hour": (30, 120), "day": (48, 1800)}
 _SAMPLE = 100
 
 TRY_TO_WRITE = "UPDATE health SET at = at"
-_QUEUE = "SELECT state, count(*), min(id) FROM {table} WHERE state <> 'done' GROUP BY state"
+_QUEUE = "SELECT state, count(*), min(stored_at) FROM {table} WHERE state <> 'done' GROUP BY state"
 _APPROVALS = "SELECT count(*) FROM approvals WHERE decision IS NULL AND expires_at > ?"
-_COUNT = "SELECT count(*) FROM inbox WHERE id >= ? AND id < ?"
-_TRACES = f"SELECT trace FROM inbox WHERE id >= ? AND id < ? ORDER BY id DESC LIMIT {_SAMPLE}"
+_COUNT = "SELECT count(*) FROM inbox WHERE stored_at >= ? AND stored_at < ?"
+_TRACES = f"SELECT trace FROM inbox WHERE stored_at >= ? AND stored_at < ? ORDER BY stored_at DESC LIMIT {_SAMPLE}"
 
 
 class Queue(msgspec.Struct):
@@ -58,7 +57,7 @@ async def status(store: Store, here: Node | None = None) -> Status:
             if state == "dead":
                 queue.dead = count
             else:
-                queue.waiting, queue.oldest_at = count, time_of(oldest)
+                queue.waiting, queue.oldest_at = count, oldest
     ((approvals,),) = await store.query(_APPROVALS, time.time())
     ((requests,),) = await store.query("SELECT count(*) FROM pairing WHERE expires_at > ?", time.time())
     running, found = any(node.is_live for node in known), problems(known)
@@ -104,9 +103,9 @@ async def traffic(store: Store, span: Literal["hour", "day"] = "day") -> list[Bu
     count, seconds = _SPANS[span]
     end, buckets = (int(time.time()) // seconds + 1) * seconds, []
     for start in range(end - count * seconds, end, seconds):
-        ids = first_id_at(start), first_id_at(start + seconds)
-        ((events,),) = await store.query(_COUNT, *ids)
-        traces = await store.query(_TRACES, *ids) if events else []
+        bounds = float(start), float(start + seconds)
+        ((events,),) = await store.query(_COUNT, *bounds)
+        traces = await store.query(_TRACES, *bounds) if events else []
         waits = sorted(filter(None, (_ms_to_reply(trace) for (trace,) in traces)))
         median, p95 = (waits[int(len(waits) * share)] if waits else None for share in (0.5, 0.95))
         buckets.append(Bucket(start, events, median, p95))

@@ -3,7 +3,6 @@
 import msgspec
 
 from chatspan.core.store import Row, Store
-from chatspan.core.store.ids import time_of
 from chatspan.core.telemetry.readable import ago
 from chatspan.core.telemetry.trace import Step, Trace
 
@@ -15,8 +14,9 @@ _MAX_REPLIES = 50
 
 # The table is of fixed size.
 _REFUSALS = "SELECT slot, at, account_id, chat_id, sender_id, message_id, reason FROM refusals"
-_EVENT = "SELECT account_id, chat_id, message_id, session_key, state, outcome, trace FROM inbox WHERE id = ?"
-_REPLY = "SELECT account_id, chat_id, state, error, trace FROM outbox WHERE id = ?"
+_EVENT = """SELECT stored_at, account_id, chat_id, message_id, session_key, state, outcome, trace
+    FROM inbox WHERE id = ?"""
+_REPLY = "SELECT stored_at, account_id, chat_id, state, error, trace FROM outbox WHERE id = ?"
 _EVENTS_AHEAD = f"SELECT count(*), min(id) FROM inbox WHERE {unfinished('open')} AND id < ? AND session_key = ?"
 _FIRST_IN_LANE = f"""SELECT id, error FROM outbox
     WHERE {unfinished("open")} AND account_id = ? AND chat_id = ? ORDER BY id LIMIT 1"""
@@ -107,7 +107,7 @@ async def _by_id(store: Store, id: str) -> Story | None:
     number = row_id(id)
     story = await _event(store, number)
     if story is None and (rows := await store.query(_REPLY, number)):
-        story = Story(id=id, at=time_of(number), account_id=rows[0][0], chat_id=rows[0][1], outcome="reply")
+        story = Story(id=id, at=rows[0][0] or 0, account_id=rows[0][1], chat_id=rows[0][2], outcome="reply")
         await _follow_replies(store, story, [(0, number)])
     return story
 
@@ -123,8 +123,8 @@ def _refused(row: Row) -> Story:
 async def _event(store: Store, id: int) -> Story | None:
     if not (rows := await store.query(_EVENT, id)):
         return None
-    account, chat, message, session_key, state, outcome, trace = rows[0]
-    story = Story(str(id), time_of(id), account, chat, message, None, session_key, Trace(id).trace_id)
+    at, account, chat, message, session_key, state, outcome, trace = rows[0]
+    story = Story(str(id), at or 0, account, chat, message, None, session_key, Trace(id).trace_id)
     if account:
         story.steps.append(Span(0, 0, "access", "", "admitted", "good"))
     if state == "open":
@@ -139,7 +139,7 @@ async def _event(store: Store, id: int) -> Story | None:
     for _, _, kind, name, verdict, _ in steps:
         # The turn that answered it is in the trace of the event that it was merged with.
         if (kind, name) == ("inbox", "merged") and (rows := await store.query(_EVENT, row_id(verdict))):
-            offset = (time_of(row_id(verdict)) - story.at) * 1000
+            offset = ((rows[0][0] or 0) - story.at) * 1000
             replies += _add_steps(story, steps_of(rows[0][-1]), offset)
     await _follow_replies(store, story, replies)
     return story
@@ -172,7 +172,7 @@ async def _follow_replies(store: Store, story: Story, replies: list[tuple[float,
     for index, (offset, id) in enumerate(replies):  # a retried reply adds the one that took its place
         if index >= _MAX_REPLIES or not (rows := await store.query(_REPLY, id)):
             continue
-        account, chat, state, error, trace = rows[0]
+        _, account, chat, state, error, trace = rows[0]
         steps = steps_of(trace)
         replies += _add_steps(story, steps, offset)
         if undelivered:

@@ -11,7 +11,7 @@ GrantKind = Literal["owner", "sender", "chat", "moved", "direct", "owner_code"]
 
 NOT_PAIRED = "not paired"
 ALL_GRANTS = "SELECT account_id, kind, subject, value FROM grants"
-_GRANT = """INSERT INTO grants VALUES (?, ?, ?, ?)
+_GRANT = """INSERT INTO grants (account_id, kind, subject, value) VALUES (?, ?, ?, ?)
     ON CONFLICT (account_id, kind, subject) DO UPDATE SET value = excluded.value"""
 _OWNER_ANYWHERE = ("/allow", "/whoami")
 
@@ -83,6 +83,10 @@ class Access:
             return False
         ruled: bool | None = _nearest(self._rules(self._places(chat, thread_id)), "require_mention")
         return self.settings.require_mention if ruled is None else ruled
+
+    def members_may_reset(self, chat: Chat, thread_id: str | None) -> bool:
+        ruled: bool | None = _nearest(self._rules(self._places(chat, thread_id)), "members_may_reset")
+        return self.settings.members_may_reset if ruled is None else ruled
 
     def _places(self, chat: Chat, thread_id: str | None) -> list[str]:
         """The ids that a rule may name, nearest first."""

@@ -84,8 +84,8 @@ async def _unknown_button(call: Call) -> str:
 
 BUILT_IN = (
     Command("help", "List the commands", _help),
-    Command("new", "Start a new conversation", _new, in_turn=True),
-    Command("reset", "The same as /new", _reset, in_turn=True),
+    Command("new", "Start a new conversation", _new, in_turn=True, resets=True),
+    Command("reset", "The same as /new", _reset, in_turn=True, resets=True),
     Command("stop", "Stop the answer in progress", _already_done),
     Command("status", "Show the model and the size of this conversation", _status),
     Command("whoami", "Show your id and this chat's", _whoami),

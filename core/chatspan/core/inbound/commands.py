@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from chatspan.core.account import MembershipUnknown
 from chatspan.core.checks import as_payload
 from chatspan.core.outbound import buttons
 from chatspan.core.outbound.dispatch import dispatch
@@ -41,6 +42,8 @@ class Command:
     in_turn: bool = False
     """It waits in line with the turns, rather than running as it is taken in."""
     listed: bool = True
+    resets: bool = False
+    """It ends the conversation, which in a shared chat is not every member's to do."""
 
 
 def _words(event: InboundEvent) -> tuple[str, str]:
@@ -83,6 +86,25 @@ async def _stopped(session: "Session", sender_id: str | None, found: bool) -> st
     return "Stopped." if found or children else "Nothing of yours is running."
 
 
+async def reset_refusal(work: Work, event: InboundEvent) -> str | None:
+    """What to tell a sender who may not end this chat's conversation."""
+    account = work.scope.runtime.accounts.get(work.account_id)
+    if event.chat.kind == "direct":
+        return None
+    refusal = "Only an owner or an admin of this chat can end its conversation."
+    if account is None:
+        return refusal
+    if event.sender.id in account.access.owners or account.access.members_may_reset(event.chat, event.thread_id):
+        return None
+    if account.members is None:
+        return "Only an owner can end this chat's conversation."
+    try:
+        membership = await account.membership(event.chat, event.sender.id)
+    except MembershipUnknown:
+        return "I could not find out whether you are an admin of this chat. Please try again in a moment."
+    return None if membership and membership.is_admin else refusal
+
+
 async def answer(session: "Session", work: Work, command: Command, arguments: str) -> None:
     """Run the command, and finish its row together with the reply."""
     commit, ctx = session.runtime.store.commit(), work.ctx
@@ -96,6 +118,8 @@ async def answer(session: "Session", work: Work, command: Command, arguments: st
     if command.owner_only and not ctx.is_owner:
         reply: Reply | Failure | None = "Only an owner can do that."
         outcome += ": for owners only"
+    elif command.resets and isinstance(work.body, InboundEvent) and (reply := await reset_refusal(work, work.body)):
+        outcome += ": for owners and the chat's admins only"
     elif isinstance(command.run, Handler):
         reply = await work.scope.call(command.run, arguments, work.scope.part(origin, ctx, origin), as_payload)
         ctx = ctx.replace(plugin_id=command.run.plugin_id)

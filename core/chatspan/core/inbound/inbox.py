@@ -9,6 +9,7 @@ from urllib.parse import quote
 
 import msgspec
 
+from chatspan.core import clock
 from chatspan.core.checks import MALFORMED
 from chatspan.core.store import Batch, Commit
 from chatspan.sdk import InboundEvent, InvalidEvent, RouteHandler
@@ -26,7 +27,8 @@ MAX_EVENT_BYTES = 64 << 20
 MAX_CONTENT_CHARS = 1_000_000
 
 _REMEMBER = Batch(
-    "INSERT INTO account_state VALUES {rows} ON CONFLICT (account_id, name) DO UPDATE SET value = excluded.value",
+    """INSERT INTO account_state (account_id, name, value) VALUES {rows}
+    ON CONFLICT (account_id, name) DO UPDATE SET value = excluded.value""",
     "(?, ?, ?)",
     key_columns=2,
 )
@@ -54,9 +56,16 @@ class AccountInbox:
 
     async def put(
         self, *events: InboundEvent, cursor: str | None = None, marks: Mapping[str, str] | None = None
-    ) -> None:
-        checked = [_checked(event) for event in events]
+    ) -> Sequence[InvalidEvent]:
         runtime, account = self._runtime, self._account
+        checked = []
+        malformed = []
+        for event in events:
+            try:
+                checked.append(_checked(event))
+            except InvalidEvent as error:
+                malformed.append(error)
+                self._set_malformed_aside(event, error)
         if self._waiting or not runtime.has_room():
             await self._wait_for_room()
         if events and account.alive_within is None:
@@ -65,6 +74,7 @@ class AccountInbox:
         commit = runtime.store.commit()
         local = runtime.placement.takes_all_sessions
         holder, claims = (runtime.placement.holder, 1) if local else ("", 0)
+        stored_at = clock.stamp()
         works = []
         for event, body in checked:
             for listener in runtime.on_seen:
@@ -75,8 +85,8 @@ class AccountInbox:
             id, key, chat_id = runtime.store.ids.next(), self._session_of(event), event.chat.id
             body = body if admitted is event else _encode(admitted)
             event_id = event.event_id or event.message_id
-            commit.add(ADD, id, account.id, chat_id, event_id, event.message_id, key, holder, claims, body)
-            works.append(Work(runtime, id, account.id, key, admitted))
+            commit.add(ADD, id, account.id, chat_id, event_id, event.message_id, key, holder, claims, body, stored_at)
+            works.append(Work(runtime, id, account.id, key, admitted, stored_at))
             if marks:
                 for place in (chat_id, event.thread_id):
                     if place and place in marks:
@@ -90,6 +100,18 @@ class AccountInbox:
             runtime.store.announce(commit, "inbox")
         if commit.writes:
             await commit.apply()
+        return malformed
+
+    def _set_malformed_aside(self, event: object, error: InvalidEvent) -> None:
+        """Any of its fields may be the wrong one, so its ids are taken with care."""
+        chat_id = _id_or_none(getattr(getattr(event, "chat", None), "id", None))
+        sender_id = _id_or_none(getattr(getattr(event, "sender", None), "id", None))
+        message_id = _id_or_none(getattr(event, "message_id", None))
+        problem = self._runtime.secrets.storable(error)[:500]
+        log.warning("%s: a malformed event was set aside: %s", self._account.id, problem)
+        self._runtime.pairing.record_refusal(
+            self._account.id, f"set aside: it is malformed: {problem}", chat_id, sender_id, message_id, each=True
+        )
 
     def _stored(self, commit: Commit, works: Sequence[Work]) -> None:
         for work in works:
@@ -208,6 +230,11 @@ def _checked(event: InboundEvent) -> tuple[InboundEvent, bytes]:
     if event.kind != "message" and event.event_id is None:
         raise InvalidEvent(f'`event.event_id` is needed for kind "{event.kind}", or it would count as a repeat')
     return event, body
+
+
+def _id_or_none(value: object) -> str | None:
+    text = str(value) if isinstance(value, str | int) else ""
+    return text[:512] if text and text.isprintable() else None
 
 
 def _unstorable_field(event: InboundEvent) -> str:

@@ -1,14 +1,17 @@
 """Taking in one event: merge its pieces, enrich it, offer it to plugins, then commands and the gates."""
 
+import secrets
 from typing import TYPE_CHECKING
 
 from chatspan.core.agent.history import overheard
 from chatspan.core.agent.history.blocking import without_blocked_quote
+from chatspan.core.agent.history.recent import SessionRecord
+from chatspan.core.checks import MALFORMED
 from chatspan.core.outbound.dispatch import dispatch
-from chatspan.core.store.ids import time_of
 from chatspan.sdk import Context, Dispatch, Handled, InboundEvent, ReplyPayload, hooks
 
 from . import commands, pieces
+from .recovery import Unreadable
 from .work import Task, Work
 
 if TYPE_CHECKING:
@@ -20,16 +23,20 @@ if TYPE_CHECKING:
 async def take_in(session: "Session", work: Work) -> bool:
     """True if it now needs a turn; otherwise it has been finished."""
     runtime, scope, event = session.runtime, work.scope, work.body
-    record = session.history.record or await session.history.load_record()
+    if work.unreadable:
+        raise Unreadable(f"it cannot be read from the store ({work.unreadable})")
+    record = session.history.record or await _load_record(session, work)
     if isinstance(event, Task):
+        if event.kind not in runtime.task_kinds:
+            raise Unreadable(f'it cannot be read from the store (unknown kind of task "{event.kind[:80]}")')
         work.ctx = work.context(record.session_id)
         return True
     account = runtime.accounts.get(work.account_id)
     if account is None:
         await session.refuse(work, "failed: its account is no longer configured", None, dead=True)
         return False
-    if event.sent_at and time_of(work.id) - event.sent_at > runtime.setup.config.limits.max_age_hours * 3600:
-        session.skip_as_old(work)
+    if await work.is_too_old():
+        await session.refuse(work, "skipped: too old", None, dead=True)
         return False
     if work.recovered and (outcome := work.lost_access()):
         await session.refuse(work, outcome, None)
@@ -66,6 +73,25 @@ async def take_in(session: "Session", work: Work) -> bool:
     return await _pass_gates(session, work, event, account, ctx)
 
 
+async def _load_record(session: "Session", work: Work) -> SessionRecord:
+    """A record that cannot be decoded is left as it is, for a version that can, until someone resets the session."""
+    try:
+        return await session.history.load_record()
+    except MALFORMED as error:
+        if not await _is_reset(work):
+            problem = session.runtime.secrets.storable(error)[:300]
+            raise Unreadable(f"its session cannot be read from the store ({problem})") from None
+    session.history.record = SessionRecord(secrets.token_hex(8))
+    return session.history.record
+
+
+async def _is_reset(work: Work) -> bool:
+    if isinstance(work.body, Task):
+        return work.body.kind in ("reset", "delete")
+    command = commands.find(work, work.body)
+    return bool(command and command[0].resets and not await commands.reset_refusal(work, work.body))
+
+
 async def _pass_gates(session: "Session", work: Work, event: InboundEvent, account: "Account", ctx: Context) -> bool:
     runtime = session.runtime
     command = commands.find(work, event)
@@ -77,7 +103,7 @@ async def _pass_gates(session: "Session", work: Work, event: InboundEvent, accou
             overheard.add(session, commit, work.id, event, account.settings.overhear)
         work.finish(commit, "no mention" if event.kind == "message" else f"observed: {event.kind}").apply()
         return False
-    if not work.control and (refusal := await runtime.sender_limits.refusal(session, account, ctx)):
+    if not work.control and (refusal := await runtime.sender_limits.refusal(session, account, work)):
         await session.refuse(work, *refusal)
         return False
     if command and not command[0].in_turn:

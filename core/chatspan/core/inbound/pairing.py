@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from cachetools import TTLCache
 
+from chatspan.core import clock
 from chatspan.core.caches import expiring
 from chatspan.core.scope import Scope
 from chatspan.core.store import Commit, Store
@@ -31,11 +32,13 @@ REFUSAL_SLOTS = 512
 _ALPHABET = "ABCDEFGHJKLMNPQRSTUVWXYZ23456789"
 
 _EXPIRE = "DELETE FROM pairing WHERE expires_at < ?"
-_REQUEST = f"""INSERT INTO pairing SELECT ?, ?, ?, ?, CAST(? AS DOUBLE PRECISION)
+_REQUEST = f"""INSERT INTO pairing (code, account_id, sender_id, sender_name, expires_at)
+    SELECT ?, ?, ?, ?, CAST(? AS DOUBLE PRECISION)
     WHERE (SELECT count(*) FROM pairing WHERE account_id = ?) < {MAX_PENDING} ON CONFLICT DO NOTHING RETURNING code"""
 _DROP_OWNER_CODES = "DELETE FROM grants WHERE account_id = ? AND kind = 'owner_code'"
 _DROP_OLD_OWNER_CODES = f"{_DROP_OWNER_CODES} AND CAST(value AS DOUBLE PRECISION) < ?"
-_REFUSAL = """INSERT INTO refusals VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (slot) DO UPDATE SET at = excluded.at,
+_REFUSAL = """INSERT INTO refusals (slot, at, account_id, chat_id, sender_id, message_id, reason)
+    VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (slot) DO UPDATE SET at = excluded.at,
     account_id = excluded.account_id, chat_id = excluded.chat_id, sender_id = excluded.sender_id,
     message_id = excluded.message_id, reason = excluded.reason"""
 
@@ -47,7 +50,7 @@ def new_code(length: int) -> str:
 async def issue_owner_code(store: Store, account_id: str) -> str:
     """A code that makes whoever sends it the account's first owner. Only its hash is stored."""
     code = new_code(12)
-    commit = store.commit().add(_DROP_OLD_OWNER_CODES, account_id, time.time())
+    commit = store.commit().add(_DROP_OLD_OWNER_CODES, account_id, clock.earliest())
     await grant(store, commit, account_id, "owner_code", _digest(code), str(time.time() + OWNER_CODE_SECONDS)).apply()
     return code
 
@@ -80,7 +83,7 @@ class Pairing:
         words = event.content[:64].split()  # a link's "/start CODE" counts too
         if access.owners or event.chat.kind != "direct" or event.sender.is_bot or not words:
             return False
-        if float(access.owner_codes.get(_digest(words[-1]), 0)) < time.time():
+        if float(access.owner_codes.get(_digest(words[-1]), 0)) < clock.earliest():
             return False
         access.owner_codes.clear()
         access.add("owner", event.sender.id)
@@ -99,22 +102,33 @@ class Pairing:
             self._runtime.in_background(self._issue(event.sender, self._context(account, event)))
 
     def record_refusal(
-        self, account_id: str, reason: str, chat_id: str | None, sender_id: str | None, message_id: str | None
+        self,
+        account_id: str,
+        reason: str,
+        chat_id: str | None,
+        sender_id: str | None,
+        message_id: str | None,
+        *,
+        each: bool = False,
     ) -> None:
-        """Keep ids and the reason, never text, in a table of fixed size."""
-        slot = zlib.crc32(repr((account_id, chat_id, sender_id, reason)).encode()) % REFUSAL_SLOTS
+        """Keep ids and the reason, never text, in a table of fixed size.
+
+        A sender's latest refusal takes the place of the one before, unless `each` message is to have its own.
+        """
+        subject = (account_id, chat_id, sender_id, reason, message_id if each else None)
+        slot = zlib.crc32(repr(subject).encode()) % REFUSAL_SLOTS
         if self._recorded.get(slot) == reason or len(self._recorded) >= self._recorded.maxsize:
             return
         if self._runtime.store.problem:
             return  # they would pile up in memory for as long as the outage lasts
         self._recorded[slot] = reason
         log.debug("%s: not admitted (chat %s, sender %s): %s", account_id, chat_id, sender_id, reason)
-        self._runtime.store.write(_REFUSAL, slot, time.time(), account_id, chat_id, sender_id, message_id, reason)
+        self._runtime.store.write(_REFUSAL, slot, clock.stamp(), account_id, chat_id, sender_id, message_id, reason)
 
     async def _issue(self, sender: Sender, ctx: Context) -> None:
-        code, now = new_code(8), time.time()
+        code, now = new_code(8), clock.stamp()
         name = (sender.name or sender.username or "")[:64].replace("\0", "")
-        commit = self._runtime.store.commit().add(_EXPIRE, now)
+        commit = self._runtime.store.commit().add(_EXPIRE, clock.earliest())
         commit.add(_REQUEST, code, ctx.account_id, sender.id, name, now + CODE_SECONDS, ctx.account_id)
         if await commit.apply():
             log.info("%s: %s asks to be paired; see `chatspan pairing list`.", ctx.account_id, sender.id)

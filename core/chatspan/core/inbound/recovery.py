@@ -1,8 +1,9 @@
 """What an attempt that a crash cut short has left behind."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from chatspan.core.agent.journal import Journal
+from chatspan.core.checks import MALFORMED
 from chatspan.core.outbound.preview import Preview
 from chatspan.core.store import Commit
 
@@ -10,6 +11,25 @@ from .work import Work
 
 if TYPE_CHECKING:
     from chatspan.core.account import Account
+
+T = TypeVar("T")
+
+
+class Unreadable(Exception):
+    """Something stored cannot be decoded, as after a downgrade. The message becomes the dead letter's reason."""
+
+
+class RecoveredJournal(Journal):
+    """One that an earlier attempt wrote. It notes a bad entry, since a run makes a mere notice of any error."""
+
+    unreadable: Unreadable | None = None
+
+    def get(self, name: str, kind: type[T]) -> T | None:
+        try:
+            return super().get(name, kind)
+        except MALFORMED:
+            self.unreadable = Unreadable(f'its journal cannot be read from the store (entry "{name}")')
+            raise self.unreadable from None
 
 
 async def take_rest_of_turn(work: Work, arrivals: list[Work]) -> tuple[Work, ...]:
@@ -30,6 +50,6 @@ async def withdraw_preview(work: Work, account: "Account", commit: Commit) -> No
 
 
 async def _journal_of(work: Work) -> Journal:
-    journal = Journal(work.scope.runtime.store, work.id)
+    journal = RecoveredJournal(work.scope.runtime.store, work.id)
     await journal.load()
     return journal

@@ -3,16 +3,18 @@
 import asyncio
 import logging
 import time
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from chatspan.core.agent.history.recent import History
 from chatspan.core.agent.journal import Journal
 from chatspan.core.agent.run import Run
+from chatspan.core.deadline import FAILURES
 from chatspan.sdk import InboundEvent
 
 from . import commands
 from .intake import take_in
-from .recovery import take_rest_of_turn, withdraw_preview
+from .recovery import RecoveredJournal, Unreadable, take_rest_of_turn, withdraw_preview
 from .work import MAX_ATTEMPTS, Task, Work
 
 if TYPE_CHECKING:
@@ -22,6 +24,10 @@ log = logging.getLogger("chatspan")
 
 MAX_COLLECTED = 50
 _NOTICE_SECONDS = 60
+_SHARES = 50
+"""In a shared chat whose backlog is full, each sender may still have one of this many shares of it waiting."""
+_KEPT = "Sorry, I could not handle that message. It has been kept for my operator to look at."
+_ANY_FAILURE = (*FAILURES, BaseExceptionGroup)
 
 
 class Session:
@@ -52,16 +58,25 @@ class Session:
 
     def arrive(self, work: Work) -> None:
         limits = self.runtime.setup.config.limits
-        if work.account_id and work.since and time.time() - work.since > limits.max_age_hours * 3600:
-            self.skip_as_old(work)
-            return
         # A stop or an approval always acts. Its answer has more room than a message, but not without end.
         room = limits.session_backlog * (2 if commands.act_at_once(self, work) else 1)
-        if self.open <= room or work.recovered or isinstance(work.body, Task):
+        if self.open <= room or work.recovered or isinstance(work.body, Task) or self._has_share(work, work.body):
             self.arrivals.append(work)
             self._intake = self._intake or self.runtime.sessions.tasks.spawn(self._take_in_all())
         else:
             self._turn_away(work, work.body)
+
+    def _has_share(self, work: Work, event: InboundEvent) -> bool:
+        """One member's flood must not shut the others out. Many members' floods end somewhere, but for owners."""
+        account = self.runtime.accounts.get(work.account_id)
+        if account is None or event.chat.kind == "direct":
+            return False
+        backlog = self.runtime.setup.config.limits.session_backlog
+        held = [other.body for other in (*self.arrivals, *self.waiting, *(self.run.works if self.run else ()))]
+        if len(held) >= 3 * backlog and event.sender.id not in account.access.owners:
+            return False
+        theirs = sum(isinstance(body, InboundEvent) and body.sender.id == event.sender.id for body in held)
+        return theirs < max(1, backlog // _SHARES)
 
     def _turn_away(self, work: Work, event: InboundEvent) -> None:
         """Someone who expects an answer is told, but not more than once a minute."""
@@ -72,10 +87,6 @@ class Session:
             self._told_full = time.monotonic()
             notice = "Too many messages are waiting here, so I am skipping new ones. Please try again later."
         self.runtime.sessions.tasks.spawn(self.refuse(work, "refused: the backlog is full", notice))
-
-    def skip_as_old(self, work: Work) -> None:
-        log.warning("Event %s in %s is older than limits.max_age_hours, and is skipped.", work.id, self.key)
-        work.finish(self.runtime.store.commit(), "skipped: too old").apply()
 
     def _queue(self, work: Work) -> None:
         """Put a row in line for its turn."""
@@ -101,28 +112,20 @@ class Session:
         commit = self.runtime.store.commit()
         if notice and isinstance(work.body, InboundEvent) and work.account_id in self.runtime.accounts:
             await self.runtime.notify(work.context(), notice, commit)
-        if work.recovered and (account := self.runtime.accounts.get(work.account_id)):
-            await withdraw_preview(work, account, commit)
+        if work.recovered and not work.unreadable and (account := self.runtime.accounts.get(work.account_id)):
+            with suppress(Unreadable):
+                await withdraw_preview(work, account, commit)
         if dead and isinstance(work.body, Task):
             await self.runtime.schedule.bury(work, work.body, commit, outcome)
         await work.finish(commit, outcome, dead=dead).apply()
 
     async def _take_in_all(self) -> None:
-        turnstile = self.runtime.sessions.turnstile
         while self.arrivals:
             work = self.arrivals[0]
-            if work.attempt > MAX_ATTEMPTS:
-                work.merged += await take_rest_of_turn(work, self.arrivals)
-                await self._bury(work, f"the gateway died {MAX_ATTEMPTS} times while handling it")
-            elif work.attempt == MAX_ATTEMPTS:
-                await self._last_attempt(work)
-            else:
-                if turnstile.closed or turnstile.paused:
-                    await self.runtime.until(lambda: not (turnstile.closed or turnstile.paused))
-                if work.recovered and self._turns is None:
-                    await work.count_attempt()
-                if await self._take_in(work):
-                    self._queue(work)
+            try:
+                await self._take_in_first(work)
+            except _ANY_FAILURE as error:
+                await self._survive(work, error)
             del self.arrivals[0]
             if self.arrivals and self.waiting and not self._turns:
                 self._turns = self.runtime.sessions.tasks.spawn(self._take_turns())
@@ -132,6 +135,21 @@ class Session:
         if self.waiting and not self._turns:
             self._turns = task  # it is free now, which saves starting another
             await self._take_turns()
+
+    async def _take_in_first(self, work: Work) -> None:
+        turnstile = self.runtime.sessions.turnstile
+        if work.attempt > MAX_ATTEMPTS:
+            work.merged += await take_rest_of_turn(work, self.arrivals)
+            await self._bury(work, f"the gateway died {MAX_ATTEMPTS} times while handling it")
+        elif work.attempt == MAX_ATTEMPTS:
+            await self._last_attempt(work)
+        else:
+            if turnstile.closed or turnstile.paused:
+                await self.runtime.until(lambda: not (turnstile.closed or turnstile.paused))
+            if work.recovered and self._turns is None:
+                await work.count_attempt()
+            if await take_in(self, work):
+                self._queue(work)
 
     async def _last_attempt(self, work: Work) -> None:
         """Alone in the process, so that a message that kills it takes no other along."""
@@ -143,7 +161,7 @@ class Session:
             if await self._take_in(work):
                 rest = [other for other in await take_rest_of_turn(work, self.arrivals) if await self._take_in(other)]
                 self.waiting += (work, *rest)
-                await self._take_turn()
+                await self._take_turn(self.waiting.pop(0))
         finally:
             self.runtime.sessions.turnstile.leave(self)
             self.runtime.progressed()
@@ -167,37 +185,39 @@ class Session:
     async def _take_in(self, work: Work) -> bool:
         try:
             return await take_in(self, work)
-        except Exception as error:
-            log.exception("Taking in event %s has failed", work.id)
-            await self._bury(work, type(error).__name__)
+        except _ANY_FAILURE as error:
+            await self._survive(work, error)
             return False
 
     async def _take_turns(self) -> None:
         turnstile = self.runtime.sessions.turnstile
         waited = False
         while self.waiting and not self.runtime.closing:
-            if self.waiting[0].recovered:  # the rest of its turn must be back in line first
-                await self.runtime.until(lambda: not self._is_recovering())
-            await turnstile.enter(self)
             try:
-                if waited and (outcome := self.waiting[0].lost_access()):
-                    await self.refuse(self.waiting.pop(0), outcome, None)
-                else:
-                    await self._take_turn()
+                if self.waiting[0].recovered:  # the rest of its turn must be back in line first
+                    await self.runtime.until(lambda: not self._is_recovering())
+                await turnstile.enter(self)
+            except asyncio.CancelledError:
+                self._end_if_shut_down()
+                continue
+            try:
+                await self._take_turn(self.waiting.pop(0), waited=waited)
             finally:
                 turnstile.leave(self)
             waited = True
         self._turns = None
         self.runtime.progressed()
 
-    async def _take_turn(self) -> None:
-        work = self.waiting.pop(0)
-        if work.scope.setup is not self.runtime.setup:  # a reload may have changed its route and its rights
-            work.scope.use(self.runtime.setup)
-            if work.account_id in self.runtime.accounts:
-                work.ctx = work.context(work.ctx.session_id)
+    async def _take_turn(self, work: Work, *, waited: bool = False) -> None:
         try:
-            journal = Journal(self.runtime.store, work.id)
+            if waited and (outcome := work.lost_access()):
+                await self.refuse(work, outcome, None)
+                return
+            if work.scope.setup is not self.runtime.setup:  # a reload may have changed its route and its rights
+                work.scope.use(self.runtime.setup)
+                if work.account_id in self.runtime.accounts:
+                    work.ctx = work.context(work.ctx.session_id)
+            journal = (RecoveredJournal if work.recovered else Journal)(self.runtime.store, work.id)
             if work.recovered:
                 await asyncio.gather(work.count_attempt(), journal.load())
             if isinstance(work.body, Task):
@@ -208,11 +228,13 @@ class Session:
                 run = Run(self, work, journal)
                 self._collect(run, journal)
                 await run.answer()
+                if isinstance(journal, RecoveredJournal) and journal.unreadable:
+                    raise journal.unreadable
                 await run.conclude(self.runtime.store.commit())
-        except Exception as error:
-            log.exception("The turn for event %s has failed", work.id)
+        except _ANY_FAILURE as error:
+            self._end_if_shut_down()
             self.history = History(self.runtime.store, self.key)  # memory may be ahead of the store
-            await self._bury(work, type(error).__name__)
+            await self._survive(work, error)
         finally:
             self.run = None
 
@@ -226,6 +248,35 @@ class Session:
                 break
             run.join(self.waiting.pop(0))
 
+    def _end_if_shut_down(self) -> None:
+        """Only a shutdown ends a session's loop. Any other cancellation has strayed from other people's code."""
+        if self.runtime.sessions.tasks.closed:
+            raise asyncio.CancelledError
+        task = asyncio.current_task()
+        while task and task.uncancel():
+            pass
+
+    async def _survive(self, work: Work, error: BaseException) -> None:
+        """Whatever went wrong ends this row alone. It raises only at a shutdown."""
+        self._end_if_shut_down()
+        if not isinstance(error, Unreadable):
+            log.error("Handling event %s in %s has failed", work.id, self.key, exc_info=error)
+        why = str(error) if isinstance(error, Unreadable) else type(error).__name__
+        # Telling the chat runs hooks and reads the journal, either of which may be what failed.
+        for bury in (self._bury, self._bury_plainly):
+            try:
+                await self.runtime.store.commit().apply()  # the commit that ends the row may be under way
+                if not work.ended:
+                    await bury(work, why)
+                return
+            except _ANY_FAILURE as second:
+                self._end_if_shut_down()
+                log.error("Making a dead letter of event %s has failed", work.id, exc_info=second)
+        for each in (work, *work.merged):  # they stay open in the store, for the next start
+            self.runtime.sessions.finished(each, f"failed: {why}")
+
     async def _bury(self, work: Work, why: str) -> None:
-        notice = "Sorry, I could not handle that message. It has been kept for my operator to look at."
-        await self.refuse(work, f"failed: {why}", notice, dead=True)
+        await self.refuse(work, f"failed: {why}", _KEPT, dead=True)
+
+    async def _bury_plainly(self, work: Work, why: str) -> None:
+        await work.finish(self.runtime.store.commit(), f"failed: {why}", dead=True).apply()

@@ -1,6 +1,6 @@
 """All sessions in memory: those at work, and a bounded number of idle ones."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import TYPE_CHECKING
@@ -31,6 +31,8 @@ class Sessions:
         )
         self.open = 0
         """Unfinished rows in memory."""
+        self.open_by_account: Counter[str] = Counter()
+        """The same by account, with tasks under the empty id."""
 
     def __iter__(self) -> Iterator[Session]:
         return chain(self.busy.values(), (session for session, _ in self._idle.values()))
@@ -42,6 +44,7 @@ class Sessions:
         if session is None:
             session = self.busy[key] = self.forget(key) or Session(self._runtime, key)
         self.open += 1
+        self.open_by_account[work.account_id] += 1
         session.open += 1
         session.arrive(work)
 
@@ -52,8 +55,12 @@ class Sessions:
             self.add(Work.claimed(self._runtime, row))
 
     def finished(self, work: Work, outcome: str) -> None:
+        if work.ended:
+            return
+        work.ended = True
         session = self.busy[work.session_key]
         self.open -= 1
+        self.open_by_account[work.account_id] -= 1
         session.open -= 1
         if not session.open:
             self._rest(session)

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from chatspan.core import clock
+from chatspan.core.checks import MALFORMED
 from chatspan.core.scope import Scope
 from chatspan.core.store import Batch, Commit, Row, Store
-from chatspan.core.store.ids import time_of
 from chatspan.core.telemetry.trace import Trace
 from chatspan.sdk import Address, Context, InboundEvent, Record
 
@@ -22,12 +23,12 @@ if TYPE_CHECKING:
 log = logging.getLogger("chatspan")
 
 MAX_ATTEMPTS = 5
-CLAIMED_COLUMNS = "id, account_id, session_key, claims, attempt, retried_at, body"
+CLAIMED_COLUMNS = "id, account_id, session_key, claims, attempt, stored_at, retried_at, body"
 
 ADD = Batch(
-    """INSERT INTO inbox (id, account_id, chat_id, event_id, message_id, session_key, holder, claims, body)
+    """INSERT INTO inbox (id, account_id, chat_id, event_id, message_id, session_key, holder, claims, body, stored_at)
     VALUES {rows} ON CONFLICT DO NOTHING""",
-    "(?, ?, ?, ?, ?, ?, ?, ?, ?)",
+    "(?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
     present=Batch("SELECT id FROM inbox WHERE id IN ({rows})"),
 )
 _DONE = Batch(
@@ -56,7 +57,8 @@ def add_task(store: Store, commit: Commit, session_key: str, task: Task, once: s
     """Queue a task, from any process, for whichever gateway has the session. A repeated `once` adds nothing."""
     id = store.ids.next()
     body = _encode(task.replace(ctx=task.ctx.replace(host=None, plugin_id=None)))
-    store.announce(commit.add(ADD, id, "", session_key, once or str(id), None, session_key, "", 0, body), "inbox")
+    commit.add(ADD, id, "", session_key, once or str(id), None, session_key, "", 0, body, clock.stamp())
+    store.announce(commit, "inbox")
     return id
 
 
@@ -82,13 +84,21 @@ class Work:
     """An unfinished row, in memory."""
 
     ctx: Context
+    retried = False
+    """An operator has queued it again, so its age does not count."""
+    unreadable: str | None = None
+    """Why its stored body could not be decoded. `body` is then a placeholder."""
+    ended = False
+    """Its session has let go of it."""
 
-    def __init__(self, runtime: "Runtime", id: int, account_id: str, session_key: str, body: InboundEvent | Task):
+    def __init__(
+        self, runtime: "Runtime", id: int, account_id: str, session_key: str, body: InboundEvent | Task, at: float
+    ) -> None:
         self.id, self.account_id, self.session_key, self.body = id, account_id, session_key, body
         self.scope = Scope(runtime, Trace(id), str(id))
         self.arrived = time.monotonic()
-        self.since: float | None = None
-        """When it was stored or retried, if that was not just now."""
+        self.written_at = (body.sent_at if isinstance(body, InboundEvent) else None) or at
+        """By the platform's clock, or else when it was stored."""
         self.attempt, self._counted, self.recovered, self.stopped = 1, True, False, False
         self.control: asyncio.Future[str] | None = None
         """The answer to a command that was acted on at once."""
@@ -100,10 +110,16 @@ class Work:
     @classmethod
     def claimed(cls, runtime: "Runtime", row: Row) -> "Work":
         """From `CLAIMED_COLUMNS` of a row that another process stored or left unfinished."""
-        id, account_id, session_key, claims, attempt, retried_at, body = row
-        decoded: InboundEvent | Task = msgspec.json.decode(body, type=InboundEvent if account_id else Task)
-        work = cls(runtime, id, account_id, session_key, decoded)
-        work.since = retried_at or time_of(id)
+        id, account_id, session_key, claims, attempt, stored_at, retried_at, body = row
+        unreadable = None
+        try:
+            decoded: InboundEvent | Task = msgspec.json.decode(body, type=InboundEvent if account_id else Task)
+        except MALFORMED as error:
+            decoded = Task("unreadable")
+            unreadable = runtime.secrets.storable(error)[:300]
+        work = cls(runtime, id, account_id, session_key, decoded, stored_at or time.time())
+        work.retried = retried_at is not None
+        work.unreadable = unreadable
         if claims > 1:
             work.attempt, work.recovered, work._counted = attempt + 1, True, False
             work.scope.trace.add("inbox", "recovered", f"attempt {work.attempt}")
@@ -122,6 +138,10 @@ class Work:
             return self.scope.context(body.ctx, **run)
         agent_id = self.scope.setup.agent_for(self.account_id, body)
         return context_of(runtime.accounts[self.account_id], body, self.scope, agent_id=agent_id, trigger="user", **run)
+
+    async def is_too_old(self) -> bool:
+        deadline = self.written_at + self.scope.runtime.setup.config.limits.max_age_hours * 3600
+        return time.time() > deadline and not self.retried and await clock.has_passed(deadline)
 
     def lost_access(self) -> str | None:
         """Its outcome, if its sender or chat was shut out while it waited."""

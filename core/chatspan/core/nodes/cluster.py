@@ -40,11 +40,12 @@ _LEASED = "EXISTS (SELECT 1 FROM leases WHERE kind = '{kind}' AND name = {name} 
 _ACCOUNT_LEASED = _LEASED.format(kind="account", name="account_id")
 _LATEST_ID = "greatest((SELECT max(id) FROM inbox), (SELECT max(id) FROM outbox), 0)"
 
-_LEASE_ACCOUNTS = f"""INSERT INTO leases SELECT 'account', account_id, ? FROM unnest(CAST(? AS TEXT[])) account_id
+_LEASE_ACCOUNTS = f"""INSERT INTO leases (kind, name, holder)
+    SELECT 'account', account_id, ? FROM unnest(CAST(? AS TEXT[])) account_id
     WHERE NOT {_ACCOUNT_LEASED} ORDER BY account_id ON CONFLICT DO NOTHING RETURNING name, {_LATEST_ID}"""
 # Locking a session's first row alone keeps nodes from waiting for each other. A node leaves the events of an
 # account that is missing from its settings to those that have it.
-_LEASE_SESSIONS = f"""INSERT INTO leases SELECT 'session', session_key, ? FROM (
+_LEASE_SESSIONS = f"""INSERT INTO leases (kind, name, holder) SELECT 'session', session_key, ? FROM (
         SELECT session_key FROM inbox AS first WHERE {_UNHELD}
         AND NOT {_LEASED.format(kind="session", name="session_key")}
         AND NOT EXISTS (SELECT 1 FROM inbox WHERE {_OPEN_BY_KEY}
@@ -83,11 +84,13 @@ _FULL_CHATS = f"SELECT account_id, chat_id FROM outbox WHERE {_OPEN} GROUP BY 1,
 _ELSEWHERE = f"""SELECT 1 FROM inbox WHERE {_OPEN} AND holder <> ?
     UNION ALL SELECT 1 FROM outbox WHERE {_OPEN} AND holder <> ? LIMIT 1"""
 _UNDELIVERED = f"SELECT 1 FROM outbox WHERE {_OPEN_BY_KEY} AND account_id = ? AND chat_id = ? LIMIT 1"
-# Each node counts in a row of its own, so that a busy sender makes no node wait for another.
-_COUNT_MESSAGE = """INSERT INTO message_counts AS own VALUES (?, ?, ?, 1)
+# Each node counts in a row of its own, so that a busy sender makes no node wait for another. `sender_key` ends with
+# the minute in which the messages were written. `minute` is that of the counting, and says when the row may go.
+_COUNT_MESSAGE = """INSERT INTO message_counts AS own (minute, sender_key, holder, messages) VALUES (?, ?, ?, 1)
     ON CONFLICT (minute, sender_key, holder) DO UPDATE SET messages = own.messages + 1
     RETURNING messages + (SELECT coalesce(sum(messages), 0) FROM message_counts
-        WHERE minute = own.minute AND sender_key = own.sender_key AND holder <> own.holder)"""
+        WHERE minute IN (own.minute - 1, own.minute) AND sender_key = own.sender_key
+        AND (minute, holder) <> (own.minute, own.holder))"""
 _DROP_OLD_COUNTS = """DELETE FROM message_counts
     WHERE ctid = ANY(ARRAY(SELECT ctid FROM message_counts WHERE minute < ? FOR UPDATE SKIP LOCKED))"""
 
@@ -174,8 +177,9 @@ class Cluster(Placement):
             return False
         return True
 
-    async def count_message(self, sender_key: str) -> int:
-        return int((await self._store.write(_COUNT_MESSAGE, _minute(), sender_key, self.holder))[0][0])
+    async def count_message(self, sender_key: str, written_at: float) -> int:
+        key = f"{sender_key}:{written_at // 60:.0f}"
+        return int((await self._store.write(_COUNT_MESSAGE, _minute(), key, self.holder))[0][0])
 
     def enrichment_forgotten(self) -> None:
         commit = self._store.commit().add("UPDATE nodes SET forgets = forgets + 1 WHERE id = ?", self.holder)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _CLAIM = "UPDATE {table} SET holder = ?, claims = claims + 1 WHERE {unclaimed} RETURNING {columns}"
 _UNCLAIMED = "state <> 'done' AND state = 'open' AND holder <> ?"  # the first test picks the partial index
+_LATEST_IDS = "SELECT (SELECT max(id) FROM inbox), (SELECT max(id) FROM outbox)"
 _FORGIVE = "UPDATE inbox SET attempt = 1 WHERE state <> 'done' AND state = 'open' AND holder = ? AND attempt > 1"
 
 
@@ -39,6 +40,9 @@ class Placement:
     async def start(self) -> None:
         """Pick up what is unfinished, then begin to receive."""
         runtime = self.runtime
+        # A wrong clock may have left ids that lie ahead. New rows must still sort after those.
+        for id in (await runtime.store.query(_LATEST_IDS))[0]:
+            runtime.store.ids.follow(id or 0)
         for topic, claim in (("outbox", self.claim_outbox), ("inbox", self.claim_inbox)):
             change = runtime.store.watch(topic)
             await claim()
@@ -82,9 +86,9 @@ class Placement:
     async def others_have_settled(self) -> bool:
         return True
 
-    async def count_message(self, sender_key: str) -> int:
-        """Count one more of a sender's messages, and say how many this minute has had."""
-        return self.runtime.sender_limits.count(sender_key)
+    async def count_message(self, sender_key: str, written_at: float) -> int:
+        """Count one more of a sender's messages, and say how many they wrote in the same minute."""
+        return self.runtime.sender_limits.count(sender_key, written_at)
 
     def enrichment_forgotten(self) -> None:
         """A plugin has dropped cached fields here."""

@@ -3,18 +3,18 @@
 import asyncio
 import logging
 import random
-import time
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from chatspan.core import clock
 from chatspan.core.agent.history.recent import SessionRecord
+from chatspan.core.checks import MALFORMED
 from chatspan.core.config import Config
 from chatspan.core.inbound.work import Task, add_task
 
 from . import Batch, Row, Store
-from .ids import first_id_at
 
 if TYPE_CHECKING:
     from chatspan.core.runtime import Runtime
@@ -24,13 +24,14 @@ log = logging.getLogger("chatspan")
 BATCH_ROWS = 500
 _PAUSE_SECONDS = 0.02
 _DAY = 86400
+_AFTER_ALL_IDS = (1 << 63) - 1
 
 _OLDEST_UNFINISHED = "SELECT min(id) FROM {} WHERE state <> 'done'"
 _OWNER_ENDED = "NOT EXISTS (SELECT 1 FROM {0} WHERE {0}.id = {1} AND {0}.state <> 'done')"
 _AGED = "state = ? AND coalesce(retried_at, 0) < ?"
 _NOT_REMEMBERED = "(decision IS NULL OR decision <> 'allow-always' OR revoked_at < ?)"
 _TURNS = """SELECT history.id, session_id, record FROM history LEFT JOIN sessions USING (session_key)
-    WHERE history.id BETWEEN ? AND ?"""
+    WHERE history.id BETWEEN ? AND ? AND stored_at < ?"""
 _DESERTED = """SELECT session_key, updated_at FROM sessions WHERE session_key BETWEEN ? AND ? AND updated_at < ?
     AND (session_key LIKE '@subagent:%'
         OR session_key LIKE '@cron:%' AND NOT EXISTS (SELECT 1 FROM jobs WHERE id = substr(session_key, 7)))"""
@@ -52,26 +53,27 @@ async def sweep(store: Store, config: Config) -> None:
         async for span in _spans(store, table, key, below):
             await store.write(f"DELETE FROM {table} WHERE {key} BETWEEN ? AND ? AND {condition}", *span, *params)
 
-    now, limits = time.time(), config.limits
+    now = clock.earliest()
+    limits = config.limits
     # An event that comes again after its tombstone has gone is by then too old to be answered.
     finished = now - max(limits.retention_days * _DAY, limits.max_age_hours * 3600)
     dead = min(finished, now - limits.dead_letter_days * _DAY)
-    present, old, very_old = map(first_id_at, (now, finished, dead))
 
     for table in ("inbox", "outbox"):
-        await remove(table, "id", very_old, _AGED, "dead", dead)
-    await remove("inbox", "id", old, _AGED, "done", finished)
+        await remove(table, "stored_at", dead, _AGED, "dead", dead)
+    await remove("inbox", "stored_at", finished, _AGED, "done", finished)
     # A key stops a rerun from repeating its effect, so it stays while any earlier row may yet be run again.
     oldest = [(await store.query(_OLDEST_UNFINISHED.format(table)))[0][0] for table in ("inbox", "outbox")]
-    needed = min(id or old for id in oldest)
-    await remove("outbox", "id", old, f"{_AGED} AND (send_key IS NULL OR id < ?)", "done", finished, needed)
-    await remove("injections", "id", min(old, needed), "(state = 'done' OR expires_at < ?)", now)
-    await remove("subagents", "run_id", min(old, needed), _OWNER_ENDED.format("inbox", "subagents.run_id"))
-    await remove("injections", "id", very_old, "state = 'dead'")
+    needed = min(id or _AFTER_ALL_IDS for id in oldest)
+    await remove("outbox", "stored_at", finished, f"{_AGED} AND (send_key IS NULL OR id < ?)", "done", finished, needed)
+    await remove("injections", "id", needed, "stored_at < ? AND (state = 'done' OR expires_at < ?)", finished, now)
+    await remove("injections", "id", None, "stored_at < ? AND state = 'dead'", dead)
+    # A subagent's row is as old as the task that ran it, and goes with that task's tombstone.
+    await remove("subagents", "run_id", needed, "NOT EXISTS (SELECT 1 FROM inbox WHERE inbox.id = subagents.run_id)")
 
-    await remove("files", "outbox_id", present, _OWNER_ENDED.format("outbox", "files.outbox_id"))
-    await remove("journal", "run_id", present, _OWNER_ENDED.format("inbox", "journal.run_id"))
-    await remove("overheard", "session_key", None, "id < ?", old)
+    await remove("files", "outbox_id", None, _OWNER_ENDED.format("outbox", "files.outbox_id"))
+    await remove("journal", "run_id", None, _OWNER_ENDED.format("inbox", "journal.run_id"))
+    await remove("overheard", "session_key", None, "stored_at < ?", finished)
     await remove("buttons", "token", None, "created_at < ?", dead)
     await remove("approvals", "created_at", dead, f"expires_at < ? AND {_NOT_REMEMBERED}", now, dead)
     await remove("token_use", "sender_key", None, "day < ?", int(now // _DAY))
@@ -79,7 +81,7 @@ async def sweep(store: Store, config: Config) -> None:
     await remove("refusals", "slot", None, "at < ?", finished)
     await _delete_deserted_sessions(store, finished)
     if limits.ended_history_days is not None:
-        await _remove_ended_turns(store, first_id_at(now - limits.ended_history_days * _DAY))
+        await _remove_ended_turns(store, now - limits.ended_history_days * _DAY)
 
 
 async def _delete_deserted_sessions(store: Store, before: float) -> None:
@@ -91,13 +93,20 @@ async def _delete_deserted_sessions(store: Store, before: float) -> None:
         await commit.apply()
 
 
-async def _remove_ended_turns(store: Store, below: int) -> None:
-    async for span in _spans(store, "history", "id", below):
+async def _remove_ended_turns(store: Store, before: float) -> None:
+    async for span in _spans(store, "history", "id", None):
         commit = store.commit()
-        for id, session_id, record in await store.query(_TURNS, *span):
-            if record is None or msgspec.json.decode(record, type=SessionRecord).session_id != session_id:
+        for id, session_id, record in await store.query(_TURNS, *span, before):
+            if _has_ended(session_id, record):
                 commit.add(_DROP_TURN, id)
         await commit.apply()
+
+
+def _has_ended(session_id: str, record: bytes | None) -> bool:
+    try:
+        return record is None or msgspec.json.decode(record, type=SessionRecord).session_id != session_id
+    except MALFORMED:
+        return False  # it may be the current conversation
 
 
 async def _spans(store: Store, table: str, key: str, below: Any) -> AsyncIterator[Row]:

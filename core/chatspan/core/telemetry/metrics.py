@@ -12,7 +12,6 @@ from chatspan.core.admin.causes import tone_of_step
 from chatspan.core.admin.status import status
 from chatspan.core.inbound.work import Work
 from chatspan.core.outbound.parcel import Parcel
-from chatspan.core.store.ids import time_of
 from chatspan.sdk import Context
 
 from .exporters import own_steps
@@ -40,7 +39,7 @@ class Metrics:
         self._events = counter("events", "Admitted events and tasks that have ended.", ending)
         self._event_time = seconds("event_seconds", "From an event's arrival to its end.", account)
         self._deliveries = counter("deliveries", "Replies that have ended.", ending)
-        self._delivery_time = seconds("delivery_seconds", "From storing a reply to its end.", account)
+        self._delivery_time = seconds("delivery_seconds", "From a reply's arrival in its lane to its end.", account)
         self._step_time = seconds("step_seconds", "Handlers, model and tool calls, and sends.", step)
         self._failures = counter("step_failures", "Handlers, model and tool calls, and sends that failed.", step)
         self._waiting = gauge("queue_waiting", "Unfinished rows in the store.", queue)
@@ -59,7 +58,7 @@ class Metrics:
         queues = {} if runtime.store.problem else (await status(runtime.store)).queues
         for name, queue in queues.items():
             self._waiting.labels(name).set(queue.waiting)
-            self._oldest.labels(name).set(time.time() - queue.oldest_at if queue.oldest_at else 0)
+            self._oldest.labels(name).set(max(0, time.time() - queue.oldest_at) if queue.oldest_at else 0)
             self._dead.labels(name).set(queue.dead)
         self._store_up.set(not runtime.store.problem)
         self._account_up.clear()
@@ -77,7 +76,7 @@ class Metrics:
     def _delivered(self, id: int, parcel: Parcel, trace: Trace, error: str | None) -> None:
         account_id = parcel.to.account_id if parcel.to.account_id in self._runtime.accounts else "other"
         self._deliveries.labels(account_id, "dead" if error else "sent").inc()
-        self._delivery_time.labels(account_id).observe(max(0, time.time() - time_of(id)))
+        self._delivery_time.labels(account_id).observe(time.perf_counter() - trace.began)
         self._count_steps(trace)
 
     def _handled(self, ctx: Context, hook: str, verdict: str, began: float) -> None:

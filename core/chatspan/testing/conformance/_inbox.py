@@ -1,7 +1,7 @@
 """An `Inbox` that records, and whose commit a check can hold back."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 
 import msgspec
@@ -28,8 +28,14 @@ class RecordingInbox:
 
     async def put(
         self, *events: InboundEvent, cursor: str | None = None, marks: Mapping[str, str] | None = None
-    ) -> None:
-        checked = [self._checked(event) for event in events]
+    ) -> Sequence[InvalidEvent]:
+        checked = []
+        malformed = []
+        for event in events:
+            try:
+                checked.append(self._checked(event))
+            except InvalidEvent as error:
+                malformed.append(error)
         if self.holding:
             self.held += checked
             await self._crash.wait()
@@ -40,6 +46,7 @@ class RecordingInbox:
         if cursor is not None:
             self._cursor = cursor
             self.notes.append(cursor)
+        return malformed
 
     def crash(self) -> None:
         """End each held `put` without its commit."""
