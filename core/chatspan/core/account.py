@@ -15,7 +15,7 @@ from chatspan import sdk
 from chatspan.sdk import Address, Attachment, AttachmentUnavailable, Channel, ChannelFatal, Chat, Membership
 
 from .caches import expiring
-from .deadline import FAILURES, isolated, raise_if_cancelled, within
+from .deadline import isolated
 from .inbound.access import Access
 from .inbound.inbox import AccountInbox
 from .outbound.pacing import Pacer, Places
@@ -29,6 +29,7 @@ log = logging.getLogger("chatspan")
 _DOWNLOAD_SECONDS = 120
 _TRY_SECONDS = 15
 _STEADY_SECONDS = 60
+_DISCONNECT_SECONDS = 4
 _LOOK_UP_SECONDS = 10
 _MEMBERSHIP_SECONDS = 30
 _MEMBERSHIPS = 10_000
@@ -117,9 +118,8 @@ class Account:
         """Make a call that is not worth a retry, in spare room. Gives its result, or its exception."""
         try:
             await self._runtime.placement.confirm()
-            return await within(_TRY_SECONDS, call(self.current_address(to), *args))
-        except FAILURES as error:
-            raise_if_cancelled(error)
+            return await isolated(_TRY_SECONDS, call(self.current_address(to), *args))
+        except Exception as error:
             if isinstance(error, sdk.NotSent) and error.retry_after:
                 self.pacer.pause(self._paced_as(to), error.retry_after)
             log.debug("%s: a preview or typing call failed: %r", self.id, error)
@@ -135,7 +135,7 @@ class Account:
         if not isinstance(self.channel, sdk.Downloads):
             raise AttachmentUnavailable("this channel cannot download files")
         try:
-            data = await within(_DOWNLOAD_SECONDS, self.channel.download(attachment, limit))
+            data = await isolated(_DOWNLOAD_SECONDS, self.channel.download(attachment, limit))
         except AttachmentUnavailable as error:
             raise AttachmentUnavailable(self._runtime.secrets.storable(error)) from None
         except Exception as error:
@@ -160,8 +160,7 @@ class Account:
             found = await isolated(_LOOK_UP_SECONDS, self.members.look_up_member(chat, sender_id))
             if not isinstance(found, Membership | None):
                 raise TypeError(f"look_up_member returns a Membership or None, not {type(found).__name__}")
-        except FAILURES as error:
-            raise_if_cancelled(error)
+        except Exception as error:
             problem = self._runtime.secrets.describe(error)
             log.warning("%s: member %s of chat %s could not be looked up: %s", self.id, sender_id, chat.id, problem)
             raise MembershipUnknown(problem) from None
@@ -177,7 +176,7 @@ class Account:
         if await self.inbox.recall_one("menu") == digest:
             return
         try:
-            await within(60, self.channel.set_commands(menu))
+            await isolated(60, self.channel.set_commands(menu))
         except Exception as error:
             log.warning("%s: the command menu was not updated: %s", self.id, self._runtime.secrets.describe(error))
         else:
@@ -189,13 +188,12 @@ class Account:
         while True:
             began = time.monotonic()
             try:
-                await self.channel.receive(self.inbox)
+                await isolated(None, self.channel.receive(self.inbox), _DISCONNECT_SECONDS)
                 problem = "its connection ended"
             except (ChannelFatal, sdk.SettingsError) as error:
                 self.state, self.problem = "failed", self._runtime.secrets.storable(error)
                 log.error("%s has stopped: %s", self.id, self.problem)
-            except FAILURES as error:
-                raise_if_cancelled(error)
+            except Exception as error:
                 problem = self._runtime.secrets.describe(error)
                 is_bug = not failures and isinstance(error, TypeError | AttributeError | NameError | KeyError)
                 log.log(logging.ERROR if is_bug else logging.DEBUG, "%s: receiving failed", self.id, exc_info=True)

@@ -74,6 +74,9 @@ class InboundEvent(Record, kw_only=True):
     attachments: tuple[Attachment, ...] = ()
     addressed: bool = False
     """It mentions or replies to the bot. The gateway sets it too where no mention is needed."""
+    unreadable: str | None = None
+    """Set when the platform withholds the content: what the sender should do instead. If the message is
+    addressed to the bot, the gateway sends this as a notice, and no run starts."""
     group_id: str | None = None
     """Shared by the items of an album."""
     sent_at: float | None = None

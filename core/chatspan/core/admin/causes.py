@@ -23,6 +23,7 @@ _CAUSES: tuple[tuple[str, Tone, str], ...] = (
     ("refused_by", "bad", "A guard crashed or timed out, so the reply was held back. The log has the error."),
     ("refused: inbound_claim", "bad", "A handler that must not be skipped crashed. The log has the error."),
     ("refused: the backlog", "bad", "More messages were waiting in this chat than limits.session_backlog."),
+    ("refused: the platform withheld", "bad", "The sender was told what to do. `chatspan doctor` checks the bot."),
     ("refused: no longer", "quiet", "The sender or the chat was shut out while it waited."),
     ("over the", "quiet", "That is a setting of the account. Owners have no limit on messages or tokens."),
     ("skipped: too old", "bad", "It was older than limits.max_age_hours when its turn came."),

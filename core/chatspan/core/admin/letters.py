@@ -100,7 +100,9 @@ async def retry(store: Store, id: str) -> Done:
 
 async def drop(store: Store, id: str) -> Done:
     """Remove the content. A tombstone stays, so that a repeat of the event is still known."""
-    return Done(f"Dropped {await _change(store, id, _drop)}.")
+    dropped = await _change(store, id, _drop)
+    await store.purge_deleted()
+    return Done(f"Dropped {dropped}.")
 
 
 async def drop_of_session(store: Store, commit: Commit, session_key: str) -> None:

@@ -66,7 +66,7 @@ class AccountInbox:
             except InvalidEvent as error:
                 malformed.append(error)
                 self._set_malformed_aside(event, error)
-        if self._waiting or not runtime.has_room():
+        if self._waiting or not runtime.placement.has_room(account.id):
             await self._wait_for_room()
         if events and account.alive_within is None:
             account.heard_from()
@@ -82,6 +82,8 @@ class AccountInbox:
             admitted = self._admit(event, commit)
             if admitted is None:
                 continue
+            if runtime.secrets.masks_text:
+                admitted = self._without_secrets(admitted)
             id, key, chat_id = runtime.store.ids.next(), self._session_of(event), event.chat.id
             body = body if admitted is event else _encode(admitted)
             event_id = event.event_id or event.message_id
@@ -96,7 +98,7 @@ class AccountInbox:
         if local:
             commit.then(self._stored, commit, works)
         elif works:
-            runtime.placement.left_in_store(len(works))
+            runtime.placement.left_in_store(account.id, len(works))
             runtime.store.announce(commit, "inbox")
         if commit.writes:
             await commit.apply()
@@ -122,7 +124,7 @@ class AccountInbox:
         self._waiting += 1
         try:
             async with self._line:  # first come, first served
-                await self._runtime.until(self._runtime.has_room)
+                await self._runtime.until(lambda: self._runtime.placement.has_room(self._account.id))
         finally:
             self._waiting -= 1
 
@@ -155,6 +157,15 @@ class AccountInbox:
             return event
         if account.access.excludes(quoted.sender, event.chat, event.thread_id):
             return event.replace(reply_to=quoted.replace(body=None, sender=None))
+        return event
+
+    def _without_secrets(self, event: InboundEvent) -> InboundEvent:
+        """Someone may paste the bot's own token, which must not reach the store."""
+        scrub = self._runtime.secrets.scrub_text
+        if (content := scrub(event.content)) != event.content:
+            event = event.replace(content=content)
+        if (quoted := event.reply_to) and quoted.body and (body := scrub(quoted.body)) != quoted.body:
+            event = event.replace(reply_to=quoted.replace(body=body))
         return event
 
     def _session_of(self, event: InboundEvent) -> str:

@@ -3,7 +3,7 @@
 import secrets
 from typing import TYPE_CHECKING
 
-from chatspan.core.agent.history import overheard
+from chatspan.core.agent.history import lifecycle, overheard
 from chatspan.core.agent.history.blocking import without_blocked_quote
 from chatspan.core.agent.history.recent import SessionRecord
 from chatspan.core.checks import MALFORMED
@@ -29,6 +29,7 @@ async def take_in(session: "Session", work: Work) -> bool:
     if isinstance(event, Task):
         if event.kind not in runtime.task_kinds:
             raise Unreadable(f'it cannot be read from the store (unknown kind of task "{event.kind[:80]}")')
+        record = await lifecycle.prepare(session, work)
         work.ctx = work.context(record.session_id)
         return True
     account = runtime.accounts.get(work.account_id)
@@ -51,6 +52,9 @@ async def take_in(session: "Session", work: Work) -> bool:
     for attachment in event.attachments:
         attachment.read_through(account.download)
     scope.use(runtime.setup)
+    rules = scope.setup.config.sessions
+    if rules.idle_minutes or rules.daily_at or rules.links:
+        record = await lifecycle.prepare(session, work)
     if (enrichers := scope.setup.enrichers).all:
         work.body = event = enrichers.without_plugins_fields(event)
         event = await enrichers.enrich(scope, event, work.context(record.session_id))
@@ -105,6 +109,9 @@ async def _pass_gates(session: "Session", work: Work, event: InboundEvent, accou
         return False
     if not work.control and (refusal := await runtime.sender_limits.refusal(session, account, work)):
         await session.refuse(work, *refusal)
+        return False
+    if event.unreadable:
+        await session.refuse(work, "refused: the platform withheld its content", event.unreadable)
         return False
     if command and not command[0].in_turn:
         await commands.answer(session, work, *command)

@@ -56,6 +56,11 @@ class Session:
     def is_working(self) -> bool:
         return bool(self._intake or (self._turns and not self.parked))
 
+    @property
+    def has_turns(self) -> bool:
+        """A turn is running or in line."""
+        return bool(self.waiting or self._turns)
+
     def arrive(self, work: Work) -> None:
         limits = self.runtime.setup.config.limits
         # A stop or an approval always acts. Its answer has more room than a message, but not without end.

@@ -6,6 +6,7 @@ A lease lasts as long as its node's row, which every write renews. This SQL is P
 import asyncio
 import logging
 import time
+from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -79,7 +80,9 @@ _FREE = (
     f"UPDATE outbox SET holder = '' WHERE {_OPEN} AND {_OF_GONE_NODE}",
 )
 
-_BACKLOG = f"SELECT (SELECT count(*) FROM inbox WHERE {_OPEN}) + (SELECT count(*) FROM outbox WHERE {_OPEN})"
+_BACKLOGS = f"""SELECT account_id, count(*) FROM (
+        SELECT account_id FROM inbox WHERE {_OPEN} UNION ALL SELECT account_id FROM outbox WHERE {_OPEN}
+    ) AS unfinished GROUP BY account_id"""
 _FULL_CHATS = f"SELECT account_id, chat_id FROM outbox WHERE {_OPEN} GROUP BY 1, 2 HAVING count(*) >= ?"
 _ELSEWHERE = f"""SELECT 1 FROM inbox WHERE {_OPEN} AND holder <> ?
     UNION ALL SELECT 1 FROM outbox WHERE {_OPEN} AND holder <> ? LIMIT 1"""
@@ -106,7 +109,7 @@ class Cluster(Placement):
         self._batch, self._leased_at = 1, 0.0
         self._short_of_room = self._left_some = False
         self._resting: dict[str, Session] = {}
-        self._backlog = 0
+        self._backlogs: Counter[str] = Counter()
         self._full_chats: set[Row] = set()
         self._forgets: dict[str, int] = {}
         self._inbox_changed = self._store.watch("inbox")
@@ -157,12 +160,12 @@ class Cluster(Placement):
         while self._store.lease_age() > self._store.lease_seconds / 2:
             await self._renew()
 
-    def backlog(self) -> int:
-        return self._backlog
+    def backlog(self, account_id: str = "") -> int:
+        return self._backlogs[account_id]
 
-    def left_in_store(self, rows: int) -> None:
-        self._backlog += rows
-        if not self.runtime.has_room():
+    def left_in_store(self, account_id: str, rows: int) -> None:
+        self._backlogs[account_id] += rows
+        if not self.has_room(account_id):
             self._count_due.set()
 
     def is_full_elsewhere(self, to: Address) -> bool:
@@ -287,15 +290,16 @@ class Cluster(Placement):
         return commit.apply()
 
     async def _count(self) -> None:
-        before, limit = self._backlog, self.runtime.setup.config.limits.chat_outbox
-        ((backlog,),), full = await asyncio.gather(self._store.query(_BACKLOG), self._store.query(_FULL_CHATS, limit))
-        self._backlog += backlog - before  # what was put meanwhile stays counted
+        before = self._backlogs.copy()
+        limit = self.runtime.setup.config.limits.chat_outbox
+        counts, full = await asyncio.gather(self._store.query(_BACKLOGS), self._store.query(_FULL_CHATS, limit))
+        self._backlogs = Counter(dict(counts)) + (self._backlogs - before)  # what was put meanwhile stays counted
         self._full_chats = set(full)
         self.runtime.progressed()
 
     async def _keep_counting(self) -> None:
         await self._count()
-        if self._full_chats or not self.runtime.has_room():
+        if self._full_chats or not all(map(self.has_room, self._backlogs)):
             await asyncio.sleep(_POLL_SECONDS * 2)
             self._count_due.set()
 

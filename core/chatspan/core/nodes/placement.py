@@ -69,11 +69,15 @@ class Placement:
     async def confirm(self) -> None:
         """Return once this process may still act for what it holds. It is awaited before every send."""
 
-    def backlog(self) -> int:
-        """Unfinished inbox and outbox rows."""
-        return self.runtime.sessions.open + self.runtime.outbox.open
+    def has_room(self, account_id: str) -> bool:
+        """Each account has `limits.open_events` to itself, so that one that is stuck stops no other."""
+        return self.backlog(account_id) < self.runtime.setup.config.limits.open_events
 
-    def left_in_store(self, rows: int) -> None:
+    def backlog(self, account_id: str = "") -> int:
+        """An account's unfinished inbox and outbox rows. Without an account, the gateway's own tasks."""
+        return self.runtime.sessions.open_by_account[account_id] + self.runtime.outbox.open_by_account[account_id]
+
+    def left_in_store(self, account_id: str, rows: int) -> None:
         """New inbox rows are on their way to the store, for any process to take."""
 
     def is_full_elsewhere(self, to: Address) -> bool:

@@ -27,11 +27,3 @@ class Ids:
     def follow(self, seen: int) -> None:
         """Keep later ids above one made elsewhere, whatever the two clocks say."""
         self._tick = max(self._tick, seen >> _TAG_BITS)
-
-
-def time_of(id: int) -> float:
-    return (id >> _TAG_BITS) / 1e6 + _EPOCH
-
-
-def first_id_at(moment: float) -> int:
-    return max(0, int((moment - _EPOCH) * 1e6)) << _TAG_BITS

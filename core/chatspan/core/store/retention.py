@@ -82,6 +82,7 @@ async def sweep(store: Store, config: Config) -> None:
     await _delete_deserted_sessions(store, finished)
     if limits.ended_history_days is not None:
         await _remove_ended_turns(store, now - limits.ended_history_days * _DAY)
+    await store.purge_deleted()
 
 
 async def _delete_deserted_sessions(store: Store, before: float) -> None:
