@@ -6,6 +6,7 @@ keeps things for longer. There is one system clock, so the state is the process'
 """
 
 import asyncio
+import sys
 import time
 
 DOUBT_SECONDS = 600
@@ -16,11 +17,12 @@ _STEP_SECONDS = 60
 
 
 class _Watch:
-    """An offset is the system's time less the monotonic time. It changes only when the clock is set."""
+    """An offset is the system's time less the time that has gone by. It changes only when the clock is set."""
 
     def __init__(self) -> None:
         self.began = time.monotonic()
-        self.offset = time.time() - self.began
+        self._slept = _seconds_asleep()
+        self.offset = time.time() - self.began - self._slept
         self.confirmed = False
         """The offset has lasted, so it is not just what the clock happened to say at the start."""
         self._former_offset = self.offset
@@ -31,7 +33,9 @@ class _Watch:
         """What the clock says, and what it would say without a step that is still in doubt."""
         said = time.time()
         monotonic = time.monotonic()
-        offset = said - monotonic
+        if not _agree(said - monotonic - self._slept, self.offset):
+            self._slept = _seconds_asleep()  # a laptop that wakes has not had its clock set
+        offset = said - monotonic - self._slept
         if _agree(offset, self.offset) or _agree(offset, self._former_offset):
             self.offset = offset
             self.confirmed = self.confirmed or monotonic - self.began >= SETTLE_SECONDS
@@ -44,7 +48,16 @@ class _Watch:
             self._former_offset = self.offset if self.confirmed else offset
             self.offset = offset
             self._doubted_offset = None
-        return said, said if self._doubted_offset is None else monotonic + self.offset
+        return said, said if self._doubted_offset is None else monotonic + self._slept + self.offset
+
+
+def _seconds_asleep() -> float:
+    """For how long the machine has been suspended, which Linux and macOS leave out of the monotonic time."""
+    if sys.platform == "linux":
+        return time.clock_gettime(time.CLOCK_BOOTTIME) - time.clock_gettime(time.CLOCK_MONOTONIC)
+    if sys.platform == "darwin":
+        return time.clock_gettime(time.CLOCK_MONOTONIC_RAW) - time.clock_gettime(time.CLOCK_UPTIME_RAW)
+    return 0
 
 
 def _agree(one: float, other: float) -> bool:
@@ -63,6 +76,18 @@ def stamp() -> float:
 def earliest() -> float:
     """The earliest that it can be now. Ages that lead to a loss are measured up to this."""
     return min(_watch.read())
+
+
+def likeliest() -> float:
+    """The time to plan from, as for "in an hour". A step in either direction is ignored while it is in doubt."""
+    said, expected = _watch.read()
+    return expected if _watch.confirmed else said
+
+
+def is_certain() -> bool:
+    """Whether the clock has run evenly for long enough to judge other readings by it."""
+    said, expected = _watch.read()
+    return _watch.confirmed and said == expected
 
 
 async def has_passed(moment: float) -> bool:

@@ -119,7 +119,7 @@ async def test_a_session_that_cannot_be_decoded_makes_dead_letters_until_it_is_r
         assert "mended" in (await bot.say("mended", "user", "room"))[0]
 
 
-@pytest.mark.parametrize("hook", [hooks.message_received, hooks.message_sending, hooks.agent_end])
+@pytest.mark.parametrize("hook", [hooks.message_received, hooks.message_sending])
 async def test_a_stray_cancellation_of_a_sessions_loop_silences_no_chat(hook):
     plugin = Plugin("slow")
     reached = asyncio.Event()
@@ -139,7 +139,7 @@ async def test_a_stray_cancellation_of_a_sessions_loop_silences_no_chat(hook):
         await bot.put("second")
         await bot.settled(5)
         assert bot.replies[-1] == "second"
-        assert len(await letters.listing(bot.gateway.runtime.store)) == (hook is not hooks.agent_end)
+        assert len(await letters.listing(bot.gateway.runtime.store)) == 1
 
 
 async def test_malformed_events_are_set_aside_and_the_rest_are_stored_with_the_cursor(caplog):

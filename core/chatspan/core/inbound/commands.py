@@ -12,7 +12,7 @@ from chatspan.core.outbound.dispatch import dispatch
 from chatspan.core.plugins.registry import Handler
 from chatspan.core.plugins.runner import Failure
 from chatspan.core.store import Commit
-from chatspan.sdk import Context, Dispatch, InboundEvent, Origin, Reply
+from chatspan.sdk import Address, Context, Dispatch, InboundEvent, Origin, Reply
 
 from .work import Task, Work
 
@@ -75,15 +75,18 @@ def act_at_once(session: "Session", work: Work) -> bool:
     if account and name == "stop" and event.kind == "message":
         anyones = event.chat.kind == "direct" or event.sender.id in account.access.owners
         sender_id = None if anyones else event.sender.id
-        work.control = runtime.sessions.tasks.spawn(_stopped(session, sender_id, session.stop("stopped", sender_id)))
+        found = session.stop("stopped", sender_id)
+        here = Address(account.id, event.chat.id, event.thread_id)
+        work.control = runtime.sessions.tasks.spawn(_stopped(session, here, sender_id, found))
     elif account and name == "approve":
         work.control = runtime.sessions.tasks.spawn(runtime.approvals.answer(account, event.sender.id, arguments))
     return work.control is not None
 
 
-async def _stopped(session: "Session", sender_id: str | None, found: bool) -> str:
+async def _stopped(session: "Session", here: Address, sender_id: str | None, found: bool) -> str:
+    dropped = await session.runtime.outbox.stop(here, sender_id)
     children = await session.runtime.schedule.end_children(session.key, "killed", sender_id)
-    return "Stopped." if found or children else "Nothing of yours is running."
+    return "Stopped." if found or dropped or children else "Nothing of yours is running."
 
 
 async def reset_refusal(work: Work, event: InboundEvent) -> str | None:

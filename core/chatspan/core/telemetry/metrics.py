@@ -11,6 +11,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from chatspan.core.admin.causes import tone_of_step
 from chatspan.core.admin.status import status
 from chatspan.core.inbound.work import Work
+from chatspan.core.outbound import dropping
 from chatspan.core.outbound.parcel import Parcel
 from chatspan.sdk import Context
 
@@ -75,7 +76,8 @@ class Metrics:
 
     def _delivered(self, id: int, parcel: Parcel, trace: Trace, error: str | None) -> None:
         account_id = parcel.to.account_id if parcel.to.account_id in self._runtime.accounts else "other"
-        self._deliveries.labels(account_id, "dead" if error else "sent").inc()
+        outcome = "dropped" if error in (dropping.STOPPED, dropping.DELETED) else "dead" if error else "sent"
+        self._deliveries.labels(account_id, outcome).inc()
         self._delivery_time.labels(account_id).observe(time.perf_counter() - trace.began)
         self._count_steps(trace)
 
