@@ -14,6 +14,7 @@ from cachetools import TTLCache
 from chatspan import sdk
 from chatspan.sdk import Address, Attachment, AttachmentUnavailable, Channel, ChannelFatal, Chat, Membership
 
+from . import clock
 from .caches import expiring
 from .deadline import isolated
 from .inbound.access import Access
@@ -76,6 +77,7 @@ class Account:
 
     def start(self) -> None:
         self.state = "starting"
+        self._runtime.receivers.spawn(clock.settled())  # so that rows are dated well from the first one on
         self.task = self._runtime.receivers.spawn(self._keep_receiving())
 
     def heard_from(self) -> None:

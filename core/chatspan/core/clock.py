@@ -70,7 +70,8 @@ _watch = _Watch()
 def stamp() -> float:
     """The time to store with a row. A clock that has just stepped back does not make the row look old."""
     said, expected = _watch.read()
-    return max(said, expected) if _watch.confirmed else said
+    # If the clock stepped soon after the start, it was most likely wrong before. Just then, nobody can tell yet.
+    return max(said, expected) if _watch.confirmed or _seconds_to_settle() > 0 else said
 
 
 def earliest() -> float:
@@ -94,6 +95,16 @@ async def has_passed(moment: float) -> bool:
     """Whether it is certainly later than `moment`. Just after the process's start, a yes takes a few seconds."""
     if earliest() <= moment:
         return False
-    if (unsettled := _watch.began + SETTLE_SECONDS - time.monotonic()) > 0:
-        await asyncio.sleep(unsettled)
+    await settled()
     return earliest() > moment
+
+
+async def settled() -> None:
+    """Wait out the process's first seconds, and take the reading that confirms the clock if it ran evenly."""
+    while (seconds := _seconds_to_settle()) > 0:
+        await asyncio.sleep(seconds)
+    _watch.read()
+
+
+def _seconds_to_settle() -> float:
+    return _watch.began + SETTLE_SECONDS - time.monotonic()

@@ -25,7 +25,7 @@ def clock_off_by(seconds):
 
 
 async def past_the_start(bot):
-    """In its first seconds a process is still making up its mind about the clock."""
+    """In its first seconds a process waits before it calls anything old."""
     await bot.advance(5)
     await bot.say("hello", "early")
 

@@ -153,16 +153,18 @@ async def test_ended_conversations_go_only_if_asked_and_current_ones_never(limit
 async def test_each_small_table_loses_its_stale_row_and_keeps_its_live_one():
     async with Harness() as bot:
         store, now = bot.gateway.runtime.store, time.time()
+        overheard = "INSERT INTO overheard (session_key, id, line, stored_at) VALUES ('s', ?, ?, ?)"
         for name, at in (("stale", now - 100 * DAY), ("live", now + 60)):
             id = store.ids.next()
             await asyncio.gather(
                 store.write("INSERT INTO buttons VALUES (?, 'a', 'c', 'x', ?, ?, NULL)", name, b"", at),
-                store.write("INSERT INTO overheard VALUES ('s', ?, ?, ?)", id, name.encode(), at),
+                store.write(overheard, id, name.encode(), at),
                 store.write("INSERT INTO token_use VALUES (?, ?, 1)", name, int(at // DAY)),
                 store.write("INSERT INTO pairing VALUES (?, 'a', ?, NULL, ?)", name, name, at),
                 store.write("INSERT INTO refusals VALUES (?, ?, 'a', NULL, NULL, NULL, ?)", len(name), at, name),
             )
-        injection = "INSERT INTO injections VALUES (?, 's', ?, NULL, ?, 0, ?, NULL, ?)"
+        injection = """INSERT INTO injections (id, session_key, plugin_id, state, expires_at, stored_at)
+            VALUES (?, 's', ?, ?, ?, ?)"""
         old = store.ids.next()
         kinds = [("live", "open", None), ("stale", "open", now - DAY), ("stale", "done", None), ("stale", "dead", None)]
         for offset, row in enumerate(kinds):
