@@ -17,6 +17,7 @@ from support.gateway import Child, write_config
 
 from .judge import is_answered, judge
 from .platforms import Discord, Telegram
+from .rows import Rows
 from .script import Author, calls_a_tool
 
 # Each commit of a message's way, by words that its statement holds.
@@ -39,6 +40,7 @@ AT_RANDOM, IN_MODEL, IN_SEND = "at a random time", "during a model call", "when 
 LIVES_PER_REST = 4
 """The gateway gives up on a message that five deaths have cut short, so every fourth life begins by catching up."""
 PATIENCE_SECONDS = 90
+JUMP_SECONDS = 3 * 86400
 
 
 class Campaign:
@@ -49,6 +51,7 @@ class Campaign:
         self.platforms = [kind(Random(f"{seed}{kind.name}"), chats) for kind in (Telegram, Discord)]
         self._author = Author(Random(seed))
         self._effects = Counter()
+        self._rows = Rows(store or folder / "chatspan.db")
         self.kills, self.faults, self.stuck = Counter(), Counter(), []
 
     async def run(self):
@@ -80,9 +83,18 @@ class Campaign:
         if number:  # some come while the gateway is down
             await self._write(share // 5, 0)
             share -= share // 5
+        if number % LIVES_PER_REST == 1:
+            platform = self._random.choice(self.platforms)
+            chat_id = platform.id_of(self._random.choice(platform.chats))
+            self.faults.update(await self._rows.plant_undecodable(platform.name, str(chat_id)))
         # The saboteur is armed by a signal, so that a step cannot end a life that is still catching up.
         plan = f"{STEPS.get(way, '|')}|{self._random.randrange(3)}|{int(not rests)}"
-        async with Child(self._folder, CAMPAIGN_KILL=plan) as child:
+        # Every life has a jump of the clock: ahead or back, as it recovers or in the storm.
+        direction = 1 if number % 2 else -1
+        at_start = number % 3 == 1
+        jump = {"CAMPAIGN_JUMP": str(direction * JUMP_SECONDS), "CAMPAIGN_JUMP_AT_START": str(int(at_start))}
+        self.faults[f"clock: three days {'ahead' if direction > 0 else 'back'} for a second"] += 1
+        async with Child(self._folder, CAMPAIGN_KILL=plan, **jump) as child:
             death = asyncio.ensure_future(child.process.wait())
             await _first(death, child.logged(": connected.", 2))
             if number == 0:
@@ -90,6 +102,8 @@ class Campaign:
             if rests:
                 await _first(death, self._answered(f"life {number}"))
                 _signal(child, signal.SIGUSR1)
+            if not at_start:
+                _signal(child, signal.SIGUSR2)
             cause = await self._storm(child, death, way, share)
         self._note(child)
         self.kills[cause] += 1
@@ -183,9 +197,11 @@ class Campaign:
             await self._answered("the end")
             await child.stop()
         self._note(child)
+        self.stuck += await self._rows.wrongs()
 
     def _note(self, child):
         self._effects.update(re.findall(r"effect of (\S+)", child.log))
+        self.faults.update(f"handler: {kind}" for kind in re.findall(r"overrun of the kind (\w+)", child.log))
         if child.process.returncode not in (0, -signal.SIGKILL) or "Traceback" in child.log:
             self.stuck.append(f"the gateway exited with {child.process.returncode}, or logged a traceback")
         with (self._folder / "gateway.log").open("a") as log:

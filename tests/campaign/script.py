@@ -9,8 +9,8 @@ from chatspan.testing.model import Cut, Failure, Held, ToolUse
 # A tag is the platform, the chat, the message's number there and its kind: "t12-7-long".
 TAG = re.compile(r"\b[td]\d+-\d+-[a-z]+\b")
 MARK = re.compile(rf"({TAG.pattern})/(\d+);")
-KINDS = {"plain": 80, "tool": 10, "long": 4, "streamed": 4, "saga": 2}
-"""With their shares. A saga calls a tool, and is long and streamed."""
+KINDS = {"plain": 77, "tool": 10, "long": 4, "streamed": 4, "saga": 2, "overrun": 1, "taskgroup": 1, "anyio": 1}
+"""With their shares. A saga calls a tool, and is long and streamed. The last three make a handler overrun."""
 _FILLER = " word" * 60
 
 

@@ -15,6 +15,9 @@ async def test_a_short_campaign_loses_reorders_and_repeats_nothing(tmp_path):
 
     assert wrongs == []
     assert campaign.kills.total() == 4
+    assert {"handler: taskgroup", "handler: anyio", "undecodable row: inbox", "undecodable row: outbox"} <= {
+        *campaign.faults
+    }
     assert all(counts["messages"] >= 400 and counts["tool calls run once"] for counts in results.values())
 
 
