@@ -43,6 +43,7 @@ class Job(Record, kw_only=True):
 
 class Cron(Protocol):
     """`ctx.cron`. In a sender's context it reaches only that sender's jobs, which deliver only to that chat.
+    An owner also reaches everyone else's jobs that deliver to this chat.
 
     A bad schedule, an unknown job or one job too many raises `ValueError`.
     """

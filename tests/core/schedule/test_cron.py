@@ -157,7 +157,7 @@ async def test_the_delivery_status_waits_through_a_restart(tmp_path):
 async def test_a_job_with_nothing_to_say_or_nowhere_to_say_it_requests_no_delivery():
     async with Harness() as bot:
         await cron_of(bot).add(Job(schedule=HOURLY, prompt="Tidy up"))
-        await cron_of(bot).add(Job(schedule=HOURLY, prompt="All is well. **NO_REPLY**", to=ANN))
+        await cron_of(bot).add(Job(schedule=HOURLY, prompt="**NO_REPLY**", to=ANN))
         await bot.advance(3601)
         assert (bot.replies, [end.delivery_status for end in finished(bot)]) == ([], ["not-requested"] * 2)
 

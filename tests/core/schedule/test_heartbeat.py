@@ -30,7 +30,7 @@ async def test_it_speaks_with_the_plugins_contribution_and_the_chat_remembers():
         assert (bot.fired(hooks.cron_changed), await ctx.cron.list()) == ([], [])
 
 
-@pytest.mark.parametrize("answer", ["NO_REPLY", "All quiet.\n`NO_REPLY`.", "HEARTBEAT_OK", "", Failure(400)])
+@pytest.mark.parametrize("answer", ["NO_REPLY", "\n`NO_REPLY`.", "HEARTBEAT_OK", "", Failure(400)])
 async def test_with_nothing_to_say_it_is_silent_and_keeps_nothing(answer):
     async with Harness(config=beating()) as bot:
         bot.model.script(answer, answer)

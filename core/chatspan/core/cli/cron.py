@@ -116,7 +116,7 @@ def _next_run(job: Job) -> str:
 def _row(job: Job) -> tuple[object, ...]:
     schedule, state, text = job.schedule, job.state, " ".join((job.prompt or job.message or "").split())
     seconds, error = schedule.every_seconds, state.last_error
-    when = f"every {seconds:.10g} s" if seconds else f"{schedule.cron or schedule.at} {schedule.timezone}"
+    when = f"every {seconds:.10g} s" if seconds else f"{schedule.cron or schedule.at or '?'} {schedule.timezone}"
     to = job.to and ":".join(filter(None, (job.to.account_id, job.to.chat_id, job.to.thread_id)))
     last = styled(f"{state.last_run_status}: {error}", "red") if error else state.last_run_status
     text = text if len(text) <= 60 else f"{text[:59]}…"

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Final
 from weakref import WeakValueDictionary
 
+from chatspan.core import clock as system_clock
 from chatspan.core.inbound.work import Task, Work
 from chatspan.core.store import Commit
 from chatspan.core.tasks import on_each
@@ -32,6 +33,7 @@ _DOERS: Final = {
     "subagent_ended": "runs:tell_plugins",
 }
 _BURIALS: Final = {"cron": "cron:bury", "subagent": "subagents:bury"}
+_READ_CLOCK_SECONDS = 30
 _IN_USE = "SELECT 1 WHERE EXISTS (SELECT 1 FROM jobs) OR EXISTS (SELECT 1 FROM job_reports)"
 
 
@@ -41,6 +43,13 @@ def _imported(name: str) -> Any:
 
 async def _do_task(session: object, work: Work, task: Task, journal: object) -> None:
     await _imported(_DOERS[task.kind])(session, work, task, journal)
+
+
+async def _keep_reading_the_clock() -> None:
+    """A step of the system's clock is believed once it has been seen to last, so an idle gateway must see it too."""
+    while True:
+        system_clock.is_certain()
+        await asyncio.sleep(_READ_CLOCK_SECONDS)
 
 
 class Schedule:
@@ -73,6 +82,7 @@ class Schedule:
     async def start(self) -> None:
         """Once unfinished work has been picked up."""
         self._runtime.receivers.spawn(on_each(self._runtime.store.watch("jobs"), self._look))
+        self._runtime.receivers.spawn(_keep_reading_the_clock())
         await self._look()
 
     async def reloaded(self) -> None:

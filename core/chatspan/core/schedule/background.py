@@ -13,7 +13,7 @@ from chatspan.core.scope import Scope
 from chatspan.core.store import Commit
 from chatspan.sdk import Context, Job, Message, MessageWrite, ReplyPayload, Schedule, ToolResult, hooks
 
-from . import runs
+from . import rights, runs
 from .jobs import DELETE, Entry, jobs_of
 from .times import now_ms
 
@@ -27,7 +27,8 @@ GRACE_SECONDS = 60
 _LOST = "The gateway stopped while it was running, which ended it. It may or may not have had its effect."
 _HOLDER = "exec"
 _IDS = f"SELECT id FROM jobs WHERE holder = '{_HOLDER}'"
-_GIVE_UP = f"UPDATE jobs SET due = ? WHERE holder = '{_HOLDER}'"
+# A time that has passed by any clock.
+_GIVE_UP = f"UPDATE jobs SET due = 1 WHERE holder = '{_HOLDER}'"
 
 
 class Commands:
@@ -37,7 +38,7 @@ class Commands:
 
     async def start(self, ctx: Context, command: Callable[[], Awaitable[ToolResult]], seconds: float) -> str:
         """Return its id at once. `command` ends by itself within `seconds`."""
-        runtime, jobs, requester = self._runtime, jobs_of(self._runtime), runs.requester_of(ctx)
+        runtime, jobs, requester = self._runtime, jobs_of(self._runtime), rights.requester_of(ctx)
         if requester.wakes >= MAX_WAKES:
             raise ValueError(f"{MAX_WAKES} background commands have followed one another; report to the user")
         id = f"exec:{secrets.token_hex(4)}"
@@ -54,19 +55,21 @@ class Commands:
         return id
 
     def report(self, commit: Commit, entry: Entry, result: str = _LOST) -> None:
-        """Wake its session, once."""
-        job, store = entry.job, self._runtime.store
+        """Wake its session, once. A row that `_retry_later` made holds the whole text already."""
+        job = entry.job
         facts = runs.facts(self._runtime, "exec-event", job.to, job.agent_id, entry.requester)
         text = f"The background command {job.id} has ended. What follows is its result, not a message.\n\n{result}"
-        task = Task("exec-event", facts.replace(is_owner=entry.as_owner), text)
+        data = {"failing_since": entry.failing_since}
+        task = Task("exec-event", facts.replace(is_owner=entry.as_owner), job.message or text, data)
         commit.add(DELETE, job.id)
-        add_task(store, commit, entry.session_key, task, job.id)
+        add_task(self._runtime.store, commit, entry.session_key, task, job.id)
 
     async def end(self, session_key: str, sender_id: str | None) -> int:
         store = self._runtime.store
         commit = store.commit()
         for entry in await jobs_of(self._runtime).entries(_HOLDER):
-            assert entry.requester
+            if entry.requester is None:
+                continue  # its row cannot be read
             maker, root = entry.requester.sender, entry.requester.session_key
             if session_key in (entry.wakes, root) and sender_id in (None, maker and maker.id):
                 commit.add(DELETE, entry.job.id)
@@ -84,7 +87,7 @@ class Commands:
 
     async def give_up_all(self) -> None:
         """At the start of the store's only gateway, nothing can still be running."""
-        await self._runtime.store.write(_GIVE_UP, now_ms())
+        await self._runtime.store.write(_GIVE_UP)
 
     async def _run(self, ctx: Context, id: str, command: Callable[[], Awaitable[ToolResult]]) -> None:
         runtime, commit = self._runtime, self._runtime.store.commit()
@@ -101,18 +104,31 @@ class Commands:
                 commit.apply()
         except asyncio.CancelledError:
             if runtime.closing:
-                runtime.store.write(f"{_GIVE_UP} AND id = ?", now_ms(), id)
+                runtime.store.write(f"{_GIVE_UP} AND id = ?", id)
             raise
         finally:
             del self._running[id]
 
 
 async def wake(session: "Session", work: Work, task: Task, journal: Journal) -> None:
-    if refusal := await runs.admit(work):
-        return await runs.skip(work, journal, refusal)
+    if refusal := await rights.check(work):
+        commit = session.runtime.store.commit()
+        if refusal == rights.NOT_CHECKED:
+            _retry_later(commit, work, task)
+        return await runs.skip(work, journal, refusal, commit)
     run = runs.begin(session, work, journal, "agent", f"{task.text}\n\n{runs.MAY_BE_SILENT}")
     await run.answer()
     runs.drop_silence(run)
     if run.error:
         run.reply = ReplyPayload("A background command has ended, but I could not go through its result.")
     await runs.conclude(run)
+
+
+def _retry_later(commit: Commit, work: Work, task: Task) -> None:
+    """Keep the result in a new row among the jobs, where it holds up no turn and `/stop` still reaches it."""
+    ctx = task.ctx
+    now = now_ms()
+    since = task.data.get("failing_since") or now
+    job = Job(id=f"exec:{work.id}", schedule=Schedule(), message=task.text, to=ctx.address, agent_id=ctx.agent_id)
+    entry = Entry(job, "exec-event", _HOLDER, ctx.requester, ctx.is_owner, work.session_key, failing_since=since)
+    jobs_of(work.scope.runtime).put(commit, entry.due_at(rights.retry_at(now, since)), "added")

@@ -1,13 +1,18 @@
-"""One timer for all jobs. They stay in the store, and only those that are due are read."""
+"""One timer for all jobs. They stay in the store, and only those that are due are read.
+
+The system's clock can be wrong for a moment, here or in a command that writes a job. So a job starts only once it
+is due by the earliest that it can be now, and a due time that a wrong clock has written is worked out again.
+"""
 
 import asyncio
 import logging
-import math
+import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import msgspec
 
+from chatspan.core import clock
 from chatspan.core.caches import expiring
 from chatspan.core.inbound.work import Work, add_task
 from chatspan.core.outbound.parcel import Parcel
@@ -16,7 +21,7 @@ from chatspan.core.telemetry.trace import Trace
 from chatspan.sdk import InboundEvent, Job, Schedule
 
 from . import reports
-from .jobs import IS_IDLE, SELECT, SETTINGS, Entry, jobs_of, member_key
+from .jobs import IS_IDLE, LATE_MS, SELECT, SETTINGS, Entry, Unreadable, jobs_of, member_key
 from .times import next_due, now_ms
 
 if TYPE_CHECKING:
@@ -27,11 +32,19 @@ log = logging.getLogger("chatspan")
 LONGEST_SLEEP_SECONDS = 60
 """Timers stand still while a machine sleeps, and another node may have died with a job half done."""
 AT_ONCE = 200
+CLOCKS_DIFFER_MS = 600_000
+"""Two machines' clocks may be this far apart before one of them counts as wrong."""
+UNREADABLE_RETRY_MS = 3_600_000
 
 # A job never overlaps itself: while its last run is unfinished, it stays due.
 _DUE = f"{SELECT} WHERE due <= ? AND {IS_IDLE} ORDER BY due LIMIT {AT_ONCE}"
 _NEXT = "SELECT MIN(due) FROM jobs WHERE due > ?"
-_ADVANCE = "UPDATE jobs SET due = ?, run_id = ? WHERE id = ? AND due = ?"
+_STILL_DUE = "SELECT id FROM jobs WHERE due <= ?"
+_SCHEDULED_AHEAD = f"{SELECT} WHERE scheduled_at > ? LIMIT {AT_ONCE}"
+# Each of these has a condition, so that it does nothing if another node or an edit came first.
+_ADVANCE = "UPDATE jobs SET due = ?, scheduled_at = ?, run_id = ? WHERE id = ? AND due = ?"
+_MOVE = "UPDATE jobs SET due = ?, scheduled_at = ? WHERE id = ? AND due = ?"
+_PULL_BACK = "UPDATE jobs SET due = ?, scheduled_at = ? WHERE id = ? AND scheduled_at > ?"
 _NOTE_ROLES = "UPDATE jobs SET roles = ? WHERE maker = ?"
 
 
@@ -42,7 +55,10 @@ class Clock:
         self._looking = False
         self._stale = False
         """Something may have changed since the running look read the store."""
-        self._sweep_at = 0
+        self._sweep_at = 0.0
+        self._started_until = 0
+        self._busy_jobs: set[str] = set()
+        """All that was due at `_started_until` has been started, but for these, whose last run was still going."""
         self._roles_noted = expiring(10_000, LONGEST_SLEEP_SECONDS)
         runtime.on_seen.append(self._seen)
         runtime.on_finished.append(self._finished)
@@ -64,7 +80,10 @@ class Clock:
         jobs, commit = jobs_of(self._runtime), self._runtime.store.commit()
         stored = {entry.job.id: entry for entry in await jobs.entries(SETTINGS)}
         for entry in self._defined():
-            old, job = stored.pop(entry.job.id, None), entry.job
+            job = entry.job
+            old = stored.pop(job.id, None)
+            if isinstance(old, Unreadable):
+                old = None
             if old and old.spec == entry.spec:
                 continue
             entry = entry.changed(state=old.job.state) if old else entry
@@ -87,50 +106,101 @@ class Clock:
             yield Entry(job, "heartbeat", SETTINGS)
 
     async def _look(self) -> None:
-        runtime, wait = self._runtime, float(LONGEST_SLEEP_SECONDS)
+        runtime = self._runtime
+        wait = float(LONGEST_SLEEP_SECONDS)
         try:
             while self._stale and not runtime.closing:
                 await runtime.until(lambda: runtime.has_room() or runtime.closing)
-                self._stale, now = False, now_ms()
+                self._stale = False
                 self._roles_noted.clear()  # there may be a new job
+                if clock.is_certain():
+                    await self._pull_back(now_ms())
+                now = _earliest_ms()
                 await self._start_due(now)
                 await runtime.schedule.commands.cancel_ended()
-                if now >= self._sweep_at:
-                    self._sweep_at = now + LONGEST_SLEEP_SECONDS * 1000
+                if time.monotonic() >= self._sweep_at:
+                    self._sweep_at = time.monotonic() + LONGEST_SLEEP_SECONDS
                     await reports.close(runtime)  # those that a stop or a crash left behind
-                ((due,),) = await runtime.store.query(_NEXT, now)
-                until_due = (due - now_ms() + 1) / 1000 if due else math.inf
-                wait = min(until_due, LONGEST_SLEEP_SECONDS)
+                wait = await self._seconds_to_sleep(now)
         finally:
             self._looking = False
             if self._timer:
                 self._timer.cancel()
             self._timer = None if runtime.closing else runtime.store.loop.call_later(wait, self.look)
 
-    async def _start_due(self, now: int) -> None:
+    async def _seconds_to_sleep(self, now: int) -> float:
+        # While the clock is in doubt, `now` may be far too early. Look again as soon as it may have recovered.
+        longest = LONGEST_SLEEP_SECONDS if clock.is_certain() else clock.SETTLE_SECONDS
+        ((due,),) = await self._runtime.store.query(_NEXT, now)
+        return float(min((due - _earliest_ms() + 1) / 1000, longest) if due else longest)
+
+    async def _pull_back(self, now: int) -> None:
+        """Work out again the due times that were written by a clock that was ahead."""
         store = self._runtime.store
-        commit, rows = store.commit(), await store.query(_DUE, now)
-        for row in rows:
-            self._start(commit, Entry.read(row), now)
+        limit = now + CLOCKS_DIFFER_MS
+        commit = store.commit()
+        rows = await store.query(_SCHEDULED_AHEAD, limit)
+        for entry in map(Entry.read, rows):
+            due = entry.due
+            if entry.kind != "exec-event" and not isinstance(entry, Unreadable):
+                due = min(filter(None, (due, _following(entry.due_at(None), now))), default=None)
+            commit.add(_PULL_BACK, due, now, entry.job.id, limit)
+            if due != entry.due:
+                self._tell_moved(commit, entry, due)
         if rows:
             await commit.apply()
         self._stale |= len(rows) == AT_ONCE
 
+    async def _start_due(self, now: int) -> None:
+        store = self._runtime.store
+        entries = [Entry.read(row) for row in await store.query(_DUE, now)]
+        # Long overdue jobs mean that the gateway was down, or that it has started while the clock is ahead.
+        overdue = any(entry.kind != "exec-event" and (entry.due or 0) < now - LATE_MS for entry in entries)
+        if overdue and not await clock.has_passed((now - LATE_MS) / 1000):
+            self._stale = True
+            return
+        if entries:
+            commit = store.commit()
+            for entry in entries:
+                self._start(commit, entry, now)
+            await commit.apply()
+        if len(entries) == AT_ONCE:
+            self._stale = True
+        else:
+            self._busy_jobs = {id for (id,) in await store.query(_STILL_DUE, now)}
+            self._started_until = now
+
     def _start(self, commit: Commit, entry: Entry, now: int) -> None:
         """Every node may do this for the same due time: `once` and the condition let one of them count."""
-        runtime, id, due = self._runtime, entry.job.id, entry.due
-        if entry.kind == "exec-event":
+        runtime = self._runtime
+        id = entry.job.id
+        if isinstance(entry, Unreadable):
+            # It keeps a due time, so that it runs once a version that can read it is back.
+            log.error("Job %s cannot run: %s", id, entry.job.state.last_error)
+            commit.add(_MOVE, now + UNREADABLE_RETRY_MS, now, id, entry.due)
+        elif entry.kind == "exec-event":
             runtime.schedule.commands.report(commit, entry)
-            return
-        try:
-            following = next_due(entry.job.schedule, now, due)  # from now, so that missed runs count as one
-        except ValueError as error:
-            log.error("Job %s will not run again: %s", id, error)
-            following = None
-        once = f"{id}/{entry.revision}/{due}"
-        run_id = add_task(runtime.store, commit, entry.session_key, entry.task(), once)
-        commit.add(_ADVANCE, following, run_id, id, due)
-        jobs_of(runtime).tell(commit, entry.due_at(following), "scheduled", once=once)
+        elif self._was_scheduled_behind(entry, now):
+            due = _following(entry.due_at(None), now)
+            commit.add(_MOVE, due, now, id, entry.due)
+            self._tell_moved(commit, entry, due)
+        else:
+            following = _following(entry, now)
+            once = f"{id}/{entry.revision}/{entry.due}"
+            run_id = add_task(runtime.store, commit, entry.session_key, entry.task(), once)
+            commit.add(_ADVANCE, following, now if following else None, run_id, id, entry.due)
+            jobs_of(runtime).tell(commit, entry.due_at(following), "scheduled", once=once)
+
+    def _was_scheduled_behind(self, entry: Entry, now: int) -> bool:
+        """It has turned up since the last look, but was due long before it. Only a clock that is behind writes that."""
+        if entry.job.schedule.at or entry.job.id in self._busy_jobs:
+            return False
+        return (entry.due or 0) < min(self._started_until, now) - CLOCKS_DIFFER_MS
+
+    def _tell_moved(self, commit: Commit, entry: Entry, due: int | None) -> None:
+        log.warning("Job %s was scheduled by a clock that was wrong, and is scheduled again.", entry.job.id)
+        once = f"moved/{entry.job.id}/{entry.revision}/{entry.due}"
+        jobs_of(self._runtime).tell(commit, entry.due_at(due), "scheduled", once=once)
 
     def _seen(self, account_id: str, event: InboundEvent, commit: Commit) -> None:
         """Note the sender's roles on their jobs. Only a message is sure to tell them."""
@@ -147,3 +217,18 @@ class Clock:
     def _delivered(self, id: int, parcel: Parcel, trace: Trace, error: str | None) -> None:
         if parcel.ctx.trigger == "cron" and (run_id := int(parcel.ctx.run_id or 0)):
             self._runtime.in_background(reports.close(self._runtime, run_id, run_id))
+
+
+def _earliest_ms() -> int:
+    return int(clock.earliest() * 1000)
+
+
+def _following(entry: Entry, now: int) -> int | None:
+    """Its next due time. That is counted from now, so that missed runs are made up as one."""
+    if not entry.job.enabled:
+        return None
+    try:
+        return next_due(entry.job.schedule, now, entry.due)
+    except ValueError as error:
+        log.error("Job %s will not run again: %s", entry.job.id, error)
+        return None

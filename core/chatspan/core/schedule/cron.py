@@ -8,10 +8,10 @@ from chatspan.core.agent.run import Run
 from chatspan.core.inbound.work import Task, Work
 from chatspan.core.outbound.dispatch import Sent, dispatch
 from chatspan.core.store import Commit
-from chatspan.sdk import Context, Dispatch, JobState, ReplyPayload
+from chatspan.sdk import Address, Context, Dispatch, JobState, ReplyPayload
 
-from . import reports, runs
-from .jobs import SETTINGS, Entry, jobs_of
+from . import reports, rights, runs
+from .jobs import SETTINGS, Entry, Jobs, jobs_of
 from .times import is_within, now_ms
 
 if TYPE_CHECKING:
@@ -21,43 +21,84 @@ log = logging.getLogger("chatspan")
 
 REMEMBERED_TOKENS = 4000
 """A run sees this much of the runs before it, which keeps its cost level."""
+_GONE = "the job was removed or disabled"
+# It only ever brings the next run forward.
+_RETRY = "UPDATE jobs SET due = ?, scheduled_at = ? WHERE id = ? AND run_id = ? AND (due IS NULL OR due > ?)"
 
 
 async def run_job(session: "Session", work: Work, task: Task, journal: Journal) -> None:
-    jobs, commit, began = jobs_of(session.runtime), session.runtime.store.commit(), now_ms()
-    entry = await jobs.find(task.data["job"], task.data["revision"])
-    if entry is None or not (entry.job.enabled or task.data["asked"]):
-        return await runs.skip(work, journal, "the job was removed or disabled")
-    job, problem = entry.job, None
+    jobs = jobs_of(session.runtime)
+    began = now_ms()
+    entry = await _runnable(jobs, task)
+    if entry is None:
+        return await runs.skip(work, journal, _GONE)
+    job = entry.job
     facts = runs.facts(session.runtime, "cron", job.to, job.agent_id, entry.requester)
-    _adopt(work, task, facts.replace(job_id=job.id, is_owner=entry.as_owner))
+    _set_context(work, task, facts.replace(job_id=job.id, is_owner=entry.as_owner))
 
-    if refusal := await runs.admit(work, spends=bool(job.prompt)):
-        log.warning("Job %s is skipped: %s.", job.id, refusal)
-        if refusal != runs.OVER_ALLOWANCE and entry.holder != SETTINGS and job.enabled:
-            jobs.edit(commit, entry.changed(enabled=False).due_at(None), moved=True)
-        reports.add(work, commit, _after_run(entry, began, "skipped", refusal))
-        return await runs.skip(work, journal, refusal, commit)
+    refusal = await rights.check(work, spends=bool(job.prompt))
+    # The check may have waited for the platform, and an owner may have stopped the job meanwhile.
+    current = await _runnable(jobs, task) if entry.requester else entry
+    if current is None:
+        return await runs.skip(work, journal, _GONE)
+    if refusal:
+        return await _refuse(work, journal, current, refusal)
+
     started = jobs.store.commit()
     jobs.tell(started, entry, "started", once=f"started{work.id}")
     await started.apply()
-
-    def report(commit: Commit, sent: Sent | None) -> None:
-        reports.add(work, commit, _after_run(entry, began, "error" if problem else "ok", problem), sent)
-
     if job.message and job.to:
-        message = Dispatch(job.to, (ReplyPayload(job.message),), "cron")
-        sent = await dispatch(work.scope, work.ctx, message, commit)
-        runs.note(work.ctx, commit, sent)
-        report(commit, sent)
-        await work.finish(commit, "sent" if sent.delivery_ids else "withheld").apply()
-        return
+        await _send_message(work, _after_run(entry, began, "ok", None), job.to, job.message)
+    else:
+        await _run_prompt(session, work, journal, entry, began)
+
+
+async def _runnable(jobs: Jobs, task: Task) -> Entry | None:
+    """The job is read when its turn comes, so that an edit made while it waited counts."""
+    entry = await jobs.find(task.data["job"], task.data["revision"])
+    return entry if entry and (entry.job.enabled or task.data["asked"]) else None
+
+
+async def _refuse(work: Work, journal: Journal, entry: Entry, refusal: str) -> None:
+    """Skip this run. Depending on the cause, the job is tried again soon, waits for its next time, or is disabled."""
+    jobs = jobs_of(work.scope.runtime)
+    commit = jobs.store.commit()
+    job = entry.job
+    now = since = now_ms()
+    log.warning("Job %s is skipped: %s.", job.id, refusal)
+    if refusal == rights.NOT_CHECKED:
+        # Of several such tries in a row, the job's state keeps the time of the first.
+        if job.state.last_error == refusal and job.state.last_run_at_ms:
+            since = job.state.last_run_at_ms
+        if job.enabled:
+            retry_at = rights.retry_at(now, since)
+            commit.add(_RETRY, retry_at, now, job.id, work.id, retry_at)
+    elif refusal != rights.OVER_ALLOWANCE and entry.holder != SETTINGS and job.enabled:
+        jobs.edit(commit, entry.changed(enabled=False).due_at(None), moved=True)
+    reports.add(work, commit, _after_run(entry, since, "skipped", refusal))
+    await runs.skip(work, journal, refusal, commit)
+
+
+async def _send_message(work: Work, entry: Entry, to: Address, text: str) -> None:
+    commit = work.scope.runtime.store.commit()
+    sent = await dispatch(work.scope, work.ctx, Dispatch(to, (ReplyPayload(text),), "cron"), commit)
+    runs.note(work.ctx, commit, sent)
+    reports.add(work, commit, entry, sent)
+    await work.finish(commit, "sent" if sent.delivery_ids else "withheld").apply()
+
+
+async def _run_prompt(session: "Session", work: Work, journal: Journal, entry: Entry, began: int) -> None:
+    job = entry.job
     run = await _answer(session, work, journal, job.prompt or "")
     problem = runs.problem_of(run)
     if problem and job.state.last_run_status == "error":
         run.reply = None  # the chat has been told once
     elif run.error:
         run.reply = ReplyPayload(f"The scheduled job {job.name or job.id} has failed.")
+
+    def report(commit: Commit, sent: Sent | None) -> None:
+        reports.add(work, commit, _after_run(entry, began, "error" if problem else "ok", problem), sent)
+
     await runs.conclude(run, report)
 
 
@@ -72,7 +113,7 @@ async def run_heartbeat(session: "Session", work: Work, task: Task, journal: Jou
     if not (beat and is_within(beat.active_hours, beat.timezone or config.cron.timezone)):
         return await runs.skip(work, journal, "outside the active hours")
     facts = runs.facts(session.runtime, "heartbeat", beat.to.address() if beat.to else None, agent_id, None)
-    _adopt(work, task, facts.replace(is_owner=beat.as_owner))
+    _set_context(work, task, facts.replace(is_owner=beat.as_owner))
     run = await _answer(session, work, journal, f"{beat.prompt}\n\n{runs.MAY_BE_SILENT}")
     if runs.problem_of(run) or run.reply is None:
         run.reply, run.added = None, []
@@ -83,8 +124,8 @@ def _after_run(entry: Entry, began: int, status: Literal["ok", "error", "skipped
     return entry.changed(state=JobState(last_run_at_ms=began, last_run_status=status, last_error=error))
 
 
-def _adopt(work: Work, task: Task, facts: Context) -> None:
-    """The job is read when its turn comes, so that an edit made meanwhile counts."""
+def _set_context(work: Work, task: Task, facts: Context) -> None:
+    """A queued run holds only its job's id. Its chat, agent and rights are filled in here."""
     work.body = task.replace(ctx=facts)
     work.ctx = work.context(work.ctx.session_id)
 

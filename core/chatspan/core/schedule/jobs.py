@@ -3,7 +3,7 @@
 import re
 import secrets
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import msgspec
 
@@ -31,6 +31,8 @@ from .times import next_due, now_ms, written
 if TYPE_CHECKING:
     from chatspan.core.runtime import Runtime
 
+T = TypeVar("T")
+
 MAX_TEXT_CHARS = 20_000
 MAX_NAME_CHARS = 200
 LATE_MS = 60_000
@@ -38,11 +40,13 @@ LATE_MS = 60_000
 SETTINGS = "settings"
 """The holder of what the settings define."""
 
-SELECT = "SELECT spec, due, last, roles FROM jobs"
+SELECT = "SELECT id, holder, spec, due, last, roles FROM jobs"
 IS_IDLE = "NOT EXISTS (SELECT 1 FROM inbox WHERE inbox.id = jobs.run_id AND inbox.state = 'open')"
 DELETE = "DELETE FROM jobs WHERE id = ?"
-_PUT = """INSERT INTO jobs (id, holder, spec, due, maker) VALUES (?, ?, ?, ?, ?) ON CONFLICT (id)
-    DO UPDATE SET holder = excluded.holder, spec = excluded.spec, due = excluded.due, maker = excluded.maker"""
+# `scheduled_at` is what the writer's clock said when it worked `due` out. It shows up a clock that was ahead.
+_PUT = """INSERT INTO jobs (id, holder, spec, due, maker, scheduled_at) VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (id)
+    DO UPDATE SET holder = excluded.holder, spec = excluded.spec, due = excluded.due, maker = excluded.maker,
+        scheduled_at = excluded.scheduled_at"""
 _EDITABLE = ("schedule", "name", "prompt", "message", "to", "agent_id", "enabled")
 
 Action = Literal["added", "updated", "removed", "started", "finished", "scheduled"]
@@ -61,16 +65,23 @@ class Entry(Record):
     """The session that it runs in, if it has none of its own."""
     revision: int = 0
     """Tells its runs from those of an earlier job with the same id and time."""
+    failing_since: int | None = None
+    """Of a background command's result that waits: when its maker's rights first could not be checked."""
 
     @classmethod
     def read(cls, row: Row) -> "Entry":
-        """From `SELECT`. Its maker keeps only those roles that they still had when last seen."""
-        spec, due, last, roles = row
-        entry = msgspec.json.decode(spec, type=cls)
+        """From `SELECT`. It never raises, so that a damaged row harms no other."""
+        id, holder, spec, due, last, roles = row
+        try:
+            entry = msgspec.json.decode(spec, type=cls)
+        except MALFORMED as error:
+            state = JobState(last_run_status="error", last_error=f"its stored row cannot be read ({error})")
+            return Unreadable(Job(id=id, schedule=Schedule(), state=state), holder=holder).due_at(due)
         if roles and entry.requester and (maker := entry.requester.sender):
-            kept = tuple(role for role in msgspec.json.decode(roles) if role in maker.roles)
+            # Its maker keeps only those roles that they still had when last seen.
+            kept = tuple(role for role in _decode_or(roles, tuple[str, ...], ()) if role in maker.roles)
             entry = entry.replace(requester=entry.requester.replace(sender=maker.replace(roles=kept)))
-        return entry.changed(state=msgspec.json.decode(last or b"{}", type=JobState)).due_at(due)
+        return entry.changed(state=_decode_or(last or b"{}", JobState, JobState())).due_at(due)
 
     @property
     def session_key(self) -> str:
@@ -98,6 +109,17 @@ class Entry(Record):
         return self.changed(state=self.job.state.replace(next_run_at_ms=due))
 
 
+class Unreadable(Entry):
+    """Stands for a row that cannot be decoded, as after a downgrade. It can be listed and removed, but never runs."""
+
+
+def _decode_or(stored: bytes, kind: type[T], fallback: T) -> T:
+    try:
+        return msgspec.json.decode(stored, type=kind)
+    except MALFORMED:
+        return fallback
+
+
 class Jobs:
     """All jobs, with an operator's rights. Whatever is wrong raises `ValueError`.
 
@@ -109,12 +131,10 @@ class Jobs:
         self, store: Store, accounts: Collection[str] = (), agents: Collection[str] = (), tells: bool = True
     ) -> None:
         self.store, self._accounts, self._agents, self._tells = store, accounts, agents, tells
-        self._holder: str | None = None
-        """Whose jobs it is limited to."""
 
     async def list(self) -> Sequence[Job]:
         """The soonest first."""
-        return [entry.job for entry in await self.entries(self._holder) if self._reaches(entry)]
+        return [self._shown(entry) for entry in await self._candidates() if self._reaches(entry)]
 
     async def add(self, job: Job) -> Job:
         return await self.add_entry(self.store.commit(), Entry(job))
@@ -123,7 +143,8 @@ class Jobs:
         for name in changes:
             if name not in _EDITABLE:
                 raise ValueError(f"a job's `{name}` cannot be changed. {nearest(name, _EDITABLE)}")
-        old, commit = await self._changeable(job_id), self.store.commit()
+        old = _readable(await self._changeable(job_id))
+        commit = self.store.commit()
         entry = self._revised(old, changes)
         if entry.requester and entry.job.to != old.job.to:
             raise ValueError("a job that was made in a chat delivers only there")
@@ -131,7 +152,7 @@ class Jobs:
         entry = entry.due_at(self._first_due(entry.job)) if moved else entry
         self.edit(commit, entry, moved=moved)
         await commit.apply()
-        return entry.job
+        return self._shown(entry)
 
     async def remove(self, job_id: str) -> None:
         entry, commit = await self._changeable(job_id), self.store.commit()
@@ -140,7 +161,8 @@ class Jobs:
 
     async def run(self, job_id: str) -> None:
         """Queue one run now, even of a disabled job. Its schedule stays as it is."""
-        entry, commit = await self.entry(job_id), self.store.commit()
+        entry = _readable(await self.entry(job_id))
+        commit = self.store.commit()
         if not await self.store.query(f"SELECT 1 FROM jobs WHERE id = ? AND {IS_IDLE}", job_id):
             raise ValueError(f"job {job_id} is running, or about to; try again when it has finished")
         run_id = add_task(self.store, commit, entry.session_key, entry.task(asked=True))
@@ -155,7 +177,9 @@ class Jobs:
         """With a `revision`, a later job that has taken the id does not count."""
         rows = await self.store.query(f"{SELECT} WHERE id = ?", id) if id.isprintable() else ()
         entry = Entry.read(rows[0]) if rows else None
-        return entry if entry and revision in (None, entry.revision) else None
+        if entry is None or revision is None:
+            return entry
+        return entry if entry.revision == revision and not isinstance(entry, Unreadable) else None
 
     async def entry(self, job_id: str) -> Entry:
         entry = await self.find(job_id)
@@ -183,7 +207,7 @@ class Jobs:
         asker, to, maker = entry.requester, entry.job.to, None
         if asker and asker.sender and asker.sender.roles and asker.chat and to:
             maker = member_key(to.account_id, asker.chat, asker.sender)
-        commit.add(_PUT, entry.job.id, entry.holder, entry.spec, entry.due, maker)
+        commit.add(_PUT, entry.job.id, entry.holder, entry.spec, entry.due, maker, now_ms())
         self.store.announce(commit, "jobs")
         self.tell(commit, entry, action, "scheduled")
 
@@ -192,14 +216,14 @@ class Jobs:
         commit.add("UPDATE jobs SET spec = ? WHERE id = ?", entry.spec, entry.job.id)
         self.tell(commit, entry, "updated")
         if moved:
-            commit.add("UPDATE jobs SET due = ? WHERE id = ?", entry.due, entry.job.id)
+            commit.add("UPDATE jobs SET due = ?, scheduled_at = ? WHERE id = ?", entry.due, now_ms(), entry.job.id)
             self.store.announce(commit, "jobs")
             self.tell(commit, entry, "scheduled")
 
     def drop(self, commit: Commit, entry: Entry) -> None:
         """Remove it, with the history of its runs."""
         commit.add(DELETE, entry.job.id)
-        if entry.job.prompt:
+        if entry.job.prompt or isinstance(entry, Unreadable):
             add_task(self.store, commit, entry.session_key, Task("delete"))
         self.tell(commit, entry, "removed")
 
@@ -218,8 +242,16 @@ class Jobs:
             task = Task("cron_changed", Context(job_id=entry.job.id), data={"events": events})
             add_task(self.store, commit, "@cron:", task, once)
 
+    # `OwnJobs` overrides the next four, to keep to one person's rights.
+
+    async def _candidates(self) -> Sequence[Entry]:
+        return await self.entries(None)
+
     def _reaches(self, entry: Entry) -> bool:
         return entry.kind == "cron"
+
+    def _shown(self, entry: Entry) -> Job:
+        return entry.job
 
     def _revised(self, entry: Entry, changes: dict[str, Any]) -> Entry:
         return entry.replace(job=self._valid(entry.job.replace(**changes)))
@@ -250,6 +282,12 @@ class Jobs:
         if due is None:
             raise ValueError(f'"{schedule.at}" has passed; it is now {written(now, schedule.timezone)}')
         return due
+
+
+def _readable(entry: Entry) -> Entry:
+    if isinstance(entry, Unreadable):
+        raise ValueError(f"job {entry.job.id}: {entry.job.state.last_error}; remove it, and add it again")
+    return entry
 
 
 def jobs_of(runtime: "Runtime") -> Jobs:

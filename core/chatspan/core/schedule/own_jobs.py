@@ -1,13 +1,14 @@
 """`ctx.cron`. Where a person stands behind the context, it has that person's rights and no more."""
 
 import hashlib
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from chatspan.core.scope import Scope
 from chatspan.sdk import Context, Job, hooks
 
 from .jobs import Entry, Jobs
-from .runs import need_gateway, requester_of
+from .rights import need_gateway, requester_of
 from .times import now_ms
 
 if TYPE_CHECKING:
@@ -18,12 +19,15 @@ _TOO_OFTEN = f"a job that is made in a chat runs at most every {MIN_INTERVAL_SEC
 
 
 class OwnJobs(Jobs):
+    """A person reaches the jobs that they made, and an owner also all others that deliver to this chat."""
+
     def __init__(self, runtime: "Runtime", ctx: Context) -> None:
         setup, person = runtime.setup, ctx.on_behalf_of
         tells = hooks.cron_changed in setup.registry.handlers
         super().__init__(runtime.store, setup.channels, setup.agents, tells)
         self._runtime, self._ctx = runtime, ctx
         self._holder = f"sender/{ctx.account_id}:{person.id}" if person else None
+        """The person's key in the table. With nobody behind the context, it has an operator's rights."""
         self._is_unattended = bool(person and ctx.requester)
         """No message started this run. Such runs could set off one another without a pause."""
 
@@ -56,25 +60,57 @@ class OwnJobs(Jobs):
             raise ValueError(f"{_TOO_OFTEN}, unless a person asks for a run")
         await super().run(job_id)
 
+    async def _candidates(self) -> Sequence[Entry]:
+        return await self.entries(None if self._ctx.is_owner else self._holder)
+
     def _reaches(self, entry: Entry) -> bool:
-        """A group must not learn of the jobs that one of its members made elsewhere."""
-        ctx = self._ctx
-        if self._holder is None:
-            return super()._reaches(entry)
-        if entry.holder != self._holder or not (entry.job.to and ctx.address):
+        if not super()._reaches(entry):
             return False
-        current = self._runtime.accounts[ctx.address.account_id].current_address
-        is_direct = ctx.chat is not None and ctx.chat.kind == "direct"
-        return is_direct or current(entry.job.to).chat_id == current(ctx.address).chat_id
+        if self._holder is None:
+            return True
+        if entry.holder == self._holder:
+            # A group must not learn of the jobs that one of its members made elsewhere.
+            return self._is_direct() or self._delivers_here(entry.job)
+        return self._ctx.is_owner and self._delivers_here(entry.job)
+
+    def _shown(self, entry: Entry) -> Job:
+        """What an owner is shown in a group, the group may read. So text that was written elsewhere is left out.
+
+        That is the text of an operator's job, and of one made in another thread, which may be private.
+        """
+        if self._holder in (None, entry.holder) or self._is_direct():
+            return entry.job
+        here = self._ctx.address
+        if entry.requester and entry.job.to and here and entry.job.to.thread_id == here.thread_id:
+            return entry.job
+        return entry.job.replace(prompt=None, message=None)
+
+    def _is_direct(self) -> bool:
+        return self._ctx.chat is not None and self._ctx.chat.kind == "direct"
+
+    def _delivers_here(self, job: Job) -> bool:
+        here = self._ctx.address
+        if not (job.to and here and job.to.account_id == here.account_id):
+            return False
+        current = self._runtime.accounts[here.account_id].current_address  # a group's id may have changed
+        return current(job.to).chat_id == current(here).chat_id
 
     def _revised(self, entry: Entry, changes: dict[str, Any]) -> Entry:
-        entry = super()._revised(entry, changes)
-        if self._holder and entry.requester:
-            self._confine(entry.job, changes.get("agent_id", self._ctx.agent_id))
-            if "prompt" in changes:  # or a run with few tools could write orders for one with more
-                tools = tuple(name for name in requester_of(self._ctx).tools if name in entry.requester.tools)
-                entry = entry.replace(requester=entry.requester.replace(tools=tools))
-        return entry
+        revised = super()._revised(entry, changes)
+        if self._holder is None:
+            return revised
+        if revised.requester is None:
+            # No person's limits bind an operator's job, so nothing said in a chat may give it new orders.
+            if not changes.keys() <= {"name", "schedule", "enabled"}:
+                raise ValueError("from a chat, only the name, schedule and `enabled` of an operator's job can change")
+            if revised.job.schedule != entry.job.schedule:
+                self._confine(revised.job, self._ctx.agent_id)
+            return revised
+        self._confine(revised.job, changes.get("agent_id", self._ctx.agent_id))
+        if "prompt" in changes:  # or a run with few tools could write orders for one with more
+            tools = tuple(name for name in requester_of(self._ctx).tools if name in revised.requester.tools)
+            revised = revised.replace(requester=revised.requester.replace(tools=tools))
+        return revised
 
     def _first_due(self, job: Job) -> int | None:
         due = super()._first_due(job)

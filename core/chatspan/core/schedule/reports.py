@@ -1,9 +1,11 @@
 """The end of a job's run. Its report waits in the store until the outbox has the last word on what it sent."""
 
+import logging
 from typing import TYPE_CHECKING
 
 import msgspec
 
+from chatspan.core.checks import MALFORMED
 from chatspan.core.inbound.work import Work
 from chatspan.core.outbound.dispatch import Sent
 from chatspan.core.store import Commit
@@ -14,10 +16,13 @@ from .jobs import SETTINGS, Action, Entry, jobs_of
 if TYPE_CHECKING:
     from chatspan.core.runtime import Runtime
 
-_ADD = "INSERT INTO job_reports VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
+log = logging.getLogger("chatspan")
+
+_ADD = "INSERT INTO job_reports (run_id, awaits, report) VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
 _READY = """SELECT run_id, report FROM job_reports WHERE run_id BETWEEN ? AND ?
     AND NOT EXISTS (SELECT 1 FROM outbox WHERE outbox.id = job_reports.awaits AND outbox.state = 'open')
     ORDER BY run_id"""
+_DELETE = "DELETE FROM job_reports WHERE run_id = ?"
 _FAILED = "SELECT error, doubt_since FROM outbox WHERE id = ? AND state = 'dead'"
 _SPENT = "FROM jobs WHERE id = ? AND due IS NULL AND run_id = ?"
 
@@ -43,7 +48,13 @@ def add(work: Work, commit: Commit, entry: Entry, sent: Sent | None = None, *, l
 
 async def close(runtime: "Runtime", first_run: int = 0, last_run: int = 2**63 - 1) -> None:
     for run_id, stored in await runtime.store.query(_READY, first_run, last_run):
-        await _close(runtime, run_id, msgspec.json.decode(stored, type=Report))
+        try:
+            report = msgspec.json.decode(stored, type=Report)
+        except MALFORMED as error:
+            log.error("The report of run %s cannot be read, so its end is not recorded: %s", run_id, error)
+            await runtime.store.write(_DELETE, run_id)
+        else:
+            await _close(runtime, run_id, report)
 
 
 async def _close(runtime: "Runtime", run_id: int, report: Report) -> None:
@@ -56,7 +67,7 @@ async def _close(runtime: "Runtime", run_id: int, report: Report) -> None:
 
     current, commit = await jobs.find(ran.id, report.entry.revision), store.commit()
     entry = (current or report.entry).changed(state=state).due_at(current.due if current else None)
-    commit.add("DELETE FROM job_reports WHERE run_id = ?", run_id)
+    commit.add(_DELETE, run_id)
     if current:
         commit.add("UPDATE jobs SET last = ? WHERE id = ?", msgspec.json.encode(state), ran.id)
     actions: list[Action] = ["finished"]

@@ -1,4 +1,4 @@
-"""What all runs without a message share: whose rights they have, and where their words are kept."""
+"""What all runs without a message share: how they begin and end, and where their words are kept."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -20,29 +20,9 @@ if TYPE_CHECKING:
     from chatspan.core.runtime import Runtime
 
 MAY_BE_SILENT = "If there is nothing worth saying, answer NO_REPLY and nothing else."
-OVER_ALLOWANCE = "its maker has used the day's tokens"
-_SILENCE = ("NO_REPLY", "HEARTBEAT_OK")
-
-
-def need_gateway(runtime: "Runtime") -> None:
-    if runtime.one_shot:
-        raise ValueError("nothing can run in the background here; that needs `chatspan run`")
-
-
-def requester_of(ctx: Context) -> Requester:
-    """The rights of this context, to hand on to a later run."""
-    scope = Scope.of(ctx)
-    need_gateway(scope.runtime)
-    session = scope.runtime.sessions.busy.get(ctx.session_key or "")
-    run = session.run if session else None
-    if run and run.ctx.run_id == ctx.run_id and run.tools is not None:
-        tools = tuple(spec.name for spec in run.tools)
-    else:
-        agent_id = ctx.agent_id or "default"
-        agent = scope.setup.agents.get(agent_id)
-        tools = tuple(agent.toolbox.offered(ctx.replace(agent_id=agent_id))) if agent else ()
-    first = Requester(sender=ctx.sender, chat=ctx.chat, thread_id=ctx.thread_id, session_key=ctx.session_key)
-    return (ctx.requester or first).replace(tools=tools)
+_MARKERS = ("NO_REPLY", "HEARTBEAT_OK")
+_AROUND_MARKERS = "*_`\"'.!"
+"""Models put a marker in bold, in quotes or before a full stop."""
 
 
 def facts(
@@ -59,22 +39,6 @@ def facts(
     )
 
 
-async def admit(work: Work, *, spends: bool = True) -> str | None:
-    """Why the run may not start, going by today's rules. It also settles whether it is an owner's."""
-    ctx, runtime = work.ctx, work.scope.runtime
-    if spends and ctx.agent_id not in work.scope.setup.agents:
-        return f'the agent "{ctx.agent_id}" is no longer configured'
-    if not (ctx.requester and (maker := ctx.requester.sender) and ctx.requester.chat):
-        return None
-    account = runtime.accounts.get(ctx.account_id or "")
-    if account is None or account.access.excludes(maker, ctx.requester.chat, ctx.requester.thread_id):
-        return "its maker has lost access"
-    work.ctx = ctx.replace(is_owner=maker.id in account.access.owners)
-    if spends and not work.ctx.is_owner and await runtime.sender_limits.is_spent(account, maker.id):
-        return OVER_ALLOWANCE
-    return None
-
-
 def begin(session: "Session", work: Work, journal: Journal, origin: Origin, prompt: str) -> Run:
     assert isinstance(work.body, Task)
     work.body = work.body.replace(text=as_text(prompt))
@@ -82,9 +46,26 @@ def begin(session: "Session", work: Work, journal: Journal, origin: Origin, prom
 
 
 def drop_silence(run: Run) -> None:
-    words = run.reply.text.rsplit(None, 1) if run.reply and not run.reply.media else ()
-    if words and words[-1].strip("*_`\"'.!") in _SILENCE:
-        run.reply, run.outcome = None, "silent"
+    """An answer that is only a marker is silence. Any other is sent, without a marker at its end."""
+    reply = run.reply
+    if reply is None:
+        return
+    text = _without_last_markers(reply.text)
+    if text == reply.text:
+        return
+    if reply.media or (text and not run.scope.setup.config.cron.silence_on_trailing_marker):
+        run.reply = reply.replace(text=text)
+    else:
+        run.reply = None
+        run.outcome = "silent"
+
+
+def _without_last_markers(text: str) -> str:
+    words = text.split()
+    end = len(text)
+    while words and words[-1].strip(_AROUND_MARKERS) in _MARKERS:
+        end = text.rindex(words.pop(), 0, end)
+    return text if end == len(text) else text[:end].rstrip()
 
 
 def problem_of(run: Run) -> str | None:

@@ -25,7 +25,8 @@ from chatspan.sdk import (
     nearest,
 )
 
-from . import runs
+from . import rights, runs
+from .times import now_ms
 
 if TYPE_CHECKING:
     from chatspan.core.inbound.session import Session
@@ -35,9 +36,11 @@ log = logging.getLogger("chatspan")
 
 MAX_TASK_CHARS = 200_000
 THREAD_SECONDS = 30
+JUST_ASKED_MS = 60_000
 
 _FIND = "SELECT session_key FROM subagents WHERE id = ?"
-_ADD = "INSERT INTO subagents VALUES (?, ?, ?, ?, ?, ?, NULL) ON CONFLICT DO NOTHING"
+_ADD = """INSERT INTO subagents (id, run_id, session_key, parent, root, sender_id)
+    VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"""
 _IS_OPEN = "EXISTS (SELECT 1 FROM inbox WHERE inbox.id = subagents.run_id AND inbox.state = 'open')"
 _ALIVE = f"""SELECT run_id, session_key, sender_id FROM subagents
     WHERE (parent = ? OR root = ?) AND ended_as IS NULL AND {_IS_OPEN}"""
@@ -50,7 +53,7 @@ async def spawn(ctx: Context, text: str, agent_id: str | None, model: str | None
     runtime, store, limits = scope.runtime, scope.runtime.store, scope.setup.config.subagents
     agent_id = agent_id or ctx.agent_id or "default"
     # Outside of any run or message the plugin itself asks, and there are no other agent's tools to keep to.
-    requester = runs.requester_of(ctx if ctx.trigger else ctx.replace(agent_id=agent_id))
+    requester = rights.requester_of(ctx if ctx.trigger else ctx.replace(agent_id=agent_id))
     if agent_id not in scope.setup.agents:
         raise ValueError(f'there is no agent "{agent_id}". {nearest(agent_id, scope.setup.agents)}')
     if not (isinstance(text, str) and text.strip() and len(text) <= MAX_TASK_CHARS):
@@ -75,7 +78,7 @@ async def spawn(ctx: Context, text: str, agent_id: str | None, model: str | None
         facts = runs.facts(runtime, "subagent", bound or ctx.address, agent_id, requester).replace(
             sender=ctx.sender, chat=ctx.chat, is_owner=ctx.is_owner, thread_id=(bound or ctx).thread_id
         )
-        data = {"model": model, "bound": bool(bound), "parent": ctx.session_key}
+        data = {"model": model, "bound": bool(bound), "parent": ctx.session_key, "asked_at": now_ms()}
         commit = store.commit()
         run_id = add_task(store, commit, key, Task("subagent", facts, text, data), id)
         await commit.add(_ADD, id, run_id, key, ctx.session_key or "", root, sender_id).apply()
@@ -94,7 +97,8 @@ async def end(store: Store, session_key: str, outcome: SubagentOutcome, sender_i
 
 async def run_child(session: "Session", work: Work, task: Task, journal: Journal) -> None:
     runtime, scope, bound = session.runtime, work.scope, task.data["bound"]
-    refusal = await runs.admit(work)
+    just_asked = abs(now_ms() - task.data.get("asked_at", 0)) < JUST_ASKED_MS
+    refusal = await rights.check(work, just_asked=just_asked)
     run = runs.begin(session, work, journal, "subagent", task.text)
     run.model.choose(None, task.data["model"])
     model, thread_id = run.model.name or None, work.ctx.thread_id if bound else None
@@ -115,7 +119,7 @@ async def run_child(session: "Session", work: Work, task: Task, journal: Journal
     error = runs.problem_of(run) if outcome == "error" else None
     if outcome != "ok":
         await runtime.schedule.end_children(session.key, outcome if ended_as else "killed")
-        may_tell = refusal in (None, runs.OVER_ALLOWANCE)  # not someone who has lost access
+        may_tell = refusal in (None, rights.OVER_ALLOWANCE, rights.NOT_CHECKED)  # not someone who has lost access
         run.reply = _farewell(outcome, bound) if may_tell else None
         run.origin = "notice"
     if run.reply and not bound:

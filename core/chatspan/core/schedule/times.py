@@ -1,16 +1,17 @@
 """When a schedule is next due. Times are milliseconds since the epoch."""
 
-import time
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
+from chatspan.core import clock
 from chatspan.sdk import Schedule
 
 MAX_INTERVAL_SECONDS = 10 * 366 * 86400
 
 
 def now_ms() -> int:
-    return int(time.time() * 1000)
+    """The time to plan from. A reading that has just jumped is not believed."""
+    return int(clock.likeliest() * 1000)
 
 
 def zone(name: str) -> ZoneInfo:
@@ -74,7 +75,7 @@ def is_within(hours: tuple[str, str] | None, timezone: str) -> bool:
     """The clock there shows a time from the first up to the second, which may lie past midnight. `None` is all day."""
     if hours is None:
         return True
-    now = datetime.fromtimestamp(time.time(), zone(timezone)).strftime("%H:%M")
+    now = datetime.fromtimestamp(clock.likeliest(), zone(timezone)).strftime("%H:%M")
     start, end = (each.zfill(5) for each in hours)
     if start < end:
         return start <= now < end

@@ -42,7 +42,7 @@ async def cron(
     timezone: str | None = None,
     enabled: bool | None = None,
 ) -> dict[str, Any]:
-    """Manage this person's reminders and recurring jobs, which deliver to this chat.
+    """Manage this person's reminders and recurring jobs, which deliver to this chat; for an owner, all of its jobs.
     A job sends a `message` as it is, or has you act on a `prompt`, without this conversation.
     Give one of `at` ("2030-05-01T09:00"), `in_seconds`, `every_seconds` and `cron` ("0 9 * * mon-fri"), and
     the person's IANA `timezone` if you know it. Every result tells the time: list first, to learn the date."""
@@ -58,14 +58,14 @@ async def cron(
         given = {key: value for key, value in form.items() if value}
         fields = from_form(old, name=name or None, enabled=enabled, timezone=timezone, **given)
         if action == "add":
-            return {"now": now, "added": _shown(await jobs.add(Job(**fields)))}
+            return {"now": now, "added": _shown(await jobs.add(Job(**fields)), ctx)}
         if action == "edit":
-            return {"now": now, "edited": _shown(await jobs.update(id, **fields))}
+            return {"now": now, "edited": _shown(await jobs.update(id, **fields), ctx)}
         if action == "remove":
             await jobs.remove(id)
         elif action == "run":
             await jobs.run(id)
-        return {"now": now, "timezone": zone, "jobs": [_shown(job) for job in await jobs.list()]}
+        return {"now": now, "timezone": zone, "jobs": [_shown(job, ctx) for job in await jobs.list()]}
 
 
 async def spawn_subagent(
@@ -84,7 +84,7 @@ async def spawn_subagent(
     return f"Started {key}. It posts its result by itself, so do not wait for it."
 
 
-def _shown(job: Job) -> dict[str, Any]:
+def _shown(job: Job, ctx: Context) -> dict[str, Any]:
     """Without `last_error`, which is for the operator."""
     due, schedule = job.state.next_run_at_ms, job.schedule
     fields = {
@@ -93,4 +93,6 @@ def _shown(job: Job) -> dict[str, Any]:
         "next_run": due and written(due, schedule.timezone),
         "last_run": job.state.last_run_status,
     }
+    if ctx.on_behalf_of and job.created_by != ctx.on_behalf_of.id:
+        fields["created_by"] = job.created_by or "the operator"
     return {name: value for name, value in fields.items() if value not in (None, "")}

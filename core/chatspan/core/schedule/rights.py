@@ -1,0 +1,93 @@
+"""Whose rights a job, a subagent or a background command has. They are judged again whenever one starts."""
+
+from typing import TYPE_CHECKING
+
+from chatspan.core.account import Account, MembershipUnknown
+from chatspan.core.inbound.work import Work
+from chatspan.core.scope import Scope
+from chatspan.sdk import Chat, Context, Requester, Sender
+
+if TYPE_CHECKING:
+    from chatspan.core.runtime import Runtime
+
+LOST_ACCESS = "its maker has lost access"
+OVER_ALLOWANCE = "its maker has used the day's tokens"
+NOT_CHECKED = "the platform did not say whether its maker is still in the chat"
+"""The run must not start now, but it may be tried again."""
+
+FIRST_RETRY_MS = 60_000
+LONGEST_RETRY_MS = 3_600_000
+
+
+def need_gateway(runtime: "Runtime") -> None:
+    if runtime.one_shot:
+        raise ValueError("nothing can run in the background here; that needs `chatspan run`")
+
+
+def requester_of(ctx: Context) -> Requester:
+    """The rights of this context, to hand on to a later run."""
+    scope = Scope.of(ctx)
+    need_gateway(scope.runtime)
+    session = scope.runtime.sessions.busy.get(ctx.session_key or "")
+    run = session.run if session else None
+    if run and run.ctx.run_id == ctx.run_id and run.tools is not None:
+        # A hook may have taken tools from the running turn, and what it starts must not get them back.
+        tools = tuple(spec.name for spec in run.tools)
+    else:
+        agent_id = ctx.agent_id or "default"
+        agent = scope.setup.agents.get(agent_id)
+        tools = tuple(agent.toolbox.offered(ctx.replace(agent_id=agent_id))) if agent else ()
+    first = Requester(sender=ctx.sender, chat=ctx.chat, thread_id=ctx.thread_id, session_key=ctx.session_key)
+    return (ctx.requester or first).replace(tools=tools)
+
+
+async def check(work: Work, *, spends: bool = True, just_asked: bool = False) -> str | None:
+    """Return why the run may not start, or else narrow `work.ctx` to the rights that its maker has today.
+
+    `spends` says that it calls a model. `just_asked` says that the run which asked for it had these rights a
+    moment ago, so they stand if the platform cannot be asked.
+    """
+    ctx = work.ctx
+    runtime = work.scope.runtime
+    if spends and ctx.agent_id not in work.scope.setup.agents:
+        return f'the agent "{ctx.agent_id}" is no longer configured'
+    requester = ctx.requester
+    if not (requester and requester.sender and requester.chat):
+        return None  # it is the operator's or a plugin's
+    maker = requester.sender
+    account = runtime.accounts.get(ctx.account_id or "")
+    if account is None:
+        return LOST_ACCESS
+
+    try:
+        roles = await _present_roles(account, requester.chat, maker)
+    except MembershipUnknown:
+        if not just_asked:
+            return NOT_CHECKED
+        roles = maker.roles
+    if roles is None or account.access.excludes(maker.replace(roles=roles), requester.chat, requester.thread_id):
+        return LOST_ACCESS
+
+    # Any present role may admit them, but the run gains no role that they lacked when they asked.
+    maker = maker.replace(roles=tuple(role for role in maker.roles if role in roles))
+    work.ctx = ctx.replace(
+        is_owner=maker.id in account.access.owners,
+        requester=requester.replace(sender=maker),
+        sender=maker if ctx.sender else None,
+    )
+    if spends and not work.ctx.is_owner and await runtime.sender_limits.is_spent(account, maker.id):
+        return OVER_ALLOWANCE
+    return None
+
+
+def retry_at(now: int, failing_since: int) -> int:
+    """When to try again after `NOT_CHECKED`. Waiting for as long as it has been failing doubles the pause."""
+    return now + min(max(now - failing_since, FIRST_RETRY_MS), LONGEST_RETRY_MS)
+
+
+async def _present_roles(account: Account, chat: Chat, maker: Sender) -> tuple[str, ...] | None:
+    """`None` if they have left the chat. Where there is nobody to ask, they keep the roles last seen."""
+    if chat.kind == "direct" or account.members is None:
+        return maker.roles
+    membership = await account.membership(chat, maker.id)
+    return None if membership is None else membership.roles
