@@ -1,6 +1,13 @@
 """Work that no chat message starts: cron, heartbeat, background commands and subagents.
 
-Each is a task in the inbox, so it is as durable as a message. What is not in use is never imported.
+Each run is a task in the inbox, so it is as durable as a message. A job goes this way:
+
+1. `jobs` stores it as an `entry`, with its first due time.
+2. `timer` finds it due. In one commit it queues a task and stores the next due time.
+3. `cron` handles that task in the job's own session, once `rights` has checked its maker.
+4. `reports` waits until what it sent has been delivered, and records how it ended.
+
+Handlers are named by strings and imported at their first use, so that a gateway without jobs starts faster.
 """
 
 import asyncio
@@ -10,7 +17,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Final
 from weakref import WeakValueDictionary
 
-from chatspan.core import clock as system_clock
+from chatspan.core import clock
 from chatspan.core.inbound.work import Task, Work
 from chatspan.core.store import Commit
 from chatspan.core.tasks import on_each
@@ -20,53 +27,55 @@ if TYPE_CHECKING:
     from chatspan.core.runtime import Runtime
 
     from .background import Commands
-    from .clock import Clock
+    from .timer import Timer
 
 log = logging.getLogger("chatspan")
 
-_DOERS: Final = {
+_TASK_HANDLERS: Final = {
     "cron": "cron:run_job",
     "heartbeat": "cron:run_heartbeat",
     "exec-event": "background:wake",
     "subagent": "subagents:run_child",
-    "cron_changed": "runs:tell_plugins",
-    "subagent_ended": "runs:tell_plugins",
+    "cron_changed": "runs:fire_hook",
+    "subagent_ended": "runs:fire_hook",
 }
-_BURIALS: Final = {"cron": "cron:bury", "subagent": "subagents:bury"}
+_DEAD_LETTER_HANDLERS: Final = {"cron": "cron:on_dead_letter", "subagent": "subagents:on_dead_letter"}
 _READ_CLOCK_SECONDS = 30
 _IN_USE = "SELECT 1 WHERE EXISTS (SELECT 1 FROM jobs) OR EXISTS (SELECT 1 FROM job_reports)"
 
 
-def _imported(name: str) -> Any:
+def _load_handler(name: str) -> Any:
     return pkgutil.resolve_name(f"{__name__}.{name}")
 
 
-async def _do_task(session: object, work: Work, task: Task, journal: object) -> None:
-    await _imported(_DOERS[task.kind])(session, work, task, journal)
+async def _handle_task(session: object, work: Work, task: Task, journal: object) -> None:
+    await _load_handler(_TASK_HANDLERS[task.kind])(session, work, task, journal)
 
 
 async def _keep_reading_the_clock() -> None:
     """A step of the system's clock is believed once it has been seen to last, so an idle gateway must see it too."""
     while True:
-        system_clock.is_certain()
+        clock.is_certain()
         await asyncio.sleep(_READ_CLOCK_SECONDS)
 
 
 class Schedule:
+    """What the rest of the gateway calls."""
+
     def __init__(self, runtime: "Runtime") -> None:
         self._runtime = runtime
-        runtime.task_kinds |= dict.fromkeys(_DOERS, _do_task)
+        runtime.task_kinds |= dict.fromkeys(_TASK_HANDLERS, _handle_task)
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
-    def one_at_a_time(self, name: str) -> asyncio.Lock:
-        """To count and then add under a limit, though a model may make many calls at once."""
+    def lock(self, name: str) -> asyncio.Lock:
+        """Hold it while counting and then adding under a limit, since a model may make many calls at once."""
         return self._locks.setdefault(name, asyncio.Lock())
 
     @cached_property
-    def clock(self) -> "Clock":
-        from .clock import Clock
+    def timer(self) -> "Timer":
+        from .timer import Timer
 
-        return Clock(self._runtime)
+        return Timer(self._runtime)
 
     @cached_property
     def commands(self) -> "Commands":
@@ -77,18 +86,18 @@ class Schedule:
     async def open(self) -> None:
         """Before `gateway_start`."""
         if await self._in_use():
-            await self.clock.open()
+            await self.timer.open()
 
     async def start(self) -> None:
         """Once unfinished work has been picked up."""
-        self._runtime.receivers.spawn(on_each(self._runtime.store.watch("jobs"), self._look))
+        self._runtime.receivers.spawn(on_each(self._runtime.store.watch("jobs"), self._poll))
         self._runtime.receivers.spawn(_keep_reading_the_clock())
-        await self._look()
+        await self._poll()
 
     async def reloaded(self) -> None:
         """Bring the jobs and heartbeats that the settings define in line with `runtime.setup`."""
         if await self._in_use():
-            await self.clock.follow_settings()
+            await self.timer.sync_with_settings()
 
     async def end_children(self, session_key: str, outcome: SubagentOutcome, sender_id: str | None = None) -> int:
         """End the session's subagents and background commands, or one sender's, and say how many there were."""
@@ -99,19 +108,20 @@ class Schedule:
 
     async def bury(self, work: Work, task: Task, commit: Commit, why: str) -> None:
         """The task becomes a dead letter with this commit, so whoever awaits its end must be told."""
-        if burial := _BURIALS.get(task.kind):
+        if handler := _DEAD_LETTER_HANDLERS.get(task.kind):
             try:
-                await _imported(burial)(work, task, commit, why)
+                await _load_handler(handler)(work, task, commit, why)
             except Exception:
                 log.exception("The end of task %s could not be reported", work.id)
 
     async def _in_use(self) -> bool:
-        runtime, config = self._runtime, self._runtime.setup.config
+        runtime = self._runtime
+        config = self._runtime.setup.config
         if runtime.one_shot:
             return False
-        has_clock = "clock" in vars(self)  # it is made at its first use
-        return bool(has_clock or config.cron.jobs or config.heartbeat or await runtime.store.query(_IN_USE))
+        has_timer = "timer" in vars(self)  # it is made at its first use
+        return bool(has_timer or config.cron.jobs or config.heartbeat or await runtime.store.query(_IN_USE))
 
-    async def _look(self) -> None:
+    async def _poll(self) -> None:
         if await self._in_use():
-            self.clock.look()
+            self.timer.poll()

@@ -1,4 +1,9 @@
-"""Commands that outlast their turn. Each has a row among the jobs, which tells of its loss if nothing else does."""
+"""Commands that outlast their turn.
+
+Each has a row among the jobs, due a little after the command's time limit. A command that ends deletes its row and
+wakes its session. If its process dies instead, the row comes due, and the session is told that the command was lost.
+Deleting the row is also how any node stops the command.
+"""
 
 import asyncio
 import secrets
@@ -14,7 +19,8 @@ from chatspan.core.store import Commit
 from chatspan.sdk import Context, Job, Message, MessageWrite, ReplyPayload, Schedule, ToolResult, hooks
 
 from . import rights, runs
-from .jobs import DELETE, Entry, jobs_of
+from .entry import Entry
+from .jobs import DELETE, jobs_of
 from .times import now_ms
 
 if TYPE_CHECKING:
@@ -28,7 +34,7 @@ _LOST = "The gateway stopped while it was running, which ended it. It may or may
 _HOLDER = "exec"
 _IDS = f"SELECT id FROM jobs WHERE holder = '{_HOLDER}'"
 # A time that has passed by any clock.
-_GIVE_UP = f"UPDATE jobs SET due = 1 WHERE holder = '{_HOLDER}'"
+_MARK_LOST = f"UPDATE jobs SET due = 1 WHERE holder = '{_HOLDER}'"
 
 
 class Commands:
@@ -38,14 +44,16 @@ class Commands:
 
     async def start(self, ctx: Context, command: Callable[[], Awaitable[ToolResult]], seconds: float) -> str:
         """Return its id at once. `command` ends by itself within `seconds`."""
-        runtime, jobs, requester = self._runtime, jobs_of(self._runtime), rights.requester_of(ctx)
+        runtime = self._runtime
+        jobs = jobs_of(self._runtime)
+        requester = rights.requester_of(ctx)
         if requester.wakes >= MAX_WAKES:
             raise ValueError(f"{MAX_WAKES} background commands have followed one another; report to the user")
         id = f"exec:{secrets.token_hex(4)}"
         job = Job(id=id, schedule=Schedule(), to=ctx.address, agent_id=ctx.agent_id)
         requester = requester.replace(wakes=requester.wakes + 1)
         entry = Entry(job, "exec-event", _HOLDER, requester, ctx.is_owner, ctx.session_key)
-        async with runtime.schedule.one_at_a_time(f"exec/{ctx.session_key}"):
+        async with runtime.schedule.lock(f"exec/{ctx.session_key}"):
             if sum(each.wakes == entry.wakes for each in await jobs.entries(_HOLDER)) >= MAX_PER_SESSION:
                 raise ValueError(f"{MAX_PER_SESSION} background commands are running; wait for one to end")
             commit = runtime.store.commit()
@@ -65,12 +73,14 @@ class Commands:
         add_task(self._runtime.store, commit, entry.session_key, task, job.id)
 
     async def end(self, session_key: str, sender_id: str | None) -> int:
+        """Stop the session's commands, or one sender's, and say how many there were."""
         store = self._runtime.store
         commit = store.commit()
         for entry in await jobs_of(self._runtime).entries(_HOLDER):
             if entry.requester is None:
                 continue  # its row cannot be read
-            maker, root = entry.requester.sender, entry.requester.session_key
+            maker = entry.requester.sender
+            root = entry.requester.session_key
             if session_key in (entry.wakes, root) and sender_id in (None, maker and maker.id):
                 commit.add(DELETE, entry.job.id)
         if count := len(commit.writes):
@@ -85,12 +95,13 @@ class Commands:
             for id in running.keys() - stored:
                 running[id].cancel()
 
-    async def give_up_all(self) -> None:
+    async def mark_all_lost(self) -> None:
         """At the start of the store's only gateway, nothing can still be running."""
-        await self._runtime.store.write(_GIVE_UP)
+        await self._runtime.store.write(_MARK_LOST)
 
     async def _run(self, ctx: Context, id: str, command: Callable[[], Awaitable[ToolResult]]) -> None:
-        runtime, commit = self._runtime, self._runtime.store.commit()
+        runtime = self._runtime
+        commit = self._runtime.store.commit()
         try:
             try:
                 result = await command()
@@ -104,13 +115,14 @@ class Commands:
                 commit.apply()
         except asyncio.CancelledError:
             if runtime.closing:
-                runtime.store.write(f"{_GIVE_UP} AND id = ?", id)
+                runtime.store.write(f"{_MARK_LOST} AND id = ?", id)
             raise
         finally:
             del self._running[id]
 
 
 async def wake(session: "Session", work: Work, task: Task, journal: Journal) -> None:
+    """Run the agent on a command's result."""
     if refusal := await rights.check(work):
         commit = session.runtime.store.commit()
         if refusal == rights.NOT_CHECKED:

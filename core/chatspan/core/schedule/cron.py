@@ -11,7 +11,8 @@ from chatspan.core.store import Commit
 from chatspan.sdk import Address, Context, Dispatch, JobState, ReplyPayload
 
 from . import reports, rights, runs
-from .jobs import SETTINGS, Entry, Jobs, jobs_of
+from .entry import SETTINGS, Entry
+from .jobs import Jobs, jobs_of
 from .times import is_within, now_ms
 
 if TYPE_CHECKING:
@@ -45,7 +46,7 @@ async def run_job(session: "Session", work: Work, task: Task, journal: Journal) 
         return await _refuse(work, journal, current, refusal)
 
     started = jobs.store.commit()
-    jobs.tell(started, entry, "started", once=f"started{work.id}")
+    jobs.emit(started, entry, "started", once=f"started{work.id}")
     await started.apply()
     if job.message and job.to:
         await _send_message(work, _after_run(entry, began, "ok", None), job.to, job.message)
@@ -102,13 +103,14 @@ async def _run_prompt(session: "Session", work: Work, journal: Journal, entry: E
     await runs.conclude(run, report)
 
 
-async def bury(work: Work, task: Task, commit: Commit, why: str) -> None:
+async def on_dead_letter(work: Work, task: Task, commit: Commit, why: str) -> None:
     if entry := await jobs_of(work.scope.runtime).find(task.data["job"], task.data["revision"]):
         reports.add(work, commit, _after_run(entry, now_ms(), "error", why), lost=bool(entry.job.to))
 
 
 async def run_heartbeat(session: "Session", work: Work, task: Task, journal: Journal) -> None:
-    agent_id, config = task.data["job"].partition(":")[2], work.scope.setup.config
+    agent_id = task.data["job"].partition(":")[2]
+    config = work.scope.setup.config
     beat = config.heartbeat.get(agent_id)
     if not (beat and is_within(beat.active_hours, beat.timezone or config.cron.timezone)):
         return await runs.skip(work, journal, "outside the active hours")
@@ -116,7 +118,9 @@ async def run_heartbeat(session: "Session", work: Work, task: Task, journal: Jou
     _set_context(work, task, facts.replace(is_owner=beat.as_owner))
     run = await _answer(session, work, journal, f"{beat.prompt}\n\n{runs.MAY_BE_SILENT}")
     if runs.problem_of(run) or run.reply is None:
-        run.reply, run.added = None, []
+        # A beat that is silent or has failed sends nothing and leaves no history.
+        run.reply = None
+        run.added = []
     await runs.conclude(run)
 
 

@@ -3,13 +3,13 @@
 import re
 import secrets
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
 from chatspan.core.checks import MALFORMED, checked
 from chatspan.core.inbound.work import Task, add_task
-from chatspan.core.store import Commit, Row, Store
+from chatspan.core.store import Commit, Store
 from chatspan.sdk import (
     Address,
     Chat,
@@ -18,123 +18,53 @@ from chatspan.sdk import (
     DeliveryStatus,
     Job,
     JobState,
-    Record,
-    Requester,
     Schedule,
     Sender,
     hooks,
     nearest,
 )
 
+from .entry import SELECT, SETTINGS, Entry, Unreadable
 from .times import next_due, now_ms, written
 
 if TYPE_CHECKING:
     from chatspan.core.runtime import Runtime
 
-T = TypeVar("T")
-
 MAX_TEXT_CHARS = 20_000
 MAX_NAME_CHARS = 200
 LATE_MS = 60_000
 """A time that has only just passed still counts."""
-SETTINGS = "settings"
-"""The holder of what the settings define."""
 
-SELECT = "SELECT id, holder, spec, due, last, roles FROM jobs"
 IS_IDLE = "NOT EXISTS (SELECT 1 FROM inbox WHERE inbox.id = jobs.run_id AND inbox.state = 'open')"
 DELETE = "DELETE FROM jobs WHERE id = ?"
 # `scheduled_at` is what the writer's clock said when it worked `due` out. It shows up a clock that was ahead.
 _PUT = """INSERT INTO jobs (id, holder, spec, due, maker, scheduled_at) VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (id)
     DO UPDATE SET holder = excluded.holder, spec = excluded.spec, due = excluded.due, maker = excluded.maker,
         scheduled_at = excluded.scheduled_at"""
+_SOONEST_FIRST = "ORDER BY due IS NULL, due, id"
 _EDITABLE = ("schedule", "name", "prompt", "message", "to", "agent_id", "enabled")
 
 Action = Literal["added", "updated", "removed", "started", "finished", "scheduled"]
-
-
-class Entry(Record):
-    """A row of the table: a job, a heartbeat, or the deadline of a background command."""
-
-    job: Job
-    kind: Literal["cron", "heartbeat", "exec-event"] = "cron"
-    holder: str = ""
-    """`SETTINGS`, or what it is counted toward."""
-    requester: Requester | None = None
-    as_owner: bool = False
-    wakes: str | None = None
-    """The session that it runs in, if it has none of its own."""
-    revision: int = 0
-    """Tells its runs from those of an earlier job with the same id and time."""
-    failing_since: int | None = None
-    """Of a background command's result that waits: when its maker's rights first could not be checked."""
-
-    @classmethod
-    def read(cls, row: Row) -> "Entry":
-        """From `SELECT`. It never raises, so that a damaged row harms no other."""
-        id, holder, spec, due, last, roles = row
-        try:
-            entry = msgspec.json.decode(spec, type=cls)
-        except MALFORMED as error:
-            state = JobState(last_run_status="error", last_error=f"its stored row cannot be read ({error})")
-            return Unreadable(Job(id=id, schedule=Schedule(), state=state), holder=holder).due_at(due)
-        if roles and entry.requester and (maker := entry.requester.sender):
-            # Its maker keeps only those roles that they still had when last seen.
-            kept = tuple(role for role in _decode_or(roles, tuple[str, ...], ()) if role in maker.roles)
-            entry = entry.replace(requester=entry.requester.replace(sender=maker.replace(roles=kept)))
-        return entry.changed(state=_decode_or(last or b"{}", JobState, JobState())).due_at(due)
-
-    @property
-    def session_key(self) -> str:
-        if self.kind == "cron":
-            return f"@cron:{self.job.id}"
-        return self.wakes or f"@{self.job.id}"  # a heartbeat's id is "heartbeat:AGENT"
-
-    @property
-    def spec(self) -> bytes:
-        return msgspec.json.encode(self.changed(state=JobState()))
-
-    @property
-    def due(self) -> int | None:
-        return self.job.state.next_run_at_ms
-
-    def task(self, *, asked: bool = False) -> Task:
-        """One run. It is `asked` for if no schedule starts it."""
-        facts = Context(job_id=self.job.id if self.kind == "cron" else None)
-        return Task(self.kind, facts, data={"job": self.job.id, "revision": self.revision, "asked": asked})
-
-    def changed(self, **changes: Any) -> "Entry":
-        return self.replace(job=self.job.replace(**changes))
-
-    def due_at(self, due: int | None) -> "Entry":
-        return self.changed(state=self.job.state.replace(next_run_at_ms=due))
-
-
-class Unreadable(Entry):
-    """Stands for a row that cannot be decoded, as after a downgrade. It can be listed and removed, but never runs."""
-
-
-def _decode_or(stored: bytes, kind: type[T], fallback: T) -> T:
-    try:
-        return msgspec.json.decode(stored, type=kind)
-    except MALFORMED:
-        return fallback
 
 
 class Jobs:
     """All jobs, with an operator's rights. Whatever is wrong raises `ValueError`.
 
     Names are checked against `accounts` and `agents`, where those are given. A change reaches a running
-    gateway, and its `cron_changed` handlers, through the store; `tells=False` says that there are none.
+    gateway, and its `cron_changed` handlers, through the store; `has_listeners=False` says that there are none.
     """
 
     def __init__(
-        self, store: Store, accounts: Collection[str] = (), agents: Collection[str] = (), tells: bool = True
+        self, store: Store, accounts: Collection[str] = (), agents: Collection[str] = (), has_listeners: bool = True
     ) -> None:
-        self.store, self._accounts, self._agents, self._tells = store, accounts, agents, tells
+        self.store = store
+        self._accounts = accounts
+        self._agents = agents
+        self._has_listeners = has_listeners
 
     async def list(self) -> Sequence[Job]:
         """The soonest first."""
-        return [self._shown(entry) for entry in await self._candidates() if self._reaches(entry)]
+        return [self._shown(entry) for entry in await self._candidates() if self._can_access(entry)]
 
     async def add(self, job: Job) -> Job:
         return await self.add_entry(self.store.commit(), Entry(job))
@@ -145,7 +75,7 @@ class Jobs:
                 raise ValueError(f"a job's `{name}` cannot be changed. {nearest(name, _EDITABLE)}")
         old = _readable(await self._changeable(job_id))
         commit = self.store.commit()
-        entry = self._revised(old, changes)
+        entry = self._with_changes(old, changes)
         if entry.requester and entry.job.to != old.job.to:
             raise ValueError("a job that was made in a chat delivers only there")
         moved = (entry.job.schedule, entry.job.enabled) != (old.job.schedule, old.job.enabled)
@@ -155,7 +85,8 @@ class Jobs:
         return self._shown(entry)
 
     async def remove(self, job_id: str) -> None:
-        entry, commit = await self._changeable(job_id), self.store.commit()
+        entry = await self._changeable(job_id)
+        commit = self.store.commit()
         self.drop(commit, entry)
         await commit.apply()
 
@@ -169,8 +100,11 @@ class Jobs:
         await commit.add("UPDATE jobs SET run_id = ? WHERE id = ?", run_id, job_id).apply()
 
     async def entries(self, holder: str | None) -> Sequence[Entry]:
-        where, params = ("", ()) if holder is None else ("WHERE holder = ?", (holder,))
-        rows = await self.store.query(f"{SELECT} {where} ORDER BY due IS NULL, due, id", *params)
+        """The rows of one holder, or with `None` all rows, heartbeats and background commands included."""
+        if holder is None:
+            rows = await self.store.query(f"{SELECT} {_SOONEST_FIRST}")
+        else:
+            rows = await self.store.query(f"{SELECT} WHERE holder = ? {_SOONEST_FIRST}", holder)
         return [Entry.read(row) for row in rows]
 
     async def find(self, id: str, revision: int | None = None) -> Entry | None:
@@ -183,12 +117,14 @@ class Jobs:
 
     async def entry(self, job_id: str) -> Entry:
         entry = await self.find(job_id)
-        if entry is None or not self._reaches(entry):
+        if entry is None or not self._can_access(entry):
             raise ValueError(f"there is no job {job_id[:80]!r}; list the jobs to see their ids")
         return entry
 
     async def add_entry(self, commit: Commit, entry: Entry) -> Job:
-        maker, job = entry.requester and entry.requester.sender, self._valid(entry.job)
+        """Check a new job, give it its id and first due time, and store it with `commit`."""
+        maker = entry.requester and entry.requester.sender
+        job = self._validated(entry.job)
         id = job.id or secrets.token_hex(6)
         if not re.fullmatch(r"[\w-]{1,64}", id):
             raise ValueError('a job\'s id is up to 64 letters, digits, - and _, such as "morning-digest"')
@@ -196,7 +132,7 @@ class Jobs:
             raise ValueError(f"there is a job {id} already; edit it, or choose another id")
         job = job.replace(id=id, state=JobState(), created_by=maker.id if maker else None)
         entry = entry.replace(job=job, revision=self.store.ids.next()).due_at(self._first_due(job))
-        # A one-time job's session outlasts it for a while, and its namesake must not read that.
+        # A one-time job's session outlasts it for a while, and a new job with its id must not read that history.
         if await self.store.query("SELECT 1 FROM sessions WHERE session_key = ?", entry.session_key):
             add_task(self.store, commit, entry.session_key, Task("delete"))
         self.put(commit, entry, "added")
@@ -204,30 +140,33 @@ class Jobs:
         return entry.job
 
     def put(self, commit: Commit, entry: Entry, action: Action) -> None:
-        asker, to, maker = entry.requester, entry.job.to, None
-        if asker and asker.sender and asker.sender.roles and asker.chat and to:
-            maker = member_key(to.account_id, asker.chat, asker.sender)
+        """Add the row, or replace the one with its id."""
+        requester = entry.requester
+        to = entry.job.to
+        maker = None  # set only where there are roles to lose, so that the maker's messages can find the row
+        if requester and requester.sender and requester.sender.roles and requester.chat and to:
+            maker = member_key(to.account_id, requester.chat, requester.sender)
         commit.add(_PUT, entry.job.id, entry.holder, entry.spec, entry.due, maker, now_ms())
         self.store.announce(commit, "jobs")
-        self.tell(commit, entry, action, "scheduled")
+        self.emit(commit, entry, action, "scheduled")
 
     def edit(self, commit: Commit, entry: Entry, *, moved: bool) -> None:
-        """Unless it has `moved`, its due time is left to the clock, which may just be advancing it."""
+        """Store a changed job. Its due time is written only if it has `moved`, as the timer may be advancing it."""
         commit.add("UPDATE jobs SET spec = ? WHERE id = ?", entry.spec, entry.job.id)
-        self.tell(commit, entry, "updated")
+        self.emit(commit, entry, "updated")
         if moved:
             commit.add("UPDATE jobs SET due = ?, scheduled_at = ? WHERE id = ?", entry.due, now_ms(), entry.job.id)
             self.store.announce(commit, "jobs")
-            self.tell(commit, entry, "scheduled")
+            self.emit(commit, entry, "scheduled")
 
     def drop(self, commit: Commit, entry: Entry) -> None:
         """Remove it, with the history of its runs."""
         commit.add(DELETE, entry.job.id)
         if entry.job.prompt or isinstance(entry, Unreadable):
             add_task(self.store, commit, entry.session_key, Task("delete"))
-        self.tell(commit, entry, "removed")
+        self.emit(commit, entry, "removed")
 
-    def tell(
+    def emit(
         self,
         commit: Commit,
         entry: Entry,
@@ -235,10 +174,13 @@ class Jobs:
         status: DeliveryStatus | None = None,
         once: str | None = None,
     ) -> None:
-        """Have `cron_changed` fire after this commit. One session holds them all, which keeps their order."""
-        told = [action for action in actions if action != "scheduled" or entry.due]
-        if told and self._tells and entry.kind == "cron":
-            events = [CronChanged(action, entry.job, status) for action in told]
+        """Have `cron_changed` fire after this commit. One session holds all such tasks, which keeps their order.
+
+        Of several calls with the same `once`, from whichever nodes, only the first counts.
+        """
+        emitted = [action for action in actions if action != "scheduled" or entry.due]
+        if emitted and self._has_listeners and entry.kind == "cron":
+            events = [CronChanged(action, entry.job, status) for action in emitted]
             task = Task("cron_changed", Context(job_id=entry.job.id), data={"events": events})
             add_task(self.store, commit, "@cron:", task, once)
 
@@ -247,21 +189,21 @@ class Jobs:
     async def _candidates(self) -> Sequence[Entry]:
         return await self.entries(None)
 
-    def _reaches(self, entry: Entry) -> bool:
+    def _can_access(self, entry: Entry) -> bool:
         return entry.kind == "cron"
 
     def _shown(self, entry: Entry) -> Job:
         return entry.job
 
-    def _revised(self, entry: Entry, changes: dict[str, Any]) -> Entry:
-        return entry.replace(job=self._valid(entry.job.replace(**changes)))
+    def _with_changes(self, entry: Entry, changes: dict[str, Any]) -> Entry:
+        return entry.replace(job=self._validated(entry.job.replace(**changes)))
 
     async def _changeable(self, job_id: str) -> Entry:
         if (entry := await self.entry(job_id)).holder == SETTINGS:
             raise ValueError(f"job {job_id} comes from the settings; change [cron.jobs.{job_id}] there")
         return entry
 
-    def _valid(self, job: Job) -> Job:
+    def _validated(self, job: Job) -> Job:
         try:
             job = checked(job)
         except MALFORMED as error:
@@ -277,7 +219,8 @@ class Jobs:
     def _first_due(self, job: Job) -> int | None:
         if not job.enabled:
             return None
-        schedule, now = job.schedule, now_ms()
+        schedule = job.schedule
+        now = now_ms()
         due = next_due(schedule, now - LATE_MS if schedule.at else now)
         if due is None:
             raise ValueError(f'"{schedule.at}" has passed; it is now {written(now, schedule.timezone)}')
@@ -301,6 +244,7 @@ def member_key(account_id: str, chat: Chat, sender: Sender) -> str:
 
 
 def check(job: Job) -> None:
+    """Raise `ValueError` if its schedule or text is wrong."""
     next_due(job.schedule, now_ms())
     text = job.prompt or job.message or ""
     if (job.prompt and job.message) or not text.strip():
@@ -314,7 +258,8 @@ def check(job: Job) -> None:
 def from_form(old: Job, **form: Any) -> dict[str, Any]:
     """A job's fields from the flat ones of the command, the page and the tool. `None` keeps a value."""
     fields = {name: value for name, value in form.items() if value is not None}
-    zone, thread = fields.pop("timezone", None) or old.schedule.timezone, fields.pop("thread", None)
+    zone = fields.pop("timezone", None) or old.schedule.timezone
+    thread = fields.pop("thread", None)
     when = {name: fields.pop(name) for name in ("cron", "every_seconds", "at") if name in fields}
     if thread and old.to and "to" not in fields:
         fields["to"] = old.to.replace(thread_id=thread)
@@ -324,5 +269,6 @@ def from_form(old: Job, **form: Any) -> dict[str, Any]:
             raise ValueError('write `to` as the account and the chat\'s id, such as "my-bot:42"')
         fields["to"] = Address(account, chat, thread)
     if fields.keys() & {"prompt", "message"}:
+        # A job has only one of the two, so giving one clears the other.
         fields = {"prompt": None, "message": None} | fields
     return fields | {"schedule": (Schedule(**when) if when else old.schedule).replace(timezone=zone)}

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 from chatspan.core.scope import Scope
 from chatspan.sdk import Context, Job, hooks
 
-from .jobs import Entry, Jobs
+from .entry import Entry
+from .jobs import Jobs
 from .rights import need_gateway, requester_of
 from .times import now_ms
 
@@ -22,36 +23,41 @@ class OwnJobs(Jobs):
     """A person reaches the jobs that they made, and an owner also all others that deliver to this chat."""
 
     def __init__(self, runtime: "Runtime", ctx: Context) -> None:
-        setup, person = runtime.setup, ctx.on_behalf_of
-        tells = hooks.cron_changed in setup.registry.handlers
-        super().__init__(runtime.store, setup.channels, setup.agents, tells)
-        self._runtime, self._ctx = runtime, ctx
+        setup = runtime.setup
+        person = ctx.on_behalf_of
+        has_listeners = hooks.cron_changed in setup.registry.handlers
+        super().__init__(runtime.store, setup.channels, setup.agents, has_listeners)
+        self._runtime = runtime
+        self._ctx = ctx
         self._holder = f"sender/{ctx.account_id}:{person.id}" if person else None
         """The person's key in the table. With nobody behind the context, it has an operator's rights."""
         self._is_unattended = bool(person and ctx.requester)
         """No message started this run. Such runs could set off one another without a pause."""
 
     async def add(self, job: Job) -> Job:
-        ctx, limit = self._ctx, self._runtime.setup.config.cron.jobs_per_sender
+        ctx = self._ctx
+        limit = self._runtime.setup.config.cron.jobs_per_sender
         if not isinstance(job, Job):
             raise ValueError(f"cron.add takes a Job, not {type(job).__name__}")
+        # An event that is handled again after a crash gets the same id, and so does not add its job twice.
         if (once := Scope.of(ctx).once_key(ctx, "job")) and not job.id:
             job = job.replace(id=hashlib.sha256(once.encode()).hexdigest()[:12])
             if earlier := await self.find(job.id):
                 return earlier.job
         if self._holder is None:
             return await super().add(job)
-        job = self._valid(job.replace(to=job.to or ctx.address, agent_id=job.agent_id or ctx.agent_id))
-        self._confine(job, job.agent_id)
+        job = self._validated(job.replace(to=job.to or ctx.address, agent_id=job.agent_id or ctx.agent_id))
+        self._check_chat_limits(job, job.agent_id)
         if job.to is None or job.to != ctx.address:
             raise ValueError("a job that is made in a chat delivers only there")
-        async with self._runtime.schedule.one_at_a_time(self._holder):
-            held, commit = await self.entries(self._holder), self.store.commit()
+        async with self._runtime.schedule.lock(self._holder):
+            held = await self.entries(self._holder)
+            commit = self.store.commit()
             if len(held) >= limit:
                 failed = [each for each in held if each.job.enabled and not each.due and each.job.state.last_error]
                 if not failed:
                     raise ValueError(f"one person may have {limit} jobs; remove one first")
-                self.drop(commit, failed[0])  # it will never run again by itself, so it gives way
+                self.drop(commit, failed[0])  # it will never run again by itself, so it makes room
             return await self.add_entry(commit, Entry(job, holder=self._holder, requester=requester_of(ctx)))
 
     async def run(self, job_id: str) -> None:
@@ -63,8 +69,8 @@ class OwnJobs(Jobs):
     async def _candidates(self) -> Sequence[Entry]:
         return await self.entries(None if self._ctx.is_owner else self._holder)
 
-    def _reaches(self, entry: Entry) -> bool:
-        if not super()._reaches(entry):
+    def _can_access(self, entry: Entry) -> bool:
+        if not super()._can_access(entry):
             return False
         if self._holder is None:
             return True
@@ -95,8 +101,8 @@ class OwnJobs(Jobs):
         current = self._runtime.accounts[here.account_id].current_address  # a group's id may have changed
         return current(job.to).chat_id == current(here).chat_id
 
-    def _revised(self, entry: Entry, changes: dict[str, Any]) -> Entry:
-        revised = super()._revised(entry, changes)
+    def _with_changes(self, entry: Entry, changes: dict[str, Any]) -> Entry:
+        revised = super()._with_changes(entry, changes)
         if self._holder is None:
             return revised
         if revised.requester is None:
@@ -104,9 +110,9 @@ class OwnJobs(Jobs):
             if not changes.keys() <= {"name", "schedule", "enabled"}:
                 raise ValueError("from a chat, only the name, schedule and `enabled` of an operator's job can change")
             if revised.job.schedule != entry.job.schedule:
-                self._confine(revised.job, self._ctx.agent_id)
+                self._check_chat_limits(revised.job, self._ctx.agent_id)
             return revised
-        self._confine(revised.job, changes.get("agent_id", self._ctx.agent_id))
+        self._check_chat_limits(revised.job, changes.get("agent_id", self._ctx.agent_id))
         if "prompt" in changes:  # or a run with few tools could write orders for one with more
             tools = tuple(name for name in requester_of(self._ctx).tools if name in revised.requester.tools)
             revised = revised.replace(requester=revised.requester.replace(tools=tools))
@@ -116,7 +122,7 @@ class OwnJobs(Jobs):
         due = super()._first_due(job)
         return max(due, now_ms() + MIN_INTERVAL_SECONDS * 1000) if due and self._is_unattended else due
 
-    def _confine(self, job: Job, agent_id: str | None) -> None:
+    def _check_chat_limits(self, job: Job, agent_id: str | None) -> None:
         if agent_id != self._ctx.agent_id:
             raise ValueError("a job that is made in a chat runs that chat's agent")
         if (job.schedule.every_seconds or MIN_INTERVAL_SECONDS) < MIN_INTERVAL_SECONDS:

@@ -1,4 +1,4 @@
-"""The end of a job's run. Its report waits in the store until the outbox has the last word on what it sent."""
+"""The end of a job's run. Its report waits in the store until the delivery of what it sent has ended."""
 
 import logging
 from typing import TYPE_CHECKING
@@ -11,7 +11,8 @@ from chatspan.core.outbound.dispatch import Sent
 from chatspan.core.store import Commit
 from chatspan.sdk import DeliveryStatus, Record
 
-from .jobs import SETTINGS, Action, Entry, jobs_of
+from .entry import SETTINGS, Entry
+from .jobs import Action, jobs_of
 
 if TYPE_CHECKING:
     from chatspan.core.runtime import Runtime
@@ -24,7 +25,7 @@ _READY = """SELECT run_id, report FROM job_reports WHERE run_id BETWEEN ? AND ?
     ORDER BY run_id"""
 _DELETE = "DELETE FROM job_reports WHERE run_id = ?"
 _FAILED = "SELECT error, doubt_since FROM outbox WHERE id = ? AND state = 'dead'"
-_SPENT = "FROM jobs WHERE id = ? AND due IS NULL AND run_id = ?"
+_USED_UP = "FROM jobs WHERE id = ? AND due IS NULL AND run_id = ?"
 
 
 class Report(Record):
@@ -32,6 +33,7 @@ class Report(Record):
     """With the state that the run left."""
     delivery_ids: tuple[int, ...]
     withheld: bool
+    """Something should have been sent, but a hook held it back or the run was lost."""
 
 
 def add(work: Work, commit: Commit, entry: Entry, sent: Sent | None = None, *, lost: bool = False) -> None:
@@ -41,12 +43,13 @@ def add(work: Work, commit: Commit, entry: Entry, sent: Sent | None = None, *, l
     if sent and sent.refused and not entry.job.state.last_error:
         entry = entry.changed(state=entry.job.state.replace(last_error=sent.refused[0][1]))
     report = Report(entry, ids, lost or bool(sent and (sent.suppressed or not ids)))
-    # A chat's messages end in order, so the last one speaks for all.
+    # A chat's messages are sent in order, so once the last one has ended, all have.
     commit.add(_ADD, work.id, ids[-1] if ids else None, msgspec.json.encode(report))
     commit.then(lambda: runtime.in_background(close(runtime, work.id, work.id)))
 
 
 async def close(runtime: "Runtime", first_run: int = 0, last_run: int = 2**63 - 1) -> None:
+    """Record the end of each of these runs whose messages have been delivered, or have become dead letters."""
     for run_id, stored in await runtime.store.query(_READY, first_run, last_run):
         try:
             report = msgspec.json.decode(stored, type=Report)
@@ -58,24 +61,28 @@ async def close(runtime: "Runtime", first_run: int = 0, last_run: int = 2**63 - 
 
 
 async def _close(runtime: "Runtime", run_id: int, report: Report) -> None:
-    store, jobs, ran = runtime.store, jobs_of(runtime), report.entry.job
+    store = runtime.store
+    jobs = jobs_of(runtime)
+    ran = report.entry.job
     failures = [row for id in report.delivery_ids for row in await store.query(_FAILED, id)]
     status: DeliveryStatus = "delivered" if report.delivery_ids else "not-requested"
     if failures or report.withheld:
         status = "unknown" if any(doubt_since for _, doubt_since in failures) else "not-delivered"
     state = ran.state.replace(last_error=ran.state.last_error or next((error for error, _ in failures), None))
 
-    current, commit = await jobs.find(ran.id, report.entry.revision), store.commit()
+    # The job may have been edited or removed since the run began.
+    current = await jobs.find(ran.id, report.entry.revision)
+    commit = store.commit()
     entry = (current or report.entry).changed(state=state).due_at(current.due if current else None)
     commit.add(_DELETE, run_id)
     if current:
         commit.add("UPDATE jobs SET last = ? WHERE id = ?", msgspec.json.encode(state), ran.id)
     actions: list[Action] = ["finished"]
     # A one-time job that went wrong is kept, so that it can be seen and run again.
-    may_go = not entry.due and entry.job.enabled and entry.holder != SETTINGS and not state.last_error
-    if may_go and await store.query(f"SELECT 1 {_SPENT}", ran.id, run_id):
-        commit.add(f"DELETE {_SPENT}", ran.id, run_id)
+    is_done = not entry.due and entry.job.enabled and entry.holder != SETTINGS and not state.last_error
+    if is_done and await store.query(f"SELECT 1 {_USED_UP}", ran.id, run_id):
+        commit.add(f"DELETE {_USED_UP}", ran.id, run_id)
         actions.append("removed")
-    # With the time, since a dead letter that is retried finishes a second time.
-    jobs.tell(commit, entry, *actions, status=status, once=f"finished{run_id}/{state.last_run_at_ms}")
+    # The key holds the time, since a dead letter that is retried finishes a second time.
+    jobs.emit(commit, entry, *actions, status=status, once=f"finished{run_id}/{state.last_run_at_ms}")
     await commit.apply()

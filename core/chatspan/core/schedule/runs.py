@@ -74,7 +74,8 @@ def problem_of(run: Run) -> str | None:
 
 
 async def conclude(run: Run, also: Callable[[Commit, Sent | None], object] | None = None) -> None:
-    ctx, runtime = run.ctx, run.scope.runtime
+    ctx = run.ctx
+    runtime = run.scope.runtime
 
     def before_commit(commit: Commit, sent: Sent | None) -> None:
         if (account := runtime.accounts.get(ctx.account_id or "")) and (maker := ctx.on_behalf_of):
@@ -89,7 +90,8 @@ async def conclude(run: Run, also: Callable[[Commit, Sent | None], object] | Non
 
 def note(ctx: Context, commit: Commit, sent: Sent, once: str | None = None) -> None:
     """Put what was sent, as the hooks left it, into the history of the chat that it went to."""
-    runtime, to = Scope.of(ctx).runtime, sent.message.to
+    runtime = Scope.of(ctx).runtime
+    to = sent.message.to
     if sent.delivery_ids and (text := sent.text()) and (key := session_at(runtime, to)) != ctx.session_key:
         source = facts(runtime, ctx.trigger or "cron", to, ctx.agent_id, None).replace(job_id=ctx.job_id)
         add_task(runtime.store, commit, key, Task("note", source, text), once)
@@ -107,7 +109,7 @@ def session_at(runtime: "Runtime", to: Address) -> str:
     return session_key(account.id, account.access.first_id.get(to.chat_id, to.chat_id), to.thread_id)
 
 
-async def tell_plugins(session: "Session", work: Work, task: Task, journal: Journal) -> None:
+async def fire_hook(session: "Session", work: Work, task: Task, journal: Journal) -> None:
     """Fire the hook that the task is named for. Stored with the change that it tells of, no crash loses it."""
     hook: Any = hooks.find(task.kind)
     for event in task.data["events"]:

@@ -1,4 +1,9 @@
-"""Child sessions. A child is alive for as long as its task is open in the inbox."""
+"""Child sessions. A child is alive for as long as its task is open in the inbox.
+
+In the `subagents` table, `parent` is the session that spawned it, and `root` the one in which the first request was
+made. Whoever ends a child first sets `ended_as`, and the child reads that to report why it ended. A child is `bound`
+if it has a thread of its own.
+"""
 
 import hashlib
 import logging
@@ -49,8 +54,11 @@ _ENDED_AS = "SELECT ended_as FROM subagents WHERE run_id = ? AND ended_as IS NOT
 
 
 async def spawn(ctx: Context, text: str, agent_id: str | None, model: str | None, thread: bool) -> str:
+    """Queue a child's run, and return its session's key."""
     scope = Scope.of(ctx)
-    runtime, store, limits = scope.runtime, scope.runtime.store, scope.setup.config.subagents
+    runtime = scope.runtime
+    store = scope.runtime.store
+    limits = scope.setup.config.subagents
     agent_id = agent_id or ctx.agent_id or "default"
     # Outside of any run or message the plugin itself asks, and there are no other agent's tools to keep to.
     requester = rights.requester_of(ctx if ctx.trigger else ctx.replace(agent_id=agent_id))
@@ -60,12 +68,14 @@ async def spawn(ctx: Context, text: str, agent_id: str | None, model: str | None
         raise ValueError(f"a subagent's task is a text of 1 to {MAX_TASK_CHARS:,} characters")
     if requester.depth >= limits.max_depth:
         raise ValueError(f"subagents go only {limits.max_depth} deep (subagents.max_depth)")
+    # A turn that runs again after a crash gets the same id, and so finds its child instead of starting another.
     once = scope.once_key(ctx, "spawn") or secrets.token_hex()
-    id, root = hashlib.sha256(once.encode()).hexdigest()[:16], requester.session_key or ""
+    id = hashlib.sha256(once.encode()).hexdigest()[:16]
+    root = requester.session_key or ""
     sender_id = requester.sender.id if requester.sender else None
     requester = requester.replace(depth=requester.depth + 1)
 
-    async with runtime.schedule.one_at_a_time(f"subagents/{root}"):
+    async with runtime.schedule.lock(f"subagents/{root}"):
         if earlier := await store.query(_FIND, id):
             return str(earlier[0][0])
         running = sum(asker == sender_id for _, _, asker in await store.query(_ALIVE, root, root))
@@ -86,7 +96,9 @@ async def spawn(ctx: Context, text: str, agent_id: str | None, model: str | None
 
 
 async def end(store: Store, session_key: str, outcome: SubagentOutcome, sender_id: str | None) -> int:
-    commit, children = store.commit(), await store.query(_ALIVE, session_key, session_key)
+    """Stop the session's children, or one sender's, and say how many there were."""
+    commit = store.commit()
+    children = await store.query(_ALIVE, session_key, session_key)
     alive = [(run_id, key) for run_id, key, asker in children if sender_id in (None, asker)]
     for run_id, key in alive:
         commit.add(_END, outcome, run_id)
@@ -96,17 +108,21 @@ async def end(store: Store, session_key: str, outcome: SubagentOutcome, sender_i
 
 
 async def run_child(session: "Session", work: Work, task: Task, journal: Journal) -> None:
-    runtime, scope, bound = session.runtime, work.scope, task.data["bound"]
+    runtime = session.runtime
+    scope = work.scope
+    bound = task.data["bound"]
     just_asked = abs(now_ms() - task.data.get("asked_at", 0)) < JUST_ASKED_MS
     refusal = await rights.check(work, just_asked=just_asked)
     run = runs.begin(session, work, journal, "subagent", task.text)
     run.model.choose(None, task.data["model"])
-    model, thread_id = run.model.name or None, work.ctx.thread_id if bound else None
+    model = run.model.name or None
+    thread_id = work.ctx.thread_id if bound else None
     spawned = SubagentSpawned(session.key, model, model and run.model.provider, thread_id)
     await scope.observe(hooks.subagent_spawned, spawned, scope.part("spawned", work.ctx))
 
     if refusal or await runtime.store.query(_ENDED_AS, work.id):
-        run.outcome, run.error = f"skipped: {refusal or 'ended before it began'}", refusal
+        run.outcome = f"skipped: {refusal or 'ended before it began'}"
+        run.error = refusal
     else:
         seconds = scope.setup.config.subagents.timeout_seconds
         timer = runtime.store.loop.call_later(seconds, run.stop, "timeout")
@@ -120,7 +136,7 @@ async def run_child(session: "Session", work: Work, task: Task, journal: Journal
     if outcome != "ok":
         await runtime.schedule.end_children(session.key, outcome if ended_as else "killed")
         may_tell = refusal in (None, rights.OVER_ALLOWANCE, rights.NOT_CHECKED)  # not someone who has lost access
-        run.reply = _farewell(outcome, bound) if may_tell else None
+        run.reply = _end_notice(outcome, bound) if may_tell else None
         run.origin = "notice"
     if run.reply and not bound:
         await _choose_target(run, SubagentTarget(session.key, task.data["parent"]))
@@ -133,8 +149,10 @@ async def run_child(session: "Session", work: Work, task: Task, journal: Journal
     await runs.conclude(run, report)
 
 
-async def bury(work: Work, task: Task, commit: Commit, why: str) -> None:
-    runtime, ctx, notice = work.scope.runtime, work.context(), _farewell("error", task.data["bound"])
+async def on_dead_letter(work: Work, task: Task, commit: Commit, why: str) -> None:
+    runtime = work.scope.runtime
+    ctx = work.context()
+    notice = _end_notice("error", task.data["bound"])
     _report(ctx, commit, "error", why, why, bool(ctx.address))
     await runtime.schedule.end_children(work.session_key, "killed")
     if notice and ctx.address:
@@ -144,7 +162,8 @@ async def bury(work: Work, task: Task, commit: Commit, why: str) -> None:
 def _report(
     ctx: Context, commit: Commit, outcome: SubagentOutcome, reason: str, error: str | None, farewell: bool
 ) -> None:
-    runtime, key = Scope.of(ctx).runtime, ctx.session_key or ""
+    runtime = Scope.of(ctx).runtime
+    key = ctx.session_key or ""
     if hooks.subagent_ended in runtime.setup.registry.handlers:
         ended = SubagentEnded(key, reason, outcome, time.time(), error=error, send_farewell=farewell)
         add_task(runtime.store, commit, key, Task("subagent_ended", ctx, data={"events": [ended]}))
@@ -172,7 +191,7 @@ def _outcome_of(run: Run) -> SubagentOutcome:
     return "error" if runs.problem_of(run) else "ok"
 
 
-def _farewell(outcome: SubagentOutcome, bound: bool) -> ReplyPayload | None:
+def _end_notice(outcome: SubagentOutcome, bound: bool) -> ReplyPayload | None:
     if outcome == "timeout":
         return ReplyPayload("A subagent ran out of time before it had a result.")
     if outcome == "error":
@@ -182,9 +201,11 @@ def _farewell(outcome: SubagentOutcome, bound: bool) -> ReplyPayload | None:
 
 
 async def _choose_target(run: Run, question: SubagentTarget) -> None:
+    """Let plugins say where the result goes."""
     try:
         targets = await run.scope.collect(hooks.subagent_delivery_target, question, run.ctx)
     except Refused as refusal:
-        run.reply, run.outcome = None, f"withheld: {refusal}"
+        run.reply = None
+        run.outcome = f"withheld: {refusal}"
     else:
         run.ctx = run.ctx.replace(address=targets[0]) if targets else run.ctx

@@ -34,7 +34,8 @@ def next_due(schedule: Schedule, after: int, last_due: int | None = None) -> int
         case Schedule(cron=None, every_seconds=int() | float() as seconds, at=None):
             if not 1 <= seconds <= MAX_INTERVAL_SECONDS:
                 raise ValueError("an interval is from 1 second to 10 years, such as 3600 for every hour")
-            step, start = int(seconds * 1000), last_due or after
+            step = int(seconds * 1000)
+            start = last_due or after
             return start + ((after - start) // step + 1) * step  # a late run does not shift the later ones
         case Schedule(cron=None, every_seconds=None, at=str(text)):
             return due if (due := _moment(text, place)) > after else None

@@ -46,9 +46,11 @@ async def cron(
     A job sends a `message` as it is, or has you act on a `prompt`, without this conversation.
     Give one of `at` ("2030-05-01T09:00"), `in_seconds`, `every_seconds` and `cron` ("0 9 * * mon-fri"), and
     the person's IANA `timezone` if you know it. Every result tells the time: list first, to learn the date."""
-    jobs, zone = ctx.cron, timezone or Scope.of(ctx).setup.config.cron.timezone
+    jobs = ctx.cron
+    zone = timezone or Scope.of(ctx).setup.config.cron.timezone
     with refusals_to_model():
-        now, old = written(now_ms(), zone), Job(schedule=Schedule(timezone=zone))
+        now = written(now_ms(), zone)
+        old = Job(schedule=Schedule(timezone=zone))
         if in_seconds and not at:
             at = written(now_ms() + int(in_seconds * 1000) + 999, zone)  # rounded up to a whole second
         if action == "edit":
@@ -86,7 +88,8 @@ async def spawn_subagent(
 
 def _shown(job: Job, ctx: Context) -> dict[str, Any]:
     """Without `last_error`, which is for the operator."""
-    due, schedule = job.state.next_run_at_ms, job.schedule
+    due = job.state.next_run_at_ms
+    schedule = job.schedule
     fields = {
         **{name: getattr(job, name) for name in ("id", "name", "message", "prompt", "enabled")},
         **{name: getattr(schedule, name) for name in ("cron", "every_seconds", "timezone")},

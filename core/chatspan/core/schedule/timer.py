@@ -21,7 +21,8 @@ from chatspan.core.telemetry.trace import Trace
 from chatspan.sdk import InboundEvent, Job, Schedule
 
 from . import reports
-from .jobs import IS_IDLE, LATE_MS, SELECT, SETTINGS, Entry, Unreadable, jobs_of, member_key
+from .entry import SELECT, SETTINGS, Entry, Unreadable
+from .jobs import IS_IDLE, LATE_MS, jobs_of, member_key
 from .times import next_due, now_ms
 
 if TYPE_CHECKING:
@@ -31,55 +32,58 @@ log = logging.getLogger("chatspan")
 
 LONGEST_SLEEP_SECONDS = 60
 """Timers stand still while a machine sleeps, and another node may have died with a job half done."""
-AT_ONCE = 200
+BATCH_SIZE = 200
 CLOCKS_DIFFER_MS = 600_000
 """Two machines' clocks may be this far apart before one of them counts as wrong."""
 UNREADABLE_RETRY_MS = 3_600_000
 
 # A job never overlaps itself: while its last run is unfinished, it stays due.
-_DUE = f"{SELECT} WHERE due <= ? AND {IS_IDLE} ORDER BY due LIMIT {AT_ONCE}"
+_DUE = f"{SELECT} WHERE due <= ? AND {IS_IDLE} ORDER BY due LIMIT {BATCH_SIZE}"
 _NEXT = "SELECT MIN(due) FROM jobs WHERE due > ?"
 _STILL_DUE = "SELECT id FROM jobs WHERE due <= ?"
-_SCHEDULED_AHEAD = f"{SELECT} WHERE scheduled_at > ? LIMIT {AT_ONCE}"
+_SCHEDULED_AHEAD = f"{SELECT} WHERE scheduled_at > ? LIMIT {BATCH_SIZE}"
 # Each of these has a condition, so that it does nothing if another node or an edit came first.
 _ADVANCE = "UPDATE jobs SET due = ?, scheduled_at = ?, run_id = ? WHERE id = ? AND due = ?"
 _MOVE = "UPDATE jobs SET due = ?, scheduled_at = ? WHERE id = ? AND due = ?"
 _PULL_BACK = "UPDATE jobs SET due = ?, scheduled_at = ? WHERE id = ? AND scheduled_at > ?"
-_NOTE_ROLES = "UPDATE jobs SET roles = ? WHERE maker = ?"
+_STORE_ROLES = "UPDATE jobs SET roles = ? WHERE maker = ?"
 
 
-class Clock:
+class Timer:
     def __init__(self, runtime: "Runtime") -> None:
         self._runtime = runtime
-        self._timer: asyncio.TimerHandle | None = None
-        self._looking = False
-        self._stale = False
-        """Something may have changed since the running look read the store."""
+        self._next_poll: asyncio.TimerHandle | None = None
+        self._polling = False
+        self._poll_again = False
+        """Something may have changed since the running poll read the store."""
         self._sweep_at = 0.0
         self._started_until = 0
         self._busy_jobs: set[str] = set()
         """All that was due at `_started_until` has been started, but for these, whose last run was still going."""
-        self._roles_noted = expiring(10_000, LONGEST_SLEEP_SECONDS)
-        runtime.on_seen.append(self._seen)
-        runtime.on_finished.append(self._finished)
-        runtime.on_delivered.append(self._delivered)
+        self._stored_roles = expiring(10_000, LONGEST_SLEEP_SECONDS)
+        runtime.on_seen.append(self._on_event_seen)
+        runtime.on_finished.append(self._on_run_finished)
+        runtime.on_delivered.append(self._on_delivered)
 
     async def open(self) -> None:
-        await self.follow_settings()
+        await self.sync_with_settings()
         if not self._runtime.store.shared:
-            await self._runtime.schedule.commands.give_up_all()
+            await self._runtime.schedule.commands.mark_all_lost()
 
-    def look(self) -> None:
+    def poll(self) -> None:
         """Start what is due, and set the timer for what comes next."""
-        self._stale = True
-        if not (self._looking or self._runtime.closing):
-            self._looking = True
-            self._runtime.background.spawn(self._look())
+        # Only one poll runs at a time. If one is running, this makes it go round once more.
+        self._poll_again = True
+        if not (self._polling or self._runtime.closing):
+            self._polling = True
+            self._runtime.background.spawn(self._poll())
 
-    async def follow_settings(self) -> None:
-        jobs, commit = jobs_of(self._runtime), self._runtime.store.commit()
+    async def sync_with_settings(self) -> None:
+        """Add, change and remove the rows that the settings define. An unchanged schedule keeps its due time."""
+        jobs = jobs_of(self._runtime)
+        commit = self._runtime.store.commit()
         stored = {entry.job.id: entry for entry in await jobs.entries(SETTINGS)}
-        for entry in self._defined():
+        for entry in self._entries_in_settings():
             job = entry.job
             old = stored.pop(job.id, None)
             if isinstance(old, Unreadable):
@@ -96,7 +100,7 @@ class Clock:
             jobs.drop(commit, entry)
         await commit.apply()
 
-    def _defined(self) -> Iterator[Entry]:
+    def _entries_in_settings(self) -> Iterator[Entry]:
         config = self._runtime.setup.config
         for id, each in config.cron.jobs.items():
             yield Entry(each.job(id, config.cron.timezone), holder=SETTINGS, as_owner=each.as_owner)
@@ -105,14 +109,14 @@ class Clock:
             job = Job(id=f"heartbeat:{agent_id}", schedule=schedule, prompt=beat.prompt, agent_id=agent_id)
             yield Entry(job, "heartbeat", SETTINGS)
 
-    async def _look(self) -> None:
+    async def _poll(self) -> None:
         runtime = self._runtime
         wait = float(LONGEST_SLEEP_SECONDS)
         try:
-            while self._stale and not runtime.closing:
+            while self._poll_again and not runtime.closing:
                 await runtime.until(lambda: runtime.has_room() or runtime.closing)
-                self._stale = False
-                self._roles_noted.clear()  # there may be a new job
+                self._poll_again = False
+                self._stored_roles.clear()  # there may be a new job
                 if clock.is_certain():
                     await self._pull_back(now_ms())
                 now = _earliest_ms()
@@ -123,10 +127,10 @@ class Clock:
                     await reports.close(runtime)  # those that a stop or a crash left behind
                 wait = await self._seconds_to_sleep(now)
         finally:
-            self._looking = False
-            if self._timer:
-                self._timer.cancel()
-            self._timer = None if runtime.closing else runtime.store.loop.call_later(wait, self.look)
+            self._polling = False
+            if self._next_poll:
+                self._next_poll.cancel()
+            self._next_poll = None if runtime.closing else runtime.store.loop.call_later(wait, self.poll)
 
     async def _seconds_to_sleep(self, now: int) -> float:
         # While the clock is in doubt, `now` may be far too early. Look again as soon as it may have recovered.
@@ -146,10 +150,10 @@ class Clock:
                 due = min(filter(None, (due, _following(entry.due_at(None), now))), default=None)
             commit.add(_PULL_BACK, due, now, entry.job.id, limit)
             if due != entry.due:
-                self._tell_moved(commit, entry, due)
+                self._emit_rescheduled(commit, entry, due)
         if rows:
             await commit.apply()
-        self._stale |= len(rows) == AT_ONCE
+        self._poll_again |= len(rows) == BATCH_SIZE
 
     async def _start_due(self, now: int) -> None:
         store = self._runtime.store
@@ -157,15 +161,15 @@ class Clock:
         # Long overdue jobs mean that the gateway was down, or that it has started while the clock is ahead.
         overdue = any(entry.kind != "exec-event" and (entry.due or 0) < now - LATE_MS for entry in entries)
         if overdue and not await clock.has_passed((now - LATE_MS) / 1000):
-            self._stale = True
+            self._poll_again = True
             return
         if entries:
             commit = store.commit()
             for entry in entries:
                 self._start(commit, entry, now)
             await commit.apply()
-        if len(entries) == AT_ONCE:
-            self._stale = True
+        if len(entries) == BATCH_SIZE:
+            self._poll_again = True
         else:
             self._busy_jobs = {id for (id,) in await store.query(_STILL_DUE, now)}
             self._started_until = now
@@ -183,38 +187,40 @@ class Clock:
         elif self._was_scheduled_behind(entry, now):
             due = _following(entry.due_at(None), now)
             commit.add(_MOVE, due, now, id, entry.due)
-            self._tell_moved(commit, entry, due)
+            self._emit_rescheduled(commit, entry, due)
         else:
             following = _following(entry, now)
             once = f"{id}/{entry.revision}/{entry.due}"
             run_id = add_task(runtime.store, commit, entry.session_key, entry.task(), once)
             commit.add(_ADVANCE, following, now if following else None, run_id, id, entry.due)
-            jobs_of(runtime).tell(commit, entry.due_at(following), "scheduled", once=once)
+            jobs_of(runtime).emit(commit, entry.due_at(following), "scheduled", once=once)
 
     def _was_scheduled_behind(self, entry: Entry, now: int) -> bool:
-        """It has turned up since the last look, but was due long before it. Only a clock that is behind writes that."""
+        """It has turned up since the last poll, but was due long before it. Only a clock that is behind writes that."""
         if entry.job.schedule.at or entry.job.id in self._busy_jobs:
             return False
         return (entry.due or 0) < min(self._started_until, now) - CLOCKS_DIFFER_MS
 
-    def _tell_moved(self, commit: Commit, entry: Entry, due: int | None) -> None:
+    def _emit_rescheduled(self, commit: Commit, entry: Entry, due: int | None) -> None:
         log.warning("Job %s was scheduled by a clock that was wrong, and is scheduled again.", entry.job.id)
         once = f"moved/{entry.job.id}/{entry.revision}/{entry.due}"
-        jobs_of(self._runtime).tell(commit, entry.due_at(due), "scheduled", once=once)
+        jobs_of(self._runtime).emit(commit, entry.due_at(due), "scheduled", once=once)
 
-    def _seen(self, account_id: str, event: InboundEvent, commit: Commit) -> None:
-        """Note the sender's roles on their jobs. Only a message is sure to tell them."""
+    def _on_event_seen(self, account_id: str, event: InboundEvent, commit: Commit) -> None:
+        """Store the sender's roles with their jobs. Other kinds of event may come without roles."""
         if event.kind == "message":
-            key, roles = member_key(account_id, event.chat, event.sender), event.sender.roles
-            if self._roles_noted.get(key) != roles:
-                self._roles_noted[key] = roles
-                commit.add(_NOTE_ROLES, msgspec.json.encode(roles), key)
+            key = member_key(account_id, event.chat, event.sender)
+            roles = event.sender.roles
+            if self._stored_roles.get(key) != roles:
+                self._stored_roles[key] = roles
+                commit.add(_STORE_ROLES, msgspec.json.encode(roles), key)
 
-    def _finished(self, work: Work, outcome: str) -> None:
+    def _on_run_finished(self, work: Work, outcome: str) -> None:
+        """A job that came due again while it was running can start now."""
         if work.session_key.startswith(("@cron:", "@heartbeat:")):
-            self.look()
+            self.poll()
 
-    def _delivered(self, id: int, parcel: Parcel, trace: Trace, error: str | None) -> None:
+    def _on_delivered(self, id: int, parcel: Parcel, trace: Trace, error: str | None) -> None:
         if parcel.ctx.trigger == "cron" and (run_id := int(parcel.ctx.run_id or 0)):
             self._runtime.in_background(reports.close(self._runtime, run_id, run_id))
 
