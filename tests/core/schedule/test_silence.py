@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from chatspan.sdk import Plugin
 from chatspan.testing.harness import Harness
 from chatspan.testing.model import ToolUse
 
@@ -43,3 +44,17 @@ async def test_an_operator_can_have_a_marker_at_the_end_mean_silence():
         await bot.advance(1801)
         await bot.advance(1800)
         assert bot.replies == ["The disk is full."]
+
+
+async def test_a_remark_beside_a_tool_call_does_not_break_the_silence():
+    plugin = Plugin("disks")
+
+    @plugin.tool
+    async def free_space() -> str:
+        """Look at the disk."""
+        return "Plenty"
+
+    async with Harness(plugin, config={"cron": JOB}) as bot:
+        bot.model.script(["Let me check.", ToolUse("free_space")], "NO_REPLY")
+        await bot.advance(1801)
+        assert (len(bot.model.requests), bot.replies) == (2, [])

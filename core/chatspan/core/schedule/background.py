@@ -107,7 +107,7 @@ class Commands:
                 result = await command()
             except ToolError as error:
                 result = ToolResult(str(error), is_error=True)
-            content = runtime.secrets.scrub(result.content)
+            content = runtime.secrets.scrub_text(result.content)
             write = MessageWrite(Message("tool", content, is_error=result.is_error, details=result.details))
             write, verdict = await Scope.of(ctx).rewrite(hooks.tool_result_persist, write, ctx)
             if entry := await jobs_of(runtime).find(id):

@@ -82,7 +82,8 @@ async def _refuse(work: Work, journal: Journal, entry: Entry, refusal: str) -> N
 
 async def _send_message(work: Work, entry: Entry, to: Address, text: str) -> None:
     commit = work.scope.runtime.store.commit()
-    sent = await dispatch(work.scope, work.ctx, Dispatch(to, (ReplyPayload(text),), "cron"), commit)
+    message = Dispatch(to, (ReplyPayload(text),), "cron")
+    sent = await dispatch(work.scope, work.ctx, message, commit, history_key=work.session_key)
     runs.note(work.ctx, commit, sent)
     reports.add(work, commit, entry, sent)
     await work.finish(commit, "sent" if sent.delivery_ids else "withheld").apply()

@@ -114,8 +114,12 @@ class OwnJobs(Jobs):
             return revised
         self._check_chat_limits(revised.job, changes.get("agent_id", self._ctx.agent_id))
         if "prompt" in changes:  # or a run with few tools could write orders for one with more
-            tools = tuple(name for name in requester_of(self._ctx).tools if name in revised.requester.tools)
-            revised = revised.replace(requester=revised.requester.replace(tools=tools))
+            editor = requester_of(self._ctx)
+            narrowed = revised.requester.replace(
+                tools=tuple(name for name in editor.tools if name in revised.requester.tools),
+                heard_others=editor.heard_others or revised.requester.heard_others,
+            )
+            revised = revised.replace(requester=narrowed)
         return revised
 
     def _first_due(self, job: Job) -> int | None:

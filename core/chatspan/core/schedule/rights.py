@@ -30,7 +30,9 @@ def requester_of(ctx: Context) -> Requester:
     need_gateway(scope.runtime)
     session = scope.runtime.sessions.busy.get(ctx.session_key or "")
     run = session.run if session else None
+    heard_others = bool(ctx.requester and ctx.requester.heard_others)
     if run and run.ctx.run_id == ctx.run_id and run.tools is not None:
+        heard_others = heard_others or run.has_heard_others()
         # A hook may have taken tools from the running turn, and what it starts must not get them back.
         tools = tuple(spec.name for spec in run.tools)
     else:
@@ -38,7 +40,7 @@ def requester_of(ctx: Context) -> Requester:
         agent = scope.setup.agents.get(agent_id)
         tools = tuple(agent.toolbox.offered(ctx.replace(agent_id=agent_id))) if agent else ()
     first = Requester(sender=ctx.sender, chat=ctx.chat, thread_id=ctx.thread_id, session_key=ctx.session_key)
-    return (ctx.requester or first).replace(tools=tools)
+    return (ctx.requester or first).replace(tools=tools, heard_others=heard_others)
 
 
 async def check(work: Work, *, spends: bool = True, just_asked: bool = False) -> str | None:

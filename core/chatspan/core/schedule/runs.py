@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from chatspan.core.agent.journal import Journal
-from chatspan.core.agent.prompt import as_text
 from chatspan.core.agent.run import Run
 from chatspan.core.inbound.inbox import session_key
 from chatspan.core.inbound.work import Task, Work, add_task
@@ -41,7 +40,7 @@ def facts(
 
 def begin(session: "Session", work: Work, journal: Journal, origin: Origin, prompt: str) -> Run:
     assert isinstance(work.body, Task)
-    work.body = work.body.replace(text=as_text(prompt))
+    work.body = work.body.replace(text=prompt)
     return Run(session, work, journal, origin)
 
 
@@ -53,6 +52,8 @@ def drop_silence(run: Run) -> None:
     text = _without_last_markers(reply.text)
     if text == reply.text:
         return
+    if run.last_words and not _without_last_markers(run.last_words):
+        text = ""  # all before the marker was written beside tool calls, such as "Let me check."
     if reply.media or (text and not run.scope.setup.config.cron.silence_on_trailing_marker):
         run.reply = reply.replace(text=text)
     else:
