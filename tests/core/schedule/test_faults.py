@@ -138,3 +138,29 @@ async def test_a_row_that_cannot_be_read_harms_only_itself(tmp_path):
         await bot.advance(3601)
         assert bot.replies.count("mended") == 1
         assert sorted(job.id for job in await cron_of(bot).list()) == ["mended", "stateless", "whole"]
+
+
+GATEWAY_THAT_STARTS_AHEAD = """
+import asyncio, sys, time
+right, monotonic, began = time.time, time.monotonic, time.monotonic()
+time.time = lambda: right() + (3 * 86400 if monotonic() - began < 2 else 0)
+from chatspan.testing.harness import Harness
+
+async def main():
+    async with Harness(store=sys.argv[1]) as bot:
+        print(bot.replies)
+        await bot.advance(3601)
+        print(bot.replies)
+
+asyncio.run(main())
+"""
+
+
+async def test_a_process_that_starts_while_the_clock_is_ahead_sends_no_reminder_early(tmp_path):
+    async with Harness(store=tmp_path / "db") as bot:
+        await cron_of(bot).add(Job(schedule=in_seconds(3600), message="Reminder", to=ANN))
+    gateway = await asyncio.create_subprocess_exec(
+        sys.executable, "-c", GATEWAY_THAT_STARTS_AHEAD, tmp_path / "db", stdout=asyncio.subprocess.PIPE
+    )
+    output, _ = await gateway.communicate()
+    assert output.decode().splitlines() == ["[]", "['Reminder']"]
