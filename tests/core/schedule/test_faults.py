@@ -81,10 +81,12 @@ async def test_what_is_added_during_a_wrong_reading_comes_on_time(error):
 
 
 @both_ways
-async def test_a_job_from_a_command_with_a_wrong_clock_comes_on_time(tmp_path, error):
+@pytest.mark.parametrize("is_the_first", [True, False])
+async def test_a_job_from_a_command_with_a_wrong_clock_comes_on_time(tmp_path, error, is_the_first):
     config = write_config(tmp_path, store=str(tmp_path / "db"))
     async with Harness(store=tmp_path / "db") as bot:
-        await cron_of(bot).add(Job(id="first", schedule=in_seconds(86400), message="Tomorrow", to=ANN))
+        if not is_the_first:
+            await cron_of(bot).add(Job(id="first", schedule=in_seconds(86400), message="Tomorrow", to=ANN))
         await bot.advance(5)
         arguments = ["cron", "add", "--every", "1h", "--message", "Hourly", "--to", "test:ann"]
         command = await asyncio.create_subprocess_exec(

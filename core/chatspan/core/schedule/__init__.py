@@ -66,6 +66,8 @@ class Schedule:
         self._runtime = runtime
         runtime.task_kinds |= dict.fromkeys(_TASK_HANDLERS, _handle_task)
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._no_jobs_at = 0
+        """When the store was last seen to hold no job, in milliseconds."""
 
     def lock(self, name: str) -> asyncio.Lock:
         """Hold it while counting and then adding under a limit, since a model may make many calls at once."""
@@ -75,7 +77,7 @@ class Schedule:
     def timer(self) -> "Timer":
         from .timer import Timer
 
-        return Timer(self._runtime)
+        return Timer(self._runtime, self._no_jobs_at)
 
     @cached_property
     def commands(self) -> "Commands":
@@ -125,3 +127,5 @@ class Schedule:
     async def _poll(self) -> None:
         if await self._in_use():
             self.timer.poll()
+        else:
+            self._no_jobs_at = int(clock.earliest() * 1000)

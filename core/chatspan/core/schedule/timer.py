@@ -50,14 +50,14 @@ _STORE_ROLES = "UPDATE jobs SET roles = ? WHERE maker = ?"
 
 
 class Timer:
-    def __init__(self, runtime: "Runtime") -> None:
+    def __init__(self, runtime: "Runtime", started_until: int) -> None:
         self._runtime = runtime
         self._next_poll: asyncio.TimerHandle | None = None
         self._polling = False
         self._poll_again = False
         """Something may have changed since the running poll read the store."""
         self._sweep_at = 0.0
-        self._started_until = 0
+        self._started_until = started_until
         self._busy_jobs: set[str] = set()
         """All that was due at `_started_until` has been started, but for these, whose last run was still going."""
         self._stored_roles = expiring(10_000, LONGEST_SLEEP_SECONDS)
