@@ -6,7 +6,6 @@ from contextlib import asynccontextmanager
 import pytest
 
 from chatspan.bridges.discord import Discord
-from chatspan.sdk import InvalidEvent
 from chatspan.testing.discord import FakeDiscord
 
 
@@ -23,8 +22,6 @@ class Inbox:
         self.puts += bool(events)
         if self.puts == self.die_at:
             raise SystemError("killed before the commit")
-        if any(event.content == "malformed" for event in events):
-            raise InvalidEvent("content")
         for event in events:
             key = event.chat.id, event.event_id or event.message_id
             if event.sender.id != "666" and key not in self.keys:

@@ -35,6 +35,23 @@ async def test_a_channel_admitted_by_allow_is_answered_without_a_direct_mention(
     assert "the question" in dc.texts(chat)[1]
 
 
+@pytest.mark.parametrize("how", ["role", "reply with the ping off"])
+async def test_without_the_intent_a_hidden_message_to_the_bot_gets_a_hint_where_it_is_admitted(dc, tmp_path, how):
+    dc.sockets.message_content = False
+    shut, chat = dc.add_channel(), dc.add_channel()
+    async with running(tmp_path, Discord(**dc.channel_settings(), owners=[42]), agent=echo):
+        await dc.connected()
+        await dc.say("/allow", chat=chat, mention=True)
+        await dc.replies(chat)
+        await address(dc, shut, "role", "not admitted")
+        await dc.say("not for the bot", chat=chat, user=8)
+        await address(dc, chat, how, "the question")
+        await dc.say("the end", chat=chat, mention=True)
+        await dc.until(lambda: "the end" in dc.texts(chat)[-1])
+    assert ["Mention me directly" in text for text in dc.texts(chat)] == [False, True, False]
+    assert not dc.texts(shut)
+
+
 async def test_a_server_without_the_application_route_is_joined_without_the_intent(dc, inbox, receiving):
     dc.fail("application", 404)
     async with receiving():

@@ -4,6 +4,9 @@ import asyncio
 
 import pytest
 
+from chatspan.bridges.discord import Discord
+from support.gateway import running
+
 
 async def test_a_restart_resumes_and_so_gets_even_a_first_dm(dc, inbox, receiving):
     category = dc.add_category()
@@ -129,16 +132,16 @@ async def test_strangers_grow_neither_the_cursor_nor_the_marks(dc, inbox, receiv
     assert len(inbox.position) <= size + 2 and set(inbox.stored) == keys
 
 
-async def test_a_dm_that_shared_a_commit_with_a_malformed_event_is_caught_up(dc, inbox, receiving):
-    async with receiving():
-        await dc.say("malformed", user=43)
+async def test_a_dm_that_shared_a_commit_with_a_malformed_event_is_caught_up(dc, tmp_path):
+    async with running(tmp_path, Discord(**dc.channel_settings(), owners=[42, 43])):
+        await dc.connected()
+        await dc.say("malformed", user={"id": 43, "username": 7})
         await dc.say("before")
-        await inbox.got(1)
-        assert f"mark:{dc.dm()}" in inbox.stored
+        await dc.replies(42)
         dc.disconnect(resume=False)
         await dc.say("missed")
-        await inbox.got(2)
-    assert inbox.texts(dc.dm()) == ["before", "missed"]
+        before, missed = await dc.replies(42, 2)
+    assert "before" in before and "missed" in missed and not dc.texts(43)
 
 
 async def test_a_connection_that_falls_silent_is_resumed(dc, inbox, receiving, monkeypatch):

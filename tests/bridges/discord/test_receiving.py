@@ -62,20 +62,12 @@ async def test_what_cannot_be_used_is_set_aside_and_blocks_nothing(dc, inbox, re
         await dc.say("no mention, so Discord hides this", chat=77)
         await dc.say("broken", attachments=[{}])
         await dc.say("by nobody", author="a name")
-        await dc.say("malformed")
         [session] = dc.sockets.sessions.values()
         session.link.put_nowait(b"{not json")
         await dc.say("fine")
-        await dc.until(lambda: len(inbox.reasons) == 6 and inbox.events)
+        await dc.until(lambda: len(inbox.reasons) == 5 and inbox.events)
     assert [event.content for event in inbox.events] == ["fine"]
-    for words in (
-        "own notices",
-        "Message Content intent",
-        "KeyError",
-        "AttributeError",
-        "read: content",
-        "not valid JSON",
-    ):
+    for words in ("own notices", "Message Content intent", "KeyError", "AttributeError", "not valid JSON"):
         assert any(words in reason for reason in inbox.reasons)
 
 

@@ -10,7 +10,7 @@ import msgspec
 import pytest
 
 from chatspan.bridges.telegram import Telegram
-from chatspan.sdk import InboundEvent, InvalidEvent
+from chatspan.sdk import InboundEvent
 from chatspan.testing._server import Watched
 from chatspan.testing.telegram import FakeTelegram
 from support.gateway import running
@@ -94,10 +94,12 @@ class RecordingInbox(Watched):
         self.writable.set()
 
     async def put(self, *events):
-        try:
-            stored = msgspec.json.decode(msgspec.json.encode(events), type=list[InboundEvent])
-        except (msgspec.ValidationError, UnicodeError) as error:
-            raise InvalidEvent(str(error)) from None
+        stored = []
+        for event in events:
+            try:
+                stored.append(msgspec.json.decode(msgspec.json.encode(event), type=InboundEvent))
+            except (msgspec.ValidationError, UnicodeError) as error:
+                self.set_aside(str(error))
         self.waiting += 1
         self.changed()
         await self.writable.wait()

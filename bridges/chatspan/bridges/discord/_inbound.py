@@ -16,6 +16,10 @@ _VOICE_MESSAGE = 1 << 13
 _MENTION = re.compile(r"<@[!&]?(\d+)>( ?)")
 _KINDS: dict[str, MediaKind] = {"image": "image", "audio": "audio", "video": "video"}
 _EPOCH_MS = 1420070400000
+_HIDDEN_TEXT = (
+    "Discord did not show me that message. Mention me directly, not my role, or reply with the ping on. "
+    "My owner can lift this with the Message Content intent."
+)
 
 
 class Unusable(Exception):
@@ -48,7 +52,8 @@ class Reader:
         edited = data.get("edited_timestamp")  # unset when Discord only adds a link's preview
         if not edited or "author" not in data:
             return None
-        return self._written(data).replace(kind="edit", event_id=f"{data['id']}:{edited}")
+        event = self._written(data)
+        return None if event.unreadable else event.replace(kind="edit", event_id=f"{data['id']}:{edited}")
 
     def reaction(self, data: Json, seq: int) -> InboundEvent | None:
         if data["user_id"] == self._directory.bot_id:
@@ -90,22 +95,25 @@ class Reader:
         forwarded = data.get("message_snapshots")
         body = forwarded[0]["message"] if forwarded else data
         attachments = self._attachments(data, body)
-        if not (_text(body) or attachments):
-            raise Unusable(
-                "it has no text or file; in a server, Discord hides those of a message that does not mention "
-                "the bot unless the Message Content intent is on (message_content = true)"
-            )
         chat, thread = self._where(data)
         bot_id = self._directory.bot_id
         guild = self._directory.guilds.get(data["guild_id"]) if "guild_id" in data else None
         own_role = guild.own_role if guild else None
         reply_to = None if forwarded else self._reply_to(data)
+        mentioned = any(user["id"] == bot_id for user in data.get("mentions", ()))
         addressed = (
-            any(user["id"] == bot_id for user in data.get("mentions", ()))
+            mentioned
             or own_role in data.get("mention_roles", ())
             or bool(reply_to and reply_to.sender and reply_to.sender.id == bot_id)
             or bool(thread and thread.owner_id == bot_id)
         )
+        unreadable = None
+        if not (_text(body) or attachments):
+            if self.sees_all_content or mentioned or chat.kind == "direct":
+                raise Unusable("it has no text or file")
+            if not addressed:
+                raise Unusable("Discord hides its text and files, since the Message Content intent is off")
+            unreadable = _HIDDEN_TEXT
         return InboundEvent(
             message_id=data["id"],
             sender=_sender(data["author"], data),
@@ -116,6 +124,7 @@ class Reader:
             forwarded_from="an unnamed author" if forwarded else None,  # Discord does not say who
             attachments=attachments,
             addressed=addressed,
+            unreadable=unreadable,
             sent_at=_time(data["id"]),
         )
 
@@ -168,7 +177,7 @@ class Reader:
 
     def _starts_thread(self, event: InboundEvent) -> bool:
         chat, rules = event.chat, self._settings.rules
-        if chat.kind == "direct" or event.thread_id or event.content.startswith("/"):
+        if chat.kind == "direct" or event.thread_id or event.unreadable or event.content.startswith("/"):
             return False
         gates = (rules[key].require_mention for key in (chat.id, *chat.parent_ids) if key in rules)
         gated = next((gate for gate in gates if gate is not None), self._settings.require_mention)

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import msgspec
 
-from chatspan.sdk import InboundEvent, Inbox, InvalidEvent
+from chatspan.sdk import InboundEvent, Inbox
 
 from ._catch_up import CatchUp, mark
 from ._directory import DIRECTORY_EVENTS, Directory
@@ -124,15 +124,7 @@ class Intake:
             await self._directory.learn(places)
         read = [(frame, event) for frame in frames if (event := self._read(frame))]
         cursor = self._advance() if advance and not self._catch_up.behind else None
-        try:
-            await self._commit(read, cursor)
-        except InvalidEvent:
-            for one in read:
-                try:
-                    await self._commit([one], None)
-                except InvalidEvent as error:
-                    self._inbox.set_aside(f"it could not be read: {error}")
-            await self._commit([], cursor)
+        await self._commit(read, cursor)
 
     async def _commit(self, read: list[tuple[Frame, InboundEvent]], cursor: str | None) -> None:
         marks = {}

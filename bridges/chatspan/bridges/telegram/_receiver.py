@@ -8,7 +8,7 @@ import time
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from chatspan.sdk import ChannelFatal, HttpRequest, HttpResponse, InboundEvent, Inbox, InvalidEvent, NotSent
+from chatspan.sdk import ChannelFatal, HttpRequest, HttpResponse, InboundEvent, Inbox, NotSent
 
 from ._content import Json
 from ._errors import BadRequest, PollConflict, TokenRefused
@@ -167,16 +167,8 @@ class Receiver:
             await asyncio.gather(*answers, return_exceptions=True)
 
     async def _put(self, events: list[InboundEvent]) -> None:
-        try:
-            if events:
-                await self._inbox.put(*events)
-        except InvalidEvent as error:
-            if len(events) == 1:
-                reason = f"the update could not be read: {error}"
-                self._inbox.set_aside(reason, chat_id=events[0].chat.id, message_id=events[0].message_id)
-            else:
-                for event in events:
-                    await self._put([event])
+        if events:
+            await self._inbox.put(*events)
 
     def _set_aside(self, reason: str, body: Any) -> None:
         match body:

@@ -136,11 +136,11 @@ class Webhook(Channel):
         if signature in self._accepted:
             return HttpResponse(409, "This request has already been accepted.")
         try:
-            malformed = await inbox.put(read_event(request.body))
+            event = read_event(request.body)
         except InvalidEvent as error:
             inbox.set_aside("a signed request held a malformed event")
             return HttpResponse(400, str(error))
-        if malformed:
+        if malformed := await inbox.put(event):
             return HttpResponse(400, str(malformed[0]))
         self._accepted[signature] = True
         return HttpResponse(202, "Accepted.")
