@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Collection
 from itertools import islice
 
@@ -73,7 +72,7 @@ class CatchUp:
         return [message for page in await asyncio.gather(*map(self._fetch, channels)) for message in page]
 
     def _add(self, channel: str, guild_id: str | None, after: int) -> None:
-        oldest = snowflake(time.time() - self._settings.catch_up_hours * 3600)
+        oldest = snowflake(self._rest.now() - self._settings.catch_up_hours * 3600)
         self.behind.setdefault(channel, (guild_id, max(after, oldest)))
 
     async def _fetch(self, channel: str) -> list[Json]:

@@ -1,7 +1,6 @@
 """Logging in, and running the shards and the intake together."""
 
 import asyncio
-import time
 from copy import copy
 
 import discord
@@ -46,12 +45,12 @@ async def _connect(
 ) -> None:
     bot_id = directory.bot_id = (await rest.call("GET", ME))["id"]
     intents = await _account.intents(rest, settings)
-    cursor = await _load(inbox, bot_id, f"{intents.value} {settings.gateway_url}", shards)
+    cursor = await _load(inbox, bot_id, f"{intents.value} {settings.gateway_url}", shards, rest.now())
     shards, lanes = len(cursor.shards), 1
     if shards > 1:
         lanes = (await rest.call("GET", "/gateway/bot"))["session_start_limit"]["max_concurrency"]
     paid_until = float((await inbox.recall()).get(_logins.KEY, 0))
-    turns = _logins.Logins(inbox, paid_until, settings.login_interval, shards, lanes)
+    turns = _logins.Logins(inbox, rest.now, paid_until, settings.login_interval, shards, lanes)
     login = Login(bot_id, settings.token.get_secret_value(), settings.gateway_url, intents, shards, turns)
     intake = Intake(inbox, rest, directory, reader, CatchUp(inbox, rest, settings, bot_id), cursor)
     reader.sees_all_content = intents.message_content
@@ -68,12 +67,12 @@ async def _connect(
         rest.on_outage_change = None
 
 
-async def _load(inbox: Inbox, bot_id: str, login: str, shards: int | None) -> Cursor:
+async def _load(inbox: Inbox, bot_id: str, login: str, shards: int | None, now: float) -> Cursor:
     """The stored cursor, without its sessions if they were opened on other terms."""
     stored = await inbox.cursor()
     cursor = msgspec.json.decode(stored, type=Cursor) if stored else None
     if cursor is None or cursor.bot_id != bot_id:
-        cursor = Cursor(bot_id, login, [Position(snowflake(time.time())) for _ in range(shards or 1)])
+        cursor = Cursor(bot_id, login, [Position(snowflake(now)) for _ in range(shards or 1)])
         await inbox.put(cursor=msgspec.json.encode(cursor).decode())  # from now on, nothing is missed
     count = shards or len(cursor.shards)
     if (login, count) != (cursor.login, len(cursor.shards)):

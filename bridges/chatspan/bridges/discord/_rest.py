@@ -10,6 +10,7 @@ import re
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
 import aiohttp
@@ -24,6 +25,7 @@ Json = dict[str, Any]
 
 ME = "/users/@me"
 REQUESTS_PER_SECOND = 50
+_CLOCK_TOLERANCE_SECONDS = 5
 _SLOT_SECONDS = 1.01  # a timer can be a tick early
 _NOT_IMPLEMENTED = 501  # from a server that lacks an optional route
 UNKNOWN_CHANNEL, UNKNOWN_MESSAGE, CANNOT_REPLY, THREAD_EXISTS = 10003, 10008, 160002, 160004
@@ -63,6 +65,7 @@ class Rest:
         self._slots = asyncio.Semaphore(REQUESTS_PER_SECOND) if settings.rate_limit else None
         self._all_closed_until = self._token_bad_until = 0.0
         self._may_be_down = False
+        self._clock_offset: float | None = None  # Discord's time, less the monotonic clock
         self.outage: str | None = None
         """Why the API is taken to be down, until it next answers."""
         self.on_outage_change: Callable[[], None] | None = None
@@ -87,6 +90,17 @@ class Rest:
     @property
     def busy(self) -> bool:
         return bool(self._slots and self._slots.locked())
+
+    def now(self) -> float:
+        """This machine's time, or Discord's if the two disagree. Ids hold Discord's, and a wrong bound skips messages.
+
+        Discord's time is known only to the second, so a machine's clock that is about right is preferred.
+        """
+        here = time.time()
+        if self._clock_offset is None:
+            return here
+        there = time.monotonic() + self._clock_offset
+        return here if abs(here - there) < _CLOCK_TOLERANCE_SECONDS else there
 
     async def call(self, method: str, path: str, body: object = None, files: Sequence[File] = ()) -> Any:
         """Ask once. Raises `NotSent` or `Refused`; after anything else the request may have had effect."""
@@ -168,6 +182,8 @@ class Rest:
             reset_after = float(response.headers.get("X-RateLimit-Reset-After", 1))
             self._closed_until[bucket] = time.monotonic() + reset_after
         if response.status < 300:
+            if path == ME and (date := parsedate_tz(response.headers.get("Date", ""))):  # asked at every start
+                self._clock_offset = mktime_tz(date) - time.monotonic()
             return json.loads(raw) if raw else None
         answer = json.loads(raw) if response.content_type == "application/json" else {}
         if response.status == 429:
