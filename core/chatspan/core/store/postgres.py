@@ -1,9 +1,11 @@
 """The store of several nodes: PostgreSQL. A serving store is one node, and writes only while it has its row."""
 
 import asyncio
+import logging
 import random
 import re
 import secrets
+import ssl
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -20,6 +22,9 @@ from chatspan.sdk import SettingsError
 from . import schema
 from .database import Batch, Commit, Outcome, Statement, Store, StoreUnavailable
 from .ids import TAGS
+from .postgres_url import login_of
+
+log = logging.getLogger("chatspan")
 
 _STALLED_SECONDS = 30
 _MIGRATION_LOCK = int.from_bytes(b"chatspan")
@@ -33,7 +38,13 @@ _PLANNER = {
     "plan_cache_mode": "force_generic_plan",
 }
 
+_INSTEAD_OF_BINDING = (
+    "The driver has no channel binding, so for channel_binding=require it verifies the server's certificate and name."
+)
+
 _NOTIFY = Batch("NOTIFY {rows}", key_columns=1)
+_SET_ALL = """SELECT pg_backend_pid(), count(set_config(name, value, false))
+    FROM unnest($1::text[], $2::text[]) AS settings (name, value)"""
 _TABLES = "SELECT tablename FROM pg_tables WHERE schemaname = current_schema()"
 _EXPIRY = "clock_timestamp() + interval '{seconds:f} seconds'"
 _JOIN = "INSERT INTO nodes (id, tag, expires_at) VALUES ($1, $2, {expiry}) ON CONFLICT DO NOTHING RETURNING id"
@@ -79,7 +90,10 @@ class PostgresStore(Store):
 
     def __init__(self, url: str, *, serving: bool, lease_seconds: float) -> None:
         super().__init__(serving=serving)
-        self._url, self.place, self.lease_seconds = url, _place(url), lease_seconds
+        self.place = _place(url)
+        self.lease_seconds = lease_seconds
+        self._login = login_of(url)
+        self._backend_pid = 0
         self.node = secrets.token_hex(8)
         self.reconnected_at = float("-inf")
         """When the last outage ended. It may have held up the other nodes too."""
@@ -110,12 +124,19 @@ class PostgresStore(Store):
                     f"store: {self.place} holds another program's tables ({error}). It was not changed. "
                     "Give chatspan a database or a schema of its own."
                 ) from None
+            if self._login.instead_of_binding and isinstance(error, ssl.SSLCertVerificationError):
+                raise SettingsError(
+                    f"store: {self.place} cannot be opened ({reason(error)}). {_INSTEAD_OF_BINDING} "
+                    "Name the certificate of its authority in the URL, as sslrootcert=FILE."
+                ) from None
             if isinstance(error, (*FAILURES, ValueError, OverflowError)):
                 raise SettingsError(
                     f"store: {self.place} cannot be opened ({reason(error)}). It was not changed. Check that the "
                     "server runs, that the database exists, and that the URL's user may create tables in it."
                 ) from None
             raise
+        if self.serving and self._login.instead_of_binding:
+            log.warning("store: %s", _INSTEAD_OF_BINDING)
 
     async def disconnect(self) -> None:
         if self.db:
@@ -166,20 +187,28 @@ class PostgresStore(Store):
         settings = {"application_name": f"chatspan {self.node}", "lock_timeout": f"{self.lease_seconds:f}s"}
         if self.serving:
             settings |= _PLANNER | {"idle_in_transaction_session_timeout": f"{self.lease_seconds / 2:f}s"}
+        settings = self._login.settings | settings | _RELIED_ON
         self.db = await asyncpg.connect(
-            self._url,
-            timeout=5,
+            self._login.url,
+            timeout=self._login.connect_seconds,
             statement_cache_size=1024,
             max_cached_statement_lifetime=0,
             max_cacheable_statement_size=0,
-            server_settings=settings | _RELIED_ON,
+            server_settings={"application_name": settings.pop("application_name")},
         )
-        await self.db.set_type_codec("numeric", schema="pg_catalog", encoder=str, decoder=_number)
-        if self.serving:
-            await self.db.add_listener("chatspan", self._notified)
+        try:
+            async with asyncio.timeout(self._login.connect_seconds):
+                # After the login, since PgBouncer refuses settings in it. It also makes up the login's process id.
+                self._backend_pid = await self.db.fetchval(_SET_ALL, list(settings), list(settings.values()))
+                await self.db.set_type_codec("numeric", schema="pg_catalog", encoder=str, decoder=_number)
+                if self.serving:
+                    await self.db.add_listener("chatspan", self._notified)
+        except BaseException:
+            self.db.terminate()  # it must not be used without its settings
+            raise
 
     def _notified(self, db: Any, pid: int, channel: str, topic: str) -> None:
-        if db.is_closed() or pid != db.get_server_pid():
+        if pid != self._backend_pid:
             self.wake(topic)
 
     async def _migrate(self) -> None:
