@@ -261,11 +261,25 @@ async def test_restart_is_for_owners_and_says_whether_it_worked(bot):
         assert answer.startswith("Not reloaded") and "enabeld" not in answer
 
 
-@pytest.mark.parametrize("tables", [{"stamp": {"enabled": False}}, {"plugins": {}}])
-async def test_a_plugin_that_leaves_is_told_disable_once_and_loses_its_state(bot, tables):
+async def test_a_reload_without_a_plugins_table_keeps_its_state(bot):
     async with bot.running() as gateway:
         await bot.say("hi")
-        bot.settings(**tables)
+        bot.settings(plugins={})
+        await gateway.reload()
+        assert await bot.say("hi") == ["hi"]
+        await gateway.reload()
+    assert bot.states() == 1
+    assert [line for line in bot.seen if "cleanup" in line] == ["v1 cleanup restart {}"]
+
+
+@pytest.mark.parametrize("how", ["disabled", "removed"])
+async def test_a_plugin_that_leaves_is_told_disable_once_and_loses_its_state(bot, how):
+    async with bot.running() as gateway:
+        await bot.say("hi")
+        if how == "disabled":
+            bot.settings(stamp={"enabled": False})
+        else:
+            await remove(ConfigFile.find(bot.file), "stamp")
         await gateway.reload()
         assert bot.states() == 0
         assert await bot.say("hi") == ["hi"]

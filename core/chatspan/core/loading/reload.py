@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 from chatspan.core.account import Account
 from chatspan.core.agent.history import lifecycle
-from chatspan.core.deadline import Overdue, within
+from chatspan.core.deadline import Overdue, isolated, within
 from chatspan.core.inbound.access import ALL_GRANTS
 from chatspan.core.outbound.courier import SEND_SECONDS
 from chatspan.core.plugins.importing import file_of, forget_files, imported_files, modules_of
-from chatspan.core.plugins.services import dismiss, take_attendance
+from chatspan.core.plugins.services import disabled_or_removed, dismiss, take_attendance
 from chatspan.core.plugins.state import clean_up
 from chatspan.sdk import Channel, ChannelSettings, Checks, Connects, GatewayEvent, SettingsError, hooks
 
@@ -74,8 +74,8 @@ class Reloader:
             self._loaded_at = began
             try:
                 with runtime.sessions.turnstile.pause():
-                    await self._take_leave(new)
-                    await self._swap(new, kept)
+                    dismissed = await self._take_leave(new)
+                    await self._swap(new, kept, dismissed)
             finally:
                 runtime.progressed()
         log.info("Reloaded.")
@@ -108,26 +108,29 @@ class Reloader:
             for each in (*_connecting(channels), new):
                 opened.append(each)
                 self.unclosed.append(each)
-                await within(_OPEN_SECONDS, each.open())
+                await isolated(_OPEN_SECONDS, each.open())
             for channel in channels:
                 await _refuse_faults(channel)
         except Exception:
             await self._close(opened)
             raise
 
-    async def _take_leave(self, new: Setup) -> None:
+    async def _take_leave(self, new: Setup) -> set[str]:
+        """Tell the old plugins, and give the ids of those whose state was erased."""
         runtime = self._runtime
         await lifecycle.end_active_sessions(runtime, "restart")
         await runtime.services.stop()
         scope = runtime.scope()
         await scope.observe(hooks.gateway_stop, GatewayEvent("restart"), scope.context())
+        dismissed = await disabled_or_removed(runtime.store, new) & scope.setup.registry.plugins.keys()
         for plugin_id in scope.setup.registry.plugins:
-            if plugin_id in new.registry.plugins:
-                await clean_up(scope, scope.context(), runtime.store.commit(), "restart", plugin_id)
-            else:
+            if plugin_id in dismissed:
                 await dismiss(runtime, plugin_id)
+            else:
+                await clean_up(scope, scope.context(), runtime.store.commit(), "restart", plugin_id)
+        return dismissed
 
-    async def _swap(self, new: Setup, kept: dict[str, Account]) -> None:
+    async def _swap(self, new: Setup, kept: dict[str, Account], dismissed: set[str]) -> None:
         runtime = self._runtime
         grants = await runtime.store.query(ALL_GRANTS)
 
@@ -147,7 +150,7 @@ class Reloader:
         retired = [old, *_connecting(account.channel for account in gone)]
         self.unclosed = [each for each in self.unclosed if id(each) not in in_force] + retired
 
-        runtime.chores.spawn(self._retire(old, retired))
+        runtime.chores.spawn(self._retire(old, retired, dismissed))
         await take_attendance(runtime)
         await runtime.schedule.reloaded()
         await runtime.announce_start("restart")
@@ -159,13 +162,13 @@ class Reloader:
             if account.state == "receiving":
                 runtime.chores.spawn(account.sync_menu())
 
-    async def _retire(self, old: Setup, resources: list[Setup | Connects]) -> None:
+    async def _retire(self, old: Setup, resources: list[Setup | Connects], dismissed: set[str]) -> None:
         """Close what the old set had open, once the work that began on it has ended."""
         runtime = self._runtime
         for session in list(runtime.sessions.busy.values()):
             await runtime.until(partial(_is_past, session, old))
         async with self._lock:  # the accounts that left have stopped receiving
-            for plugin_id in old.registry.plugins.keys() - runtime.setup.registry.plugins.keys():
+            for plugin_id in dismissed - runtime.setup.registry.plugins.keys():
                 await dismiss(runtime, plugin_id)  # a turn may have written to its state meanwhile
         with suppress(Overdue):  # sends that are on their way, and background handlers
             await within(SEND_SECONDS, runtime.until(lambda: not (runtime.outbox.open or runtime.background)))
@@ -175,7 +178,7 @@ class Reloader:
     async def _close(self, resources: list[Setup | Connects]) -> None:
         for each in resources:
             try:
-                await within(_OPEN_SECONDS, each.close())
+                await isolated(_OPEN_SECONDS, each.close())
             except Exception as error:
                 log.warning("Could not close %s: %s", type(each).__name__, self._runtime.secrets.describe(error))
             self.unclosed = [other for other in self.unclosed if other is not each]
@@ -183,7 +186,7 @@ class Reloader:
 
 async def _refuse_faults(channel: Channel) -> None:
     """A bad token would otherwise show only after the swap, when the working connection is gone."""
-    for finding in await within(_OPEN_SECONDS, channel.check()) if isinstance(channel, Checks) else ():
+    for finding in await isolated(_OPEN_SECONDS, channel.check()) if isinstance(channel, Checks) else ():
         if finding.level == "fault":
             raise SettingsError(f"channels.{channel.account_id}: {finding.message} {finding.fix or ''}")
 

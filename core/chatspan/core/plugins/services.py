@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
 from chatspan.core.deadline import isolated
+from chatspan.core.store import Store
 from chatspan.core.tasks import back_off
 from chatspan.sdk import Context, SettingsError
 
@@ -14,6 +15,7 @@ from .registry import Registry
 from .state import clean_up
 
 if TYPE_CHECKING:
+    from chatspan.core.loading.setup import Setup
     from chatspan.core.runtime import Runtime
 
 log = logging.getLogger("chatspan")
@@ -75,18 +77,25 @@ class Services:
             await asyncio.sleep(back_off(failures))
 
 
-async def take_attendance(runtime: "Runtime") -> None:
-    """Record the loaded plugins, and clean up after those that were disabled or removed meanwhile.
+async def disabled_or_removed(store: Store, setup: "Setup") -> set[str]:
+    """The plugins whose state is to be erased.
 
     One that is merely absent keeps its state: these may be the wrong settings, or only this node's.
     """
+    removed = {plugin_id for (plugin_id,) in await store.query("SELECT plugin_id FROM plugins WHERE removed = 1")}
+    return (removed | setup.config.plugins.keys()) - setup.registry.plugins.keys()
+
+
+async def take_attendance(runtime: "Runtime") -> None:
+    """Record the loaded plugins, and clean up after those that were disabled or removed meanwhile."""
     setup, store = runtime.setup, runtime.store
     rows = await store.query("SELECT plugin_id, cleanups, removed FROM plugins")
     for plugin_id, loaded in setup.registry.plugins.items():
         if (row := (plugin_id, len(loaded.plugin.declared.cleanups), 0)) not in rows:
             await store.write(_RECORD, *row)
-    for plugin_id, _, removed in rows:
-        if plugin_id not in setup.registry.plugins and (removed or plugin_id in setup.config.plugins):
+    leaving = await disabled_or_removed(store, setup)
+    for plugin_id, _, _ in rows:
+        if plugin_id in leaving:
             await dismiss(runtime, plugin_id)
 
 
