@@ -11,7 +11,7 @@ from chatspan.core.checks import MALFORMED, as_payload, checked
 from chatspan.core.deadline import Overdue, isolated
 from chatspan.core.isolation import Aborted
 from chatspan.core.telemetry.trace import Trace
-from chatspan.sdk import Block, Cancel, Context, Dispatch, Handled, Hook, PayloadSending, RequireApproval
+from chatspan.sdk import Block, Cancel, Context, Dispatch, Handled, Hook, PayloadSending, RequireApproval, ToolCall
 
 from .registry import Handler
 
@@ -109,6 +109,8 @@ class HookRunner:
                 raise Overdue(f"not finished within {handler.seconds:g} s")
             if result is not None:
                 try:
+                    if type(result) is ToolCall:
+                        result = result.replace(params=self.runtime.secrets.reveal(result.params))
                     result = _taken(takes, event, result) if isinstance(takes, Hook) else takes(result)
                 except MALFORMED as error:
                     raise WrongResult(str(error).replace("`$.", "`")) from None

@@ -46,6 +46,7 @@ class FunctionTool(Tool):
             raise SettingsError(
                 f'{owner}tool "{declaration.name}": {problem}. Give it named parameters whose types JSON can carry.'
             ) from None
+        self.personal = bool(self._context_names)  # it is told who asks
         schema.pop("title", None)
         self.spec = ToolSpec(declaration.name, declaration.description, schema, kind)
 
