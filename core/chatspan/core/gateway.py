@@ -8,12 +8,15 @@ from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
 
+import anyio
+
 from chatspan.sdk import Address, Agent, Channel, Plugin, Reply, SendResult, SettingsError, validate_settings
 
 from .config import Config
+from .isolation import new_baseline, using_baseline
 from .loading.config_file import ConfigFile
 from .loading.setup import InCode, Setup
-from .process import own_the_process
+from .process import run_as_program
 from .runtime import Runtime
 from .store import store_at
 from .tasks import Tasks, back_off, on_each
@@ -21,6 +24,9 @@ from .telemetry.logs import show_logs
 from .telemetry.redaction import Secrets
 
 log = logging.getLogger("chatspan")
+
+_START_SECONDS = 2
+"""How long a start may go on after a stop was asked for, before it is cancelled."""
 
 
 class Gateway:
@@ -51,6 +57,7 @@ class Gateway:
         self._secrets = Secrets()
         self._first_setup = self.load()
         self._stop_asked, self._reload_asked = asyncio.Event(), asyncio.Event()
+        self._life: asyncio.Task[None] | None = None
 
     @property
     def setup(self) -> Setup:
@@ -75,26 +82,36 @@ class Gateway:
         if asyncio._get_running_loop():
             raise RuntimeError("An event loop is already running here. Use `await gateway.serve()`.")
         show_logs()
-        loop = own_the_process(on_stop=self.stop, on_hang_up=self._reload_asked.set)
         try:
-            # `asyncio.run` would wait for a task that ignores cancellation.
-            loop.run_until_complete(self.serve())
+            run_as_program(
+                self.serve, on_stop=self.stop, on_hang_up=self._reload_asked.set, stop_seconds=self._longest_stop
+            )
         except SettingsError as error:
             raise SystemExit(str(error)) from None
-        finally:
-            loop.close()
+
+    def _longest_stop(self) -> float:
+        """Nine seconds by default, since service managers commonly kill a process after ten."""
+        return max(3, self.setup.config.limits.shutdown_seconds) + 6
 
     async def serve(self) -> None:
         """Serve until `stop`, until cancelled, or until every account has finished or failed."""
-        async with self:
-            ended = asyncio.create_task(self._accounts_ended())
-            stopped = asyncio.create_task(self._stop_asked.wait())
-            try:
-                await asyncio.wait([ended, stopped], return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                ended.cancel()
-                stopped.cancel()
+        life = self._begin()
+        waits: list[asyncio.Future[Any]] = [life, asyncio.create_task(self._stop_asked.wait())]
+        try:
+            await asyncio.wait([*waits, self._ready], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([life, self._ready], timeout=_START_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+            if self._ready.done():
+                waits.append(asyncio.create_task(self._accounts_ended()))
+                await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for wait in waits[1:]:
+                wait.cancel()
+            await self._end()
         self._stop_asked.clear()
+        if not self._ready.done():
+            return
+        if self.runtime.store.lost.is_set():
+            raise SettingsError(f"store: {self.runtime.store.problem}.")
         accounts = self.runtime.accounts.values()
         if accounts and all(account.state == "failed" for account in accounts):
             raise SettingsError(
@@ -114,7 +131,12 @@ class Gateway:
 
     async def send(self, to: Address, reply: Reply) -> SendResult:
         """Send from the surrounding program, through the hooks and the outbox, while the gateway runs."""
-        return await self._started().scope().context().send(to, reply)
+        runtime = self._started()
+        if self._life is None or self._life.done():
+            cause = f": {runtime.store.problem}" if runtime.store.lost.is_set() else ""
+            raise RuntimeError(f"The gateway has stopped, so nothing was sent{cause}.")
+        with using_baseline(self._baseline):
+            return await runtime.scope().context().send(to, reply)
 
     def _started(self) -> Runtime:
         if not hasattr(self, "runtime"):
@@ -123,11 +145,62 @@ class Gateway:
 
     async def __aenter__(self) -> Self:
         """Run in the background for the length of an `async with`."""
-        await self._start()
-        self._rejoining = Tasks()
-        if self.runtime.store.shared:
-            self._rejoining.spawn(self._rejoin_when_fenced())
+        life = self._begin()
+        try:
+            await asyncio.wait([life, self._ready], return_when=asyncio.FIRST_COMPLETED)
+        except BaseException:
+            await self._end()
+            raise
+        if not self._ready.done():
+            await self._end()
+            raise RuntimeError("The gateway was stopped while it started.")
         return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self._end()
+
+    def _begin(self) -> asyncio.Task[None]:
+        """It starts, runs and stops in a task of its own, which the host's cancel scopes do not reach."""
+        if self._life and not self._life.done():
+            raise RuntimeError("This gateway is already running.")
+        self._ready: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._leaving = asyncio.Event()
+        self._baseline = new_baseline()
+        self._life = asyncio.create_task(self._live(), name="chatspan", context=self._baseline.copy())
+        return self._life
+
+    async def _end(self) -> None:
+        """Wait for the whole stop, however the caller is cancelled meanwhile. Raise what the start or stop raised."""
+        life = self._life
+        if life is None:
+            return
+        if not (self._ready.done() or self._leaving.is_set()):
+            life.cancel()
+        self._leaving.set()
+        cancellation = None
+        # A cancelled anyio scope would cancel every wait anew, and this loop would spin.
+        with anyio.CancelScope(shield=True):
+            while not life.done():
+                try:
+                    await asyncio.wait([life])
+                except asyncio.CancelledError as error:
+                    cancellation = error
+        self._life = None
+        if not life.cancelled():
+            life.result()
+        if cancellation:
+            raise cancellation
+
+    async def _live(self) -> None:
+        await self._start()
+        self._ready.set_result(None)
+        supervising = Tasks()
+        supervising.spawn(self._rejoin_when_fenced() if self.runtime.store.shared else self._leave_when_lost())
+        try:
+            await self._leaving.wait()
+        finally:
+            await supervising.close()
+            await self._running.aclose()
 
     async def _start(self) -> None:
         async with AsyncExitStack() as stack:
@@ -149,9 +222,10 @@ class Gateway:
             self.runtime.receivers.spawn(on_each(self._reload_asked, self._reload_on_signal))
             self._running, store.supervised = stack.pop_all(), True
 
-    async def __aexit__(self, *exc_info: object) -> None:
-        await self._rejoining.close()
-        await self._running.aclose()
+    async def _leave_when_lost(self) -> None:
+        await self.runtime.store.lost.wait()
+        log.error("The gateway stops, because %s.", self.runtime.store.problem)
+        self._leaving.set()
 
     async def _rejoin_when_fenced(self) -> None:
         """All that a node has in memory is stale once others have taken over, so it starts again as a new one."""

@@ -12,8 +12,8 @@ import signal
 import sys
 import types
 from asyncio.tasks import _enter_task, _leave_task
-from collections.abc import Coroutine, Generator
-from contextlib import suppress
+from collections.abc import Coroutine, Generator, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import Context, ContextVar, copy_context
 from typing import Any
 from weakref import getweakrefcount
@@ -35,10 +35,20 @@ class Aborted(RuntimeError):
 
 
 def new_baseline() -> Context:
-    """A context for a gateway to run in. Below it, `clean_context` gives the variables as they are at this call."""
+    """The context variables as they are at this call. In a copy of the result, `clean_context` gives them back."""
     baseline = copy_context()
     baseline.run(_baseline.set, baseline)
-    return baseline.copy()
+    return baseline
+
+
+@contextmanager
+def using_baseline(baseline: Context) -> Iterator[None]:
+    """For a call into the gateway from one of the host program's tasks."""
+    token = _baseline.set(baseline)
+    try:
+        yield
+    finally:
+        _baseline.reset(token)
 
 
 def clean_context() -> Context:

@@ -2,16 +2,45 @@
 
 import asyncio
 import gc
+import logging
 import os
 import signal
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Coroutine
+from contextlib import closing, suppress
+from typing import Any
+
+from .signals import StopSignals
+
+log = logging.getLogger("chatspan")
 
 _OPEN_FILES = 16_384
 
 
-def own_the_process(on_stop: Callable[[], None], on_hang_up: Callable[[], None]) -> asyncio.AbstractEventLoop:
+def run_as_program(
+    serve: Callable[[], Coroutine[Any, Any, None]],
+    *,
+    on_stop: Callable[[], None],
+    on_hang_up: Callable[[], None],
+    stop_seconds: Callable[[], float],
+) -> None:
+    """Unlike `asyncio.run`, this does not wait for a task that ignores cancellation."""
+    loop = _own_the_process(on_hang_up)
+    with closing(loop), StopSignals(loop, on_stop, stop_seconds) as signals:
+        serving = loop.create_task(serve())
+        while not serving.done():
+            loop.call_soon(signals.listen)
+            try:
+                loop.run_until_complete(serving)
+            except SystemExit:
+                if serving.done():
+                    raise
+                # asyncio lets this out of the loop from any task, such as one that a plugin has started.
+                log.exception("A task has called exit(). The gateway goes on.")
+        serving.result()
+
+
+def _own_the_process(on_hang_up: Callable[[], None]) -> asyncio.AbstractEventLoop:
     # Turns leave few cycles, while a full collection walks every message in flight.
     gc.freeze()
     gc.set_threshold(50_000, 10, 10)
@@ -34,6 +63,5 @@ def own_the_process(on_stop: Callable[[], None], on_hang_up: Callable[[], None])
     os.close(spare)
 
     loop = uvloop.new_event_loop()
-    for number, handler in ((signal.SIGINT, on_stop), (signal.SIGTERM, on_stop), (signal.SIGHUP, on_hang_up)):
-        loop.add_signal_handler(number, handler)
+    loop.add_signal_handler(signal.SIGHUP, on_hang_up)
     return loop

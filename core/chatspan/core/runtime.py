@@ -5,18 +5,18 @@ import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from chatspan.sdk import Connects, Context, Dispatch, GatewayEvent, InboundEvent, Reply, hooks
 
 from .account import Account
 from .admin.health import Health
-from .agent.history import lifecycle
+from .agent.history import corrections, lifecycle
 from .agent.journal import Journal
 from .agent.tools.approvals import Approvals
 from .checks import as_payload
-from .deadline import Overdue, within
+from .deadline import Overdue, isolated, within
 from .inbound.access import ALL_GRANTS
 from .inbound.limits import SenderLimits
 from .inbound.pairing import Pairing
@@ -91,6 +91,8 @@ class Runtime:
         self.accounts = {id: Account(self, channel) for id, channel in setup.channels.items()}
         self.learnt_windows: dict[tuple[str, str], int] = {}
         self.task_kinds: dict[str, TaskKind] = dict.fromkeys(("reset", "delete", "note", "stop"), lifecycle.do_task)
+        self.task_kinds["correction"] = corrections.correct
+        self.outbox.corrections.append(partial(corrections.ask_for_correction, self))
         self.on_seen: list[Callable[[str, InboundEvent, Commit], object]] = []
         """Told of each event of an account, admitted or not, before the commit that stores it."""
         self.on_finished: list[Callable[[Work, str], object]] = []
@@ -154,7 +156,8 @@ class Runtime:
             self._watched -= 1
 
     def has_room(self) -> bool:
-        return self.placement.backlog() < self.setup.config.limits.open_events
+        """For the gateway's own tasks. Each account has room of its own."""
+        return self.placement.has_room("")
 
     async def settled(self) -> None:
         """Wait until nothing is left to do but wait for approvers."""
@@ -205,7 +208,7 @@ class Runtime:
                     await stack.enter_async_context(self.admin.listening())
             for account in self.accounts.values():
                 if isinstance(account.channel, Connects):
-                    await account.channel.open()
+                    await isolated(None, account.channel.open())
             await self.setup.open()
             self.chores.spawn(on_each(self.store.watch("grants"), self.load_grants))
             self.chores.spawn(on_each(self.store.watch("approvals"), self._wake_approvals))
@@ -259,6 +262,6 @@ class Runtime:
         closers = [each.channel.close() for each in self.accounts.values() if isinstance(each.channel, Connects)]
         closing = Tasks()
         for closer in (*closers, self.setup.close(), *(each.close() for each in self.reloader.unclosed)):
-            closing.spawn(closer)
+            closing.spawn(isolated(None, closer))
         await closing.close(patience=1)
         close_abandoned()

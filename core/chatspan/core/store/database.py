@@ -106,9 +106,12 @@ class Store(ABC):
         """Why it cannot be written just now."""
         self.fenced = asyncio.Event()
         """Other nodes have taken over from this one, and it can never write again."""
+        self.lost = asyncio.Event()
+        """Its file is gone or is another file, so it can never be used again. `problem` says which."""
         self.supervised = False
-        """Someone acts on `fenced`. Until then, a write that finds the lease lost raises."""
+        """Someone acts on `fenced` and `lost`. Until then, a write that meets either raises."""
         self.busy = False
+        self._closed = False
         self.on_idle: Callable[[], object] | None = None
         self._queue: list[Commit] = []
         self._group: list[Commit] = []
@@ -137,18 +140,32 @@ class Store(ABC):
         self.loop = asyncio.get_running_loop()
         await self.connect()
         self._writer = asyncio.create_task(self._serve())
+        # The host program may cancel it too, as `asyncio.run` does with every task when it ends.
+        self._writer.add_done_callback(self._refuse_from_here_on)
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        if not self.problem:
-            await asyncio.wait([self.commit().apply()], timeout=2)
-        self._writer.cancel()
-        await asyncio.wait([self._writer])
-        for commit in (*self._group, *self._queue):  # a caller outside the gateway may still be waiting
-            if not commit.done.done():
-                commit.done.set_exception(StoreUnavailable(self.problem or "the store was closed"))
-                commit.done.exception()
-        await self.disconnect()
+        try:
+            if not self.problem:
+                await asyncio.wait([self.commit().apply()], timeout=2)
+        finally:
+            self._writer.cancel()
+            await asyncio.wait([self._writer])
+            await self.disconnect()
+
+    def _refuse_from_here_on(self, writer: object) -> None:
+        self._closed = True
+        waiting = [*self._group, *self._queue]  # a caller outside the gateway may be among them
+        self._group = []
+        self._queue = []
+        self.busy = False
+        for commit in waiting:
+            self._refuse(commit)
+
+    def _refuse(self, commit: Commit) -> None:
+        if not commit.done.done():
+            commit.done.set_exception(StoreUnavailable(self.problem or "the store was closed"))
+            commit.done.exception()
 
     def commit(self) -> Commit:
         return Commit(self)
@@ -178,6 +195,9 @@ class Store(ABC):
 
     def enqueue(self, commit: Commit) -> None:
         if not self._queue:
+            if self._closed:
+                self._refuse(commit)
+                return
             self._queued.set()
             self.busy = True
         self._queue.append(commit)
@@ -265,7 +285,7 @@ class Store(ABC):
             try:
                 outcomes = await self.transact(statements, writes=writes)
             except StoreUnavailable as error:
-                if not self.serving:
+                if not self.serving or (self.lost.is_set() and not self.supervised):
                     raise SettingsError(f"store: {error}") from None
                 if self.problem != str(error):
                     log.error("The store cannot be written (%s). Nothing is acknowledged until it can.", error)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import sqlite3
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -48,6 +49,8 @@ class SqliteStore(Store):
         self._thread = ThreadPoolExecutor(1, "chatspan-store")
         self._held = ExitStack()
         self._poller: asyncio.Task[None] | None = None
+        self._files: dict[str, os.stat_result] = {}
+        """The database and its log, as they were when they were opened."""
         self._lock_wait_seconds = 1 if serving else _COMMAND_WAIT_SECONDS
         self._purge_due = True  # the last process may have been killed between a deletion and its purge
 
@@ -68,11 +71,43 @@ class SqliteStore(Store):
     async def disconnect(self) -> None:
         if self._poller:
             self._poller.cancel()
-        await self.loop.run_in_executor(self._thread, self._held.close)
+        await self.loop.run_in_executor(self._thread, self._close)
         self._thread.shutdown(wait=False)
 
     async def transact(self, statements: Sequence[Statement], *, writes: bool) -> list[Outcome]:
-        return await self.loop.run_in_executor(self._thread, self._transact, statements, writes)
+        if self.lost.is_set():
+            raise StoreUnavailable(self.problem)
+        outcomes = await self.loop.run_in_executor(self._thread, self._transact, statements, writes)
+        # After the commit, so that nothing is acknowledged which the next start would not find.
+        if self.lost.is_set() or (writes and self._is_lost()):
+            raise StoreUnavailable(self.problem)
+        return outcomes
+
+    def _is_lost(self) -> bool:
+        if problem := self._missing_file():
+            self.problem = problem
+            self.lost.set()
+        return self.lost.is_set()
+
+    def _missing_file(self) -> str | None:
+        """SQLite goes on writing to a file that it has open, even when no path leads to it any more."""
+        for path, opened in self._files.items():
+            try:
+                if not os.path.samestat(os.stat(path), opened):
+                    return f"the store's file {path} was replaced while it was in use"
+            except (FileNotFoundError, NotADirectoryError):
+                return f"the store's file {path} was deleted or moved while it was in use"
+            except OSError:  # this says nothing about the file
+                continue
+        return None
+
+    def _close(self) -> None:
+        with self._held:
+            if self._missing_file():
+                # SQLite skips its last checkpoint for a file that has moved. That file would lack the latest
+                # commits, and the log that is left behind would be applied to whatever has taken its place.
+                self._empty_log()
+        self._files = {}
 
     async def purge_deleted(self) -> None:
         """Empty the write-ahead log, which holds earlier versions of pages. A reader in another process delays that.
@@ -130,6 +165,12 @@ class SqliteStore(Store):
             self._db.execute(f"PRAGMA {pragma}")
         if upgrade:
             self._transact([(sql, ()) for sql in upgrade], True)
+        if self.path:
+            self._db.execute(schema.VERSION).fetchall()  # the first read creates the log
+            log_path = f"{self.path.resolve()}-wal"
+            self._files = {
+                path: os.stat(path) for path in (str(self.path.absolute()), log_path) if os.path.exists(path)
+            }
 
     def _lock(self, path: Path) -> None:
         from filelock import FileLock, Timeout
@@ -161,8 +202,11 @@ class SqliteStore(Store):
     async def _notice_commands(self) -> None:
         """SQLite cannot notify, so look at the number that moves when another connection commits."""
         seen = None
-        while True:
-            version = await self.query("PRAGMA data_version")
+        while not self._is_lost():
+            try:
+                version = await self.query("PRAGMA data_version")
+            except (StoreUnavailable, SettingsError):  # the store is closed or lost
+                return
             if version != seen:
                 seen = version
                 self.wake()

@@ -49,7 +49,7 @@ class Watchdog:
             with suppress(RuntimeError):  # the loop has just been closed
                 loop.call_soon_threadsafe(answered.set)
             if not (answered.wait(STALL_SECONDS) or ended.is_set()):
-                self._report(_blame(sys._current_frames().get(thread_id)))
+                self._report(blame(sys._current_frames().get(thread_id)))
                 while not (answered.wait(STALL_SECONDS) or ended.is_set()):
                     pass
             self.worst_lag = max(self.worst_lag, perf_counter() - began)
@@ -67,7 +67,7 @@ class Watchdog:
         self.stalls, self.culprit = self.stalls + 1, culprit
 
 
-def _blame(frame: FrameType | None) -> str:
+def blame(frame: FrameType | None) -> str:
     """The innermost code that is known to be a plugin's or an agent's."""
     stack = list(_callers(frame))
     foreign = None
