@@ -40,7 +40,7 @@ class Metrics:
         self._events = counter("events", "Admitted events and tasks that have ended.", ending)
         self._event_time = seconds("event_seconds", "From an event's arrival to its end.", account)
         self._deliveries = counter("deliveries", "Replies that have ended.", ending)
-        self._delivery_time = seconds("delivery_seconds", "From a reply's arrival in its lane to its end.", account)
+        self._delivery_time = seconds("delivery_seconds", "From storing a reply to its end.", account)
         self._step_time = seconds("step_seconds", "Handlers, model and tool calls, and sends.", step)
         self._failures = counter("step_failures", "Handlers, model and tool calls, and sends that failed.", step)
         self._waiting = gauge("queue_waiting", "Unfinished rows in the store.", queue)
@@ -78,7 +78,7 @@ class Metrics:
         account_id = parcel.to.account_id if parcel.to.account_id in self._runtime.accounts else "other"
         outcome = "dropped" if error in (dropping.STOPPED, dropping.DELETED) else "dead" if error else "sent"
         self._deliveries.labels(account_id, outcome).inc()
-        self._delivery_time.labels(account_id).observe(time.perf_counter() - trace.began)
+        self._delivery_time.labels(account_id).observe(max(0, time.time() - parcel.stored_at))
         self._count_steps(trace)
 
     def _handled(self, ctx: Context, hook: str, verdict: str, began: float) -> None:
