@@ -28,7 +28,8 @@ def test_no_published_name_is_gone():
 
 
 def test_the_export_list_is_all_that_is_public():
-    assert sorted(sdk.__all__) == sorted(name for name in vars(sdk) if not name.startswith("_"))
+    public = {name for name in vars(sdk) if not name.startswith("_")}
+    assert set(sdk.__all__) == public - {"models", "net", "programs", "skills", "tools"}  # imported only when used
     assert {name for name in sdk.__all__ if isinstance(getattr(sdk, name), ModuleType)} == {"hooks", "markdown"}
 
 

@@ -8,7 +8,7 @@ import time
 import pytest
 import uvloop
 
-from chatspan.core.plugins.programs import ProgramFailed, run_program
+from chatspan.sdk.programs import ProgramFailed, run_program
 
 pytestmark = pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
 

@@ -1,0 +1,21 @@
+"""Reading the small text files that an operator writes."""
+
+from pathlib import Path
+
+from ._errors import SettingsError
+
+MAX_FILE_BYTES = 1 << 20
+
+
+def read_text(path: Path) -> str:
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise SettingsError(f"{path.name}: it is larger than 1 MiB, which is the limit.")
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise SettingsError(f"{path.name}: {path} cannot be read: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
+        raise SettingsError(f"{path.name}: it is not UTF-8 text. Save it again with that encoding.")
+    return text
