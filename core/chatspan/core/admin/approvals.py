@@ -6,6 +6,7 @@ from typing import Literal
 import msgspec
 from msgspec.structs import astuple
 
+from chatspan.core import clock
 from chatspan.core.agent.tools import approvals
 from chatspan.core.store import Store
 
@@ -32,11 +33,11 @@ class Approval(approvals.Question):
     def state(self) -> str:
         if self.revoked_at:
             return "revoked"
-        return self.decision or ("pending" if self.expires_at > time.time() else "timeout")
+        return self.decision or ("pending" if self.expires_at > clock.earliest() else "timeout")
 
 
 async def pending(store: Store, limit: int = MAX_LIMIT) -> list[Approval]:
-    return await _select(store, "decision IS NULL AND expires_at > ?", time.time(), limit)
+    return await _select(store, "decision IS NULL AND expires_at > ?", clock.earliest(), limit)
 
 
 async def listing(store: Store, decided: bool = False, limit: Limit = 100) -> list[Approval]:

@@ -11,13 +11,16 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from chatspan.core import clock
 from chatspan.core.agent.tools.tool import ToolError
 from chatspan.core.outbound.dispatch import dispatch
 from chatspan.core.plugins.registry import Handler
 from chatspan.core.scope import Scope
-from chatspan.sdk import Address, Context, Dispatch, RequireApproval, Resolution, ToolCall
+from chatspan.core.store import Commit
+from chatspan.sdk import Context, Dispatch, RequireApproval, Resolution, ToolCall
 
-from .question import DECIDE, STATE, Question, decide, wording
+from .approvers import direct_chats_of_approvers
+from .question import DECIDE, STATE, Asked, Question, decide, wording
 
 if TYPE_CHECKING:
     from chatspan.core.account import Account
@@ -26,9 +29,13 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("chatspan")
 
+_NOT_REACHED = "no approver was reached"
 _REFUSALS = {"deny": "An approver denied this call.", "timeout": "Nobody approved this call in time."}
 
-_ADD = "INSERT INTO approvals VALUES (?, ?, ?, ?, ?, ?, ?, ?, NULL) ON CONFLICT DO NOTHING"
+_ADD = """INSERT INTO approvals (id, fingerprint, request, created_at, expires_at, decision, decided_by, decided_at)
+    VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"""
+_UNDELIVERED = "SELECT 1 FROM outbox WHERE id = ? AND (state <> 'done' OR error IS NOT NULL)"
+_DECIDED_BY = "SELECT decided_by FROM approvals WHERE id = ?"
 _REMEMBERED = "SELECT id FROM approvals WHERE fingerprint = ? AND decision = 'allow-always' AND revoked_at IS NULL"
 
 
@@ -69,15 +76,16 @@ class Approvals:
     ) -> None:
         """Return if the call may run, or raise `ToolError`. A rerun finds the question that it asked before."""
         requester = f"{ctx.account_id}:{ctx.on_behalf_of.id}" if ctx.on_behalf_of else None
+        secrets = self._runtime.secrets
         question = Question(
-            title=request.title,
-            description=request.description,
+            title=secrets.scrub_text(request.title),
+            description=secrets.scrub_text(request.description),
             severity=request.severity,
             allowed_decisions=request.allowed_decisions,
             plugin_id=request.plugin_id,
             tool_name=call.tool_name,
-            params=call.params,
-            note=note,
+            params=secrets.scrub_json(call.params),
+            note=secrets.scrub_text(note),
             requester=requester,
             session_key=ctx.session_key,
         )
@@ -89,7 +97,7 @@ class Approvals:
         try:
             if not await self._runtime.store.query(STATE, id):
                 await self._ask(ctx, id, fingerprint, question, request.timeout_ms / 1000)
-            resolution = await self._wait(session, id)
+            resolution = await self._wait(session, id, request.timeout_ms / 1000)
             await session.go_on()
         except asyncio.CancelledError:
             if not self._runtime.closing:  # at a shutdown it stays open, for the rerun
@@ -98,62 +106,88 @@ class Approvals:
             raise
         Scope.of(ctx).trace.add("approval", id, resolution)
         await _tell(ctx, request, resolution)
-        outcome = request.timeout_behavior if resolution == "timeout" else resolution
-        if outcome not in ("allow", "allow-once", "allow-always"):
+        if resolution == "timeout" and request.timeout_behavior == "allow":
+            ((remark,),) = await self._runtime.store.query(_DECIDED_BY, id)
+            if remark != _NOT_REACHED:  # silence is consent only from someone who was asked
+                return
+        if resolution not in ("allow-once", "allow-always"):
             raise ToolError(_REFUSALS.get(resolution, "This call needs an approval, and nobody could be asked."))
 
     async def _ask(self, ctx: Context, id: str, fingerprint: str, question: Question, seconds: float) -> None:
-        store, now = self._runtime.store, time.time()
+        store = self._runtime.store
         commit = store.commit()
         remembered = "allow-always" in question.allowed_decisions and await store.query(_REMEMBERED, fingerprint)
         decision = decided_by = None
+        deliveries: tuple[int, ...] = ()
         if remembered:
             decision, decided_by = "allow-once", f"remembered from {remembered[0][0]}"
+        elif not self._has_approvers():
+            decision, decided_by = "cancelled", "nobody could be asked"
         else:
-            sends = [
-                await dispatch(Scope.of(ctx), ctx, Dispatch(to, (wording(id, question),), "notice"), commit)
-                for to in self._places_to_ask(ctx)
-            ]
-            if not any(sent.delivery_ids for sent in sends):
-                decision, decided_by = "cancelled", "nobody could be asked"
-            else:
-                log.info("A call of %s waits for approval %s; see `chatspan approvals list`.", question.tool_name, id)
-        request, decided_at = msgspec.json.encode(question), now if decision else None
+            deliveries = await self._send_question(ctx, id, question, commit)
+            log.info("A call of %s waits for approval %s; see `chatspan approvals list`.", question.tool_name, id)
+        request = msgspec.json.encode(Asked(*msgspec.structs.astuple(question), deliveries))
+        now = clock.stamp()
+        decided_at = now if decision else None
         await commit.add(_ADD, id, fingerprint, request, now, now + seconds, decision, decided_by, decided_at).apply()
 
-    def _places_to_ask(self, ctx: Context) -> list[Address]:
-        accounts = self._runtime.accounts.values()
-        named = self._runtime.setup.config.security.approvers
-        if self._runtime.one_shot or not (named or any(account.access.owners for account in accounts)):
-            return []
-        here, account = [ctx.address] if ctx.address else [], self._runtime.accounts.get(ctx.account_id or "")
-        if account and ctx.sender and self.may_decide(account, ctx.sender.id):
-            return here
-        direct = [
-            Address(each.id, chat_id)
-            for each in accounts
-            for sender_id, chat_id in each.access.direct_chats.items()
-            if self.may_decide(each, sender_id)
-        ]
-        in_group = ctx.chat is not None and ctx.chat.kind != "direct"
-        return [*here, *direct] if in_group else direct or here
+    def _has_approvers(self) -> bool:
+        runtime = self._runtime
+        return not runtime.one_shot and bool(
+            runtime.setup.config.security.approvers or any(each.access.owners for each in runtime.accounts.values())
+        )
 
-    async def _wait(self, session: "Session", id: str) -> Resolution:
+    async def _send_question(self, ctx: Context, id: str, question: Question, commit: Commit) -> tuple[int, ...]:
+        """Gives the ids of the deliveries that go to an approver."""
+        account = self._runtime.accounts.get(ctx.account_id or "")
+        onlookers = []
+        if account and ctx.address and ctx.sender and self.may_decide(account, ctx.sender.id):
+            places = [ctx.address]
+        else:
+            places = await direct_chats_of_approvers(self._runtime)
+            in_group = ctx.chat is not None and ctx.chat.kind != "direct"
+            if in_group and ctx.address and self._runtime.setup.config.security.ask_in_groups:
+                onlookers = [ctx.address]
+        deliveries = []
+        for to in (*onlookers, *places):
+            sent = await dispatch(Scope.of(ctx), ctx, Dispatch(to, (wording(id, question),), "notice"), commit)
+            if to in places and sent.message.to == to and sent.delivery_ids and not sent.refused:
+                deliveries.append(int(sent.delivery_ids[-1]))
+        if not deliveries:
+            log.warning(
+                "No approver could be sent approval %s. Have one write to the bot directly, "
+                "or decide it with `chatspan approvals`.",
+                id,
+            )
+        return tuple(deliveries)
+
+    async def _has_reached_an_approver(self, request: bytes) -> bool:
+        """A delivery with no row was made by a `reply_dispatch` handler."""
+        for delivery_id in msgspec.json.decode(request, type=Asked).deliveries:
+            if not await self._runtime.store.query(_UNDELIVERED, delivery_id):
+                return True
+        return False
+
+    async def _wait(self, session: "Session", id: str, seconds: float) -> Resolution:
         store = self._runtime.store
+        # The stored expiry is days away if the clock was ahead just when it was asked.
+        latest = time.monotonic() + seconds
         while True:
             change = asyncio.Event()
             self._waiting[change] = session
             session.parked += 1
             try:
-                ((decision, expires_at, _),) = await store.query(STATE, id)
+                ((decision, expires_at, request),) = await store.query(STATE, id)
                 if decision:
                     return decision  # type: ignore[no-any-return]
-                if expires_at <= time.time():
-                    await store.write(DECIDE, "timeout", None, time.time(), id)
+                left = min(expires_at - clock.earliest(), latest - time.monotonic())
+                if left <= 0:
+                    remark = None if await self._has_reached_an_approver(request) else _NOT_REACHED
+                    await store.write(DECIDE, "timeout", remark, time.time(), id)
                     continue
                 session.stand_aside()
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(change.wait(), expires_at - time.time())
+                    await asyncio.wait_for(change.wait(), left)
             finally:
                 del self._waiting[change]
                 if not change.is_set():  # else `wake` has counted it

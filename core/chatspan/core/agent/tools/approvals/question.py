@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from chatspan.core import clock
 from chatspan.core.outbound.buttons import APPROVE
 from chatspan.core.store import Store
 from chatspan.core.telemetry.readable import visible
@@ -33,6 +34,13 @@ class Question(Record):
     session_key: str | None
 
 
+class Asked(Question):
+    """A question as it is stored."""
+
+    deliveries: tuple[int, ...] = ()
+    """The outbox rows that carry it to approvers."""
+
+
 def wording(id: str, question: Question) -> ReplyPayload:
     """The parameters stand whole in a code block that they cannot close, with invisible characters spelt out."""
     params = msgspec.json.format(msgspec.json.encode(question.params)).decode()
@@ -56,5 +64,5 @@ async def decide(store: Store, id: str, decision: str, decided_by: str) -> None:
         raise ValueError(f"The decision is one of: {', '.join(allowed)}.")
     commit = store.commit().add(DECIDE, decision, decided_by, time.time(), id)
     store.announce(commit, "approvals")
-    if expires_at < time.time() or not await commit.apply():
+    if expires_at < clock.earliest() or not await commit.apply():
         raise ValueError("That approval has already been decided, or has run out.")
