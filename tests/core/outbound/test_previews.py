@@ -197,7 +197,7 @@ async def test_an_answer_is_not_edited_into_a_preview_that_later_messages_have_b
 
     async with Harness(plugin, channel=Screen()) as bot:
         shown = await finish(bot, await begin(bot, "One moment. ", ToolUse("look")))
-    assert list(shown.values()) == ["Looking.", "seen"]
+    assert list(shown.values()) == ["Looking.", "One moment.\n\nseen"]
 
 
 async def test_half_a_reply_is_withdrawn_when_its_turn_is_given_up_after_a_restart(tmp_path):

@@ -308,7 +308,8 @@ class Courier:
         if not self._dropped:
             self._woken = asyncio.Event()
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._woken.wait(), seconds)
+                async with asyncio.timeout(seconds):
+                    await self._woken.wait()
 
     async def _with_file_data(self, part: Part, index: int) -> Part:
         position = self.parcel.files_refused + sum(len(earlier.files) for earlier in self.parcel.parts[:index])

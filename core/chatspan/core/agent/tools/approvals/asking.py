@@ -121,10 +121,10 @@ class Approvals:
         deliveries: tuple[int, ...] = ()
         if remembered:
             decision, decided_by = "allow-once", f"remembered from {remembered[0][0]}"
-        elif not self._has_approvers():
+        elif not self._has_approvers() or (sent := await self._send_question(ctx, id, question, commit)) is None:
             decision, decided_by = "cancelled", "nobody could be asked"
         else:
-            deliveries = await self._send_question(ctx, id, question, commit)
+            deliveries = sent
             log.info("A call of %s waits for approval %s; see `chatspan approvals list`.", question.tool_name, id)
         request = msgspec.json.encode(Asked(*msgspec.structs.astuple(question), deliveries))
         now = clock.stamp()
@@ -137,8 +137,8 @@ class Approvals:
             runtime.setup.config.security.approvers or any(each.access.owners for each in runtime.accounts.values())
         )
 
-    async def _send_question(self, ctx: Context, id: str, question: Question, commit: Commit) -> tuple[int, ...]:
-        """Gives the ids of the deliveries that go to an approver."""
+    async def _send_question(self, ctx: Context, id: str, question: Question, commit: Commit) -> tuple[int, ...] | None:
+        """Gives the ids of the deliveries that go to an approver, or `None` if hooks stopped every one."""
         account = self._runtime.accounts.get(ctx.account_id or "")
         onlookers = []
         if account and ctx.address and ctx.sender and self.may_decide(account, ctx.sender.id):
@@ -149,10 +149,14 @@ class Approvals:
             if in_group and ctx.address and self._runtime.setup.config.security.ask_in_groups:
                 onlookers = [ctx.address]
         deliveries = []
+        all_stopped = bool(places)
         for to in (*onlookers, *places):
             sent = await dispatch(Scope.of(ctx), ctx, Dispatch(to, (wording(id, question),), "notice"), commit)
+            all_stopped = all_stopped and not sent.delivery_ids
             if to in places and sent.message.to == to and sent.delivery_ids and not sent.refused:
                 deliveries.append(int(sent.delivery_ids[-1]))
+        if all_stopped:
+            return None
         if not deliveries:
             log.warning(
                 "No approver could be sent approval %s. Have one write to the bot directly, "
