@@ -219,7 +219,8 @@ class Courier:
         failures = unknown = 0
         problem = "the gateway was not running"
         says_more = action not in ("delete", "pin")
-        while not await clock.has_passed(self._since + runtime.setup.config.limits.max_age_hours * 3600):
+        expires_at = self._since + runtime.setup.config.limits.max_age_hours * 3600
+        while time.time() <= expires_at or not await clock.has_passed(expires_at):
             if says_more and self._dropped:
                 raise _Dropped
             places = await account.pace(to, self.parcel.direct)

@@ -15,7 +15,12 @@ LONG_TEXT = 50_000
 _HAS_MARKUP = re.compile(r"[\\&<$*_~`|\[]").search
 _HAS_ENTITY = re.compile(r"&#?\w+;").search
 # An entity, or a link or tag that touches the text beside it. A link that stands alone cuts no word in two.
-_MAY_JOIN_A_WORD = re.compile(r"&#?\w+;|[\[<](?<=\S.)|[)\]>][^\w\s(]{0,8}\w").search
+# Patterns that each begin with one literal character are searched several times faster than their union.
+_JOINS_A_WORD = {
+    "&": _HAS_ENTITY,
+    **{opener: re.compile(re.escape(opener) + r"(?<=\S.)").search for opener in "[<"},
+    **{closer: re.compile(re.escape(closer) + r"[^\w\s(]{0,8}\w").search for closer in ")]>"},
+}
 # What a guard's pattern would take for one thing: a key, an address or a number in groups of digits.
 _WORD = re.compile(r"\w++(?:[^\w\s()\[\]|]++\w++|(?<=\d) \d\w*+)*+")
 
@@ -105,10 +110,10 @@ def _changed_button(button: Button, change: Callable[[str], str]) -> Button:
 async def without_secrets(message: Dispatch, secrets: Secrets) -> Dispatch:
     if not secrets.masks_text:
         return message
-    payloads = [
-        await asyncio.to_thread(_masked, each, secrets) if len(each.text) > LONG_TEXT else _masked(each, secrets)
-        for each in message.payloads
-    ]
+    payloads = []
+    for payload in message.payloads:
+        is_long = len(payload.text) > LONG_TEXT
+        payloads.append(await asyncio.to_thread(_masked, payload, secrets) if is_long else _masked(payload, secrets))
     return message.replace(payloads=tuple(payloads))
 
 
@@ -128,7 +133,8 @@ def _masked(payload: ReplyPayload, secrets: Secrets) -> ReplyPayload:
 def _masked_source(source: str, secrets: Secrets) -> str:
     """`scrub_text` sees through escapes and emphasis. Entities, tags and links take the parser."""
     source = secrets.scrub_text(source)
-    if ("&" in source or "<" in source or "[" in source) and _MAY_JOIN_A_WORD(source):
+    has_such_markup = "&" in source or "<" in source or "[" in source
+    if has_such_markup and any(start in source and search(source) for start, search in _JOINS_A_WORD.items()):
         shown = shown_text(markdown.parse(source))
         if (masked := secrets.scrub_text(shown)) != shown:
             return as_source(masked)

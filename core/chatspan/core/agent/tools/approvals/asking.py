@@ -126,7 +126,7 @@ class Approvals:
         else:
             deliveries = sent
             log.info("A call of %s waits for approval %s; see `chatspan approvals list`.", question.tool_name, id)
-        request = msgspec.json.encode(Asked(*msgspec.structs.astuple(question), deliveries))
+        request = msgspec.json.encode(Asked(**msgspec.structs.asdict(question), deliveries=deliveries))
         now = clock.stamp()
         decided_at = now if decision else None
         await commit.add(_ADD, id, fingerprint, request, now, now + seconds, decision, decided_by, decided_at).apply()
