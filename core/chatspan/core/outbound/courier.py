@@ -238,7 +238,7 @@ class Courier:
                 raise
             except Exception as error:
                 if not isinstance(error, NotSent):
-                    self._doubt_since = self._doubt_since or time.time() - (perf_counter() - began)
+                    self._doubt_since = self._doubt_since or clock.earliest() - (perf_counter() - began)
                 failures += 1
                 problem, wait = runtime.secrets.describe(error), back_off(failures)
                 if isinstance(error, NotSent):
@@ -301,6 +301,7 @@ class Courier:
             self._drops_seen = announcements
             if reason := await drops.reason_for(self.id):
                 self.drop(reason)
+            await self._runtime.placement.confirm()  # the read may have outlasted this node's lease
         if self._dropped:
             raise _Dropped
 
