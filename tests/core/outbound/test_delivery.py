@@ -87,6 +87,7 @@ async def test_a_dead_letter_names_its_reason_and_is_not_tried_at_each_start(cha
         await bot.restart()
         await bot.restart()
         assert len(channel.attempts) == 1
+        bot.model.script("next")
         assert await bot.say("next") == ["next"]
     ((error,),) = rows(tmp_path / "db", "SELECT error FROM outbox WHERE state = 'dead'")
     failed = bot.fired("message_sent")[0].event

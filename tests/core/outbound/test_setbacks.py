@@ -118,6 +118,7 @@ async def test_a_delivery_that_fails_unexpectedly_is_a_dead_letter_at_once(tmp_p
     channel = Flaky(NotSent(retry_after="soon"))
     async with Harness(channel=channel, store=tmp_path / "db") as bot:
         assert await bot.say("first") == []
+        bot.model.script("second")
         assert await bot.say("second") == ["second"]
     (state, error), second = rows(tmp_path / "db", "SELECT state, error FROM outbox ORDER BY id")
     assert (state, second) == ("dead", ("done", None)) and "TypeError" in error
@@ -143,6 +144,20 @@ async def test_a_clock_that_is_ahead_for_a_moment_gives_up_no_waiting_reply(monk
         await bot.settled()
         monkeypatch.setattr(time, "time", real)
     assert bot.replies == ["first", "second"]
+
+
+async def test_an_outage_of_sending_alone_is_waited_out_with_one_chat_waiting():
+    channel = Flaky(*[ConnectionError("502")] * 100)
+    async with Harness(channel=channel) as bot:
+        await bot.put("hi")
+        await eventually(lambda: channel.attempts)
+        for _ in range(20):
+            await bot.advance(60, settle=False)
+        channel.errors.clear()
+        for _ in range(80):
+            await bot.advance(60, settle=False)
+        await bot.settled()
+    assert bot.replies == ["hi"] and len(channel.attempts) <= 12
 
 
 class Slow(MemoryChannel):

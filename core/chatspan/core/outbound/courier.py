@@ -32,6 +32,9 @@ T = TypeVar("T")
 
 SEND_SECONDS = 120
 MAX_UNKNOWN_SENDS = 12
+_QUICK_UNKNOWN_SENDS = 5
+_STRETCH = 1.5
+"""After the quick tries each wait is three times the last, so that the twelve together outlast an hour's outage."""
 
 # Until the end they are kept apart, or each receipt would rewrite a row that holds the whole reply.
 _RECEIPTS = Batch(
@@ -252,6 +255,7 @@ class Courier:
                 log.warning("%s: a %s to %s: %s (%s)", account.id, action, to.chat_id, outcome, problem)
             else:
                 self._trace.add(action, "sent", "", began)
+                runtime.outbox.worked_at[account.id] = began
                 return result
             finally:
                 account.pacer.give_back(places)
@@ -261,14 +265,24 @@ class Courier:
             noted = runtime.store.write(_FAILED, f"{outcome} ({problem})", _encode(self._trace.steps), self.id)
             await asyncio.gather(noted, self._sleep(wait) if says_more else asyncio.sleep(wait))
             if outcome == "unknown":
-                await self._sit_out_trouble(back_off(failures, math.inf) - wait, wait)
+                stretch = _STRETCH ** max(0, unknown - _QUICK_UNKNOWN_SENDS)
+                counted_since = None if account.health() else began
+                await self._sit_out_trouble(back_off(failures, math.inf) * stretch - wait, wait, counted_since)
         raise _GivenUp(f"not delivered within limits.max_age_hours: {problem}")
 
-    async def _sit_out_trouble(self, seconds: float, step: float) -> None:
-        """Each try that is not counted may still show a double, so they thin out until the account is well."""
+    async def _sit_out_trouble(self, seconds: float, step: float, counted_since: float | None) -> None:
+        """Each unclear try may show a double, so they thin out until there is a sign that the platform works.
+
+        If the account reported trouble, that sign is its end. If it did not, sending alone may be down, and the
+        sign is another call that has worked since the try at `counted_since`.
+        """
         account, ends = self.account, time.monotonic() + seconds
-        while account.health() and self._runtime.accounts.get(account.id) is account and time.monotonic() + step < ends:
-            if self._dropped:
+        while (
+            not self._dropped and self._runtime.accounts.get(account.id) is account and time.monotonic() + step < ends
+        ):
+            if account.health():
+                counted_since = None
+            elif counted_since is None or self._runtime.outbox.worked_at.get(account.id, 0) > counted_since:
                 return
             await self._sleep(step)
 

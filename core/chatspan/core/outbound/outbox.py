@@ -48,6 +48,8 @@ class Outbox:
         self.open = 0
         """Deliveries in memory that have not ended."""
         self.open_by_account: Counter[str] = Counter()
+        self.worked_at: dict[str, float] = {}
+        """For each account, when its latest successful call began, by `perf_counter`."""
         self.drops = Drops(runtime.store)
         self.stop_count = 0
         self._latest_stops: deque[tuple[int, Address, str | None]] = deque(maxlen=_STOPS_KEPT)
