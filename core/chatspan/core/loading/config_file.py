@@ -10,11 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from chatspan.core.config import Config
+from chatspan.core.config_parsing import parse_config
 from chatspan.core.telemetry.redaction import Secrets
-from chatspan.sdk import SettingsError, validate_settings
+from chatspan.sdk import SettingsError
+from chatspan.sdk._text_files import read_text
+
+__all__ = ["DEFAULT_FILE", "ConfigFile", "read_text"]
 
 DEFAULT_FILE = Path("chatspan.toml")
-MAX_FILE_BYTES = 1 << 20
 _VARIABLE = re.compile(r"\$(\$?)\{\s*([A-Za-z_]\w*)\s*\}")
 _SHELL_VARIABLE = re.compile(r"^\$([A-Z][A-Z0-9_]*_(?:TOKEN|KEY|SECRET|URL))$|(?<!\$)\$\{([A-Z][A-Z0-9_]*):[-?=]")
 _BOT_TOKEN = re.compile(r"([A-Z]+)_BOT_TOKEN")
@@ -55,9 +58,9 @@ class ConfigFile:
         variables, secrets = self.variables(), secrets or Secrets()
         try:
             if self.path is None:
-                return validate_settings(Config, _from_environment(variables))
+                return parse_config(_from_environment(variables))
             tables = {key: value for key, value in _parsed(read_text(self.path)).items() if only in ("", key)}
-            return validate_settings(Config, _filled_in(tables, variables, secrets, ""))
+            return parse_config(_filled_in(tables, variables, secrets, ""))
         except RecursionError:
             raise self.blame("its tables or lists are nested too deeply.") from None
         except SettingsError as error:
@@ -86,20 +89,6 @@ class ConfigFile:
         if environment:
             found += os.environ.items()
         return {name: value.strip() for name, value in found if value and value.strip()}
-
-
-def read_text(path: Path) -> str:
-    try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise SettingsError(f"{path.name}: it is larger than 1 MiB, which is the limit.")
-        text = path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise SettingsError(f"{path.name}: {path} cannot be read: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        raise SettingsError(f"{path.name}: it is not UTF-8 text. Save it again with that encoding.")
-    return text
 
 
 def _parsed(text: str) -> dict[str, Any]:
