@@ -196,7 +196,8 @@ async def test_a_refused_reply_is_a_dead_letter_that_no_restart_sends_again(fold
             await telegram.replies(42, count)
             await child.stop()
 
-    assert telegram.texts(42) == ["after restart 1", "after restart 2"]
+    # The model echoes its prompt, which begins with the message whose answer never arrived.
+    assert telegram.texts(42) == ["refused\n\nafter restart 1", "after restart 2"]
     assert len(telegram.calls("sendMessage")) == 3
     ((error,),) = rows(folder / "chatspan.db", "SELECT error FROM outbox WHERE state = 'dead'")
     assert "chat not found" in error.lower()
