@@ -1,5 +1,7 @@
 import asyncio
+import sqlite3
 import stat
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -8,6 +10,7 @@ from chatspan.core.store import store_at
 from chatspan.sdk import SettingsError
 from chatspan.testing.harness import Harness
 from support.gateway import chatspan, rows, write_config
+from support.postgres import eventually
 
 
 def overwritten_in_the_middle(data):
@@ -60,3 +63,20 @@ async def test_a_sent_reply_gives_back_the_room_that_it_took(tmp_path):
         assert len(bot.channel.sent) == 200
     [(free,)] = rows(tmp_path / "chatspan.db", "PRAGMA freelist_count")
     assert free > 150, "each reply keeps a page"
+
+
+@pytest.mark.parametrize("reader", [False, True])
+async def test_deleted_text_leaves_the_log_as_soon_as_no_reader_needs_it(file, reader):
+    def on_disk():
+        return any(b"a secret" in path.read_bytes() for path in file.folder.glob("chatspan.db-wal"))
+
+    async with file.store() as store:
+        await store.write("INSERT INTO plugins (plugin_id, cleanups, removed) VALUES ('a secret', 0, 0)")
+        with closing(sqlite3.connect(file.location, isolation_level=None)) as other:
+            if reader:
+                other.execute("BEGIN")
+                other.execute("SELECT * FROM plugins").fetchall()
+            store.write("DELETE FROM plugins")
+            await store.purge_deleted()
+            assert on_disk() == reader
+        await eventually(lambda: not on_disk())
