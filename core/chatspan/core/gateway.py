@@ -10,9 +10,9 @@ from typing import Any, Self
 
 import anyio
 
-from chatspan.sdk import Address, Agent, Channel, Plugin, Reply, SendResult, SettingsError, validate_settings
+from chatspan.sdk import Address, Agent, Channel, Plugin, Reply, SendResult, SettingsError
 
-from .config import Config
+from .config_parsing import parse_config
 from .isolation import new_baseline, using_baseline
 from .loading.config_file import ConfigFile
 from .loading.setup import InCode, Setup
@@ -68,7 +68,7 @@ class Gateway:
         """Read the settings and the code that they name, afresh."""
         source = self._source
         if not isinstance(source, ConfigFile):
-            return Setup(validate_settings(Config, source), Path.cwd(), self._in_code, self._secrets)
+            return Setup(parse_config(source), Path.cwd(), self._in_code, self._secrets)
         config = source.read(self._secrets)
         if not (config.channels or self._in_code.channels):
             config = config.model_copy(update={"channels": {"terminal": {}}})

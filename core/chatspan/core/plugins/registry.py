@@ -112,7 +112,7 @@ def find_plugin(name: str, settings: PluginSettings, base_dir: Path) -> Plugin[A
         found = import_file(settings.path, base_dir, f"{key}.path")
     else:
         found = import_entry_point("chatspan.plugins", name, key)
-        if callable(found) and _is_bundled(name):
+        if callable(found):
             found = found(settings.config, base_dir)
     plugin = found if isinstance(found, Plugin) else getattr(found, "plugin", None)
     if not isinstance(plugin, Plugin):
@@ -125,7 +125,8 @@ def find_plugin(name: str, settings: PluginSettings, base_dir: Path) -> Plugin[A
 def _is_bundled(name: str) -> bool:
     from importlib.metadata import entry_points
 
-    return entry_points(group="chatspan.plugins")[name].module.startswith("chatspan.core.")
+    distribution = entry_points(group="chatspan.plugins")[name].dist
+    return distribution is not None and distribution.name == "chatspan"
 
 
 def _own_settings(plugin: Plugin[Any], settings: PluginSettings) -> Any:

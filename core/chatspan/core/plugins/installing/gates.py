@@ -10,17 +10,16 @@ from typing import Literal, TypeVar
 import msgspec
 
 from chatspan.core.admin.offline import runtime_of
-from chatspan.core.agent.tools.exec.environment import base_environment
 from chatspan.core.config import Config
 from chatspan.core.loading.config_file import ConfigFile
 from chatspan.core.loading.setup import InCode, Setup
-from chatspan.core.plugins.programs import ProgramFailed, locate, run_program
 from chatspan.core.plugins.registry import Registry
 from chatspan.core.plugins.runner import Refused
 from chatspan.core.runtime import Runtime
 from chatspan.core.store import Store, store_at
 from chatspan.core.telemetry.redaction import Secrets
 from chatspan.sdk import Block, Install, SettingsError, hooks
+from chatspan.sdk.programs import ProgramFailed, locate, minimal_environment, run_program
 
 from .staging import Stage
 
@@ -57,7 +56,7 @@ class Gates:
                 locate(security.install_policy, self.base_dir),
                 seconds=security.install_policy_seconds,
                 stdin=msgspec.json.encode(msgspec.structs.asdict(install)) + b"\n",
-                env=base_environment(),
+                env=minimal_environment(),
                 cwd=self.base_dir,
             )
             answer = msgspec.json.decode(output, type=_Answer)

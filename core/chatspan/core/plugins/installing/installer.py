@@ -13,8 +13,8 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from chatspan.core.plugins.programs import ProgramFailed, run_program
 from chatspan.sdk import SettingsError
+from chatspan.sdk.programs import ProgramFailed, run_program
 
 from .staging import FETCH_SECONDS, Stage
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from chatspan.core.agent.skills import MAX_SKILLS, read_skill_folder, skill_folders
 from chatspan.core.loading.config_file import ConfigFile
 from chatspan.sdk import Install, SettingsError, nearest
+from chatspan.sdk.skills import MAX_SKILLS, read_skill_folder, skill_folders
 
 from .gates import Mode, open_gates
 from .staging import delete, local_path, placed

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PureWindowsPath
 
-from chatspan.core.plugins.programs import ProgramFailed, run_program
 from chatspan.sdk import SettingsError
+from chatspan.sdk.programs import ProgramFailed, run_program
 
 MAX_FILES = 50_000
 FETCH_SECONDS = 900

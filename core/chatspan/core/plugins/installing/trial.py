@@ -11,10 +11,10 @@ from chatspan.core.config import PluginSettings
 from chatspan.core.loading.config_file import ConfigFile
 from chatspan.core.loading.setup import InCode, Setup
 from chatspan.core.plugins.importing import import_file
-from chatspan.core.plugins.programs import ProgramFailed, run_program
 from chatspan.core.plugins.registry import find_plugin
 from chatspan.core.telemetry.redaction import Secrets
 from chatspan.sdk import Plugin, SettingsError
+from chatspan.sdk.programs import ProgramFailed, run_program
 
 LOAD_SECONDS = 120
 
