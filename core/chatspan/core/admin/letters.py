@@ -105,20 +105,6 @@ async def drop(store: Store, id: str) -> Done:
     return Done(f"Dropped {dropped}.")
 
 
-async def drop_of_session(store: Store, commit: Commit, session_key: str) -> None:
-    """Its events, and the replies that it made or that were meant for its chat."""
-    from chatspan.core.inbound.inbox import session_key as key_of
-
-    for (id,) in await store.query(f"SELECT id FROM inbox WHERE {_DEAD} AND session_key = ?", session_key):
-        _drop(commit, "inbound", id)
-    async for rows in _pages(store, "outbox", "id, account_id, chat_id, body"):
-        for id, account_id, chat_id, body in rows:
-            parcel = _decoded(body)
-            origin = _field(parcel, "ctx", "session_key")
-            if session_key in (origin, key_of(account_id, chat_id, _field(parcel, "to", "thread_id"))):
-                _drop(commit, "outbound", id)
-
-
 def _retry(commit: Commit, kind: Kind, id: int) -> None:
     table = TABLES[kind]
     commit.add(f"UPDATE {table.name} SET state = 'open', {table.retry} WHERE {_STILL_DEAD}", clock.stamp(), id)

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 
+from chatspan.core.agent.history import lifecycle
 from chatspan.core.inbound.work import CLAIMED_COLUMNS
 from chatspan.core.loading.config_file import ConfigFile
 from chatspan.core.loading.setup import InCode, Setup
@@ -22,7 +23,7 @@ def runtime_of(setup: Setup, store: Store, secrets: Secrets) -> Runtime:
     return runtime
 
 
-def task_doer(source: ConfigFile, store: Store, secrets: Secrets) -> Callable[[int], Awaitable[None]]:
+async def task_doer(source: ConfigFile, store: Store, secrets: Secrets) -> Callable[[int], Awaitable[None]]:
     """It does one row, and the background handlers that it starts. Cut short, that is left for the next gateway."""
     runtime = runtime_of(Setup(source.read(secrets), source.base_dir, InCode(), secrets), store, secrets)
 
@@ -30,4 +31,8 @@ def task_doer(source: ConfigFile, store: Store, secrets: Secrets) -> Callable[[i
         runtime.sessions.resume(await store.query(f"SELECT {CLAIMED_COLUMNS} FROM inbox WHERE id = ?", id))
         await runtime.settled()
 
+    # The gateway may not have run since a link was added, or since the store was upgraded.
+    await runtime.load_grants()
+    for id in await lifecycle.follow_links(runtime, runtime.setup):
+        await do_task(id)
     return do_task

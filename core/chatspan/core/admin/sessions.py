@@ -28,8 +28,13 @@ _ACTIVE = f"""SELECT session_key FROM (SELECT id, session_key FROM history ORDER
 _KEYS = "SELECT session_key FROM sessions WHERE session_key > ? ORDER BY session_key LIMIT ?"
 _RECORDS = Batch("SELECT session_key, record FROM sessions WHERE session_key IN ({rows})")
 _EXTENSIONS = Batch("SELECT session_key, plugin_id, name, value FROM extensions WHERE session_key IN ({rows})")
-_UNFINISHED = "SELECT 1 FROM inbox WHERE state <> 'done' AND session_key = ?"
-_OUTCOME = "SELECT outcome FROM inbox WHERE id = ? AND state <> 'open'"
+_HOLDS_SOMETHING = """SELECT 1 WHERE EXISTS (SELECT 1 FROM inbox WHERE state <> 'done' AND session_key = ?)
+    OR EXISTS (SELECT 1 FROM overheard WHERE session_key = ?) OR EXISTS (SELECT 1 FROM extensions WHERE session_key = ?)
+    OR EXISTS (SELECT 1 FROM injections WHERE session_key = ?) OR EXISTS (SELECT 1 FROM buttons WHERE session_key = ?)
+    OR EXISTS (SELECT 1 FROM links WHERE session_key = ?)
+    OR EXISTS (SELECT 1 FROM outbox WHERE state <> 'done' AND account_id || ':' || chat_id = ?)"""
+_PARTS = "SELECT id FROM inbox WHERE state <> 'done' AND event_id = ? AND state = ? ORDER BY id"
+_OUTCOME = "SELECT outcome FROM inbox WHERE id = ?"
 _TURNS = "SELECT id, session_id, messages, stored_at FROM history WHERE session_key = ? AND id >= ? ORDER BY id"
 
 
@@ -68,7 +73,7 @@ async def listing(store: Store, limit: Limit = 50, after: str | None = None) -> 
 async def show(store: Store, key: str, turns: Limit = 20) -> Session:
     """With the last turns of its present conversation."""
     session, record = await _existing(store, key)
-    rows = await store.query(f"{_TURNS} DESC LIMIT ?", key, 0, turns)
+    rows = await store.query(f"{_TURNS} DESC LIMIT ?", session.key, 0, turns)
     session.turns = [_turn(*row) for row in reversed(rows) if row[1] == record.session_id]
     return session
 
@@ -77,7 +82,7 @@ async def export(store: Store, key: str) -> Session:
     """With every stored turn, those of earlier conversations too."""
     session, _ = await _existing(store, key)
     session.turns, start = [], 0
-    while rows := await store.query(f"{_TURNS} LIMIT {_PAGE}", key, start):
+    while rows := await store.query(f"{_TURNS} LIMIT {_PAGE}", session.key, start):
         session.turns += [_turn(*row) for row in rows]
         start = rows[-1][0] + 1
     return session
@@ -87,23 +92,33 @@ async def end(store: Store, do: Callable[[int], Awaitable[None]] | None, ending:
     """Queue a reset or a deletion in the session's turn, for `do` or else for a running gateway."""
     from chatspan.core.inbound.work import Task, add_task
 
+    key = await _live_key(store, key)
     found = await _load(store, key)
-    # A session whose only event became a dead letter has no record, and still has something to delete.
-    if not found and not await store.query(_UNFINISHED, key):
+    # A session that has had only commands, overheard talk or a dead letter has no record, and still holds something.
+    if not found and not await store.query(_HOLDS_SOMETHING, *[key] * _HOLDS_SOMETHING.count("?")):
         raise _unknown(key)
     record, commit = found[1] if found else SessionRecord(""), store.commit()
     to = record.address
     facts = Context(agent_id=record.agent_id, account_id=to.account_id if to else None, address=to)
-    id = add_task(store, commit, key, Task(ending, facts, data={"dead_letters": ending == "delete"}))
+    # A deletion queues further ones, for the session's subagents and jobs. They all have this as their event id.
+    name = f"{ending}{store.ids.next()}"
+    id = add_task(store, commit, key, Task(ending, facts, data={"dead_letters": True, "deletion": name}), name)
     await commit.apply()
-    if do:
-        await do(id)
-    rows = await wait_for_gateway(lambda: store.query(_OUTCOME, id))
-    if not rows:
+    while do and (rows := await store.query(_PARTS, name, "open")):
+        await do(rows[0][0])
+
+    async def has_ended() -> bool:
+        return not await store.query(_PARTS, name, "open")
+
+    if not await wait_for_gateway(has_ended):
         return Done(f"The {ending} of {key} is queued behind the session's running turn.")
-    if (outcome := rows[0][0]) != ending:
-        raise ValueError(f"The {ending} of {key} has ended as: {outcome}. The log has the detail.")
-    return Done(f"{'Reset' if ending == 'reset' else 'Deleted'} {key}.")
+    for (each,) in [(id,), *await store.query(_PARTS, name, "dead")]:
+        if (outcome := (await store.query(_OUTCOME, each))[0][0]) != ending:
+            raise ValueError(f"The {ending} of {key} has ended as: {outcome}. The log has the detail.")
+    if ending == "reset":
+        return Done(f"Reset {key}.")
+    await store.purge_deleted()
+    return Done(f"Deleted {key}.")
 
 
 async def plugin_patch(
@@ -112,7 +127,7 @@ async def plugin_patch(
     """Set these fields of a plugin's extension, or with `None` remove it."""
     from chatspan.core.plugins.state import Extensions
 
-    await _existing(store, key)
+    key = (await _existing(store, key))[0].key
     try:
         await Extensions(store, registry).patch(key, plugin_id, name, patch)
     except ValidationError as error:
@@ -125,7 +140,10 @@ async def _load(store: Store, key: str) -> tuple[Session, SessionRecord] | None:
     rows, stored = await asyncio.gather(store.query(_RECORDS, key), store.query(_EXTENSIONS, key))
     if not rows:
         return None
-    record = msgspec.json.decode(rows[0][1], type=SessionRecord)
+    try:
+        record = msgspec.json.decode(rows[0][1], type=SessionRecord)
+    except (msgspec.DecodeError, TypeError):
+        record = SessionRecord("unreadable")  # it must still be listed, and can be reset or deleted
     extensions: dict[str, dict[str, Any]] = {}
     for _, plugin_id, name, value in stored:
         extensions.setdefault(plugin_id, {})[name] = msgspec.json.decode(value)
@@ -134,9 +152,16 @@ async def _load(store: Store, key: str) -> tuple[Session, SessionRecord] | None:
 
 
 async def _existing(store: Store, key: str) -> tuple[Session, SessionRecord]:
-    if found := await _load(store, key):
+    if found := await _load(store, await _live_key(store, key)):
         return found
     raise _unknown(key)
+
+
+async def _live_key(store: Store, key: str) -> str:
+    """The key of a linked sender's direct chat names the session that they share."""
+    from chatspan.core.agent.history.links import live_key
+
+    return await live_key(store, key)
 
 
 def _unknown(key: str) -> NotFound:

@@ -90,7 +90,7 @@ async def _end(ending: Ending, store: Store, key: str, yes: bool = True) -> Done
 
         secrets = Secrets()
         stack.enter_context(secrets.kept_from_logs())
-        return await operations.end(store, offline.task_doer(source_in_use(), store, secrets), ending, key)
+        return await operations.end(store, await offline.task_doer(source_in_use(), store, secrets), ending, key)
 
 
 async def _is_served(store: Store, stack: AsyncExitStack) -> bool:
@@ -110,7 +110,7 @@ action(
     sessions,
     "delete KEY",
     partial(_end, "delete"),
-    "Remove its history, its plugins' state and its dead letters for good.",
+    "Remove all that is stored of it for good, with its waiting replies, subagents and jobs.",
     click.Option(["--yes", "-y"], is_flag=True, help="Do not ask."),
 )
 action(
