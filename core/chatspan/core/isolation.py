@@ -22,6 +22,7 @@ log = logging.getLogger("chatspan")
 
 _ABANDONED_SECONDS = 30
 """How long abandoned work may go on before its coroutine is closed."""
+_MOST_INTERRUPTIONS = 100
 
 _baseline: ContextVar[Context] = ContextVar("chatspan_baseline")
 _EMPTY = Context()
@@ -220,14 +221,25 @@ class IsolatedTask(asyncio.Task[None]):
                     yield awaited
                 except BaseException as error:
                     if self._closing or isinstance(error, GeneratorExit):
-                        with suppress(RuntimeError):  # it has ignored this too
-                            run(work.close)
-                        return None
+                        return run(_unwind, work)
                     awaited = run(work.throw, error)
                 else:
                     awaited = run(work.send, None)
         except StopIteration as finished:
             return finished.value
+
+
+class _Unwind(BaseException):
+    """Ends abandoned work that catches `CancelledError`."""
+
+
+def _unwind(work: Coroutine[Any, Any, Any]) -> None:
+    """Interrupt each wait of its clean-up in turn. `close` alone would give up at the first, with scopes still open."""
+    with suppress(BaseException):
+        for _ in range(_MOST_INTERRUPTIONS):
+            if asyncio.isfuture(awaited := work.throw(_Unwind())):
+                awaited._asyncio_future_blocking = False
+        work.close()
 
 
 def _as_exception(error: BaseException) -> Aborted:

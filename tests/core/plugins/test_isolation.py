@@ -32,7 +32,7 @@ async def overrun_after_a_failed_task_group():
     await forever()
 
 
-async def overrun_in_an_anyio_group_that_cleans_up_slowly():
+async def overrun_in_anyio_groups_that_clean_up_slowly():
     async def child():
         try:
             await forever()
@@ -40,9 +40,13 @@ async def overrun_in_an_anyio_group_that_cleans_up_slowly():
             with anyio.CancelScope(shield=True):
                 await anyio.sleep(0.7)
 
-    async with anyio.create_task_group() as group:
-        group.start_soon(child)
-        await forever()
+    async with anyio.create_task_group() as outer:
+        outer.start_soon(child)
+        async with anyio.create_task_group() as middle:
+            middle.start_soon(child)
+            async with anyio.create_task_group() as inner:
+                inner.start_soon(child)
+                await child()
 
 
 async def ignore_every_cancellation():
@@ -77,7 +81,7 @@ async def raise_a_base_exception():
     "misbehave",
     [
         overrun_after_a_failed_task_group,
-        overrun_in_an_anyio_group_that_cleans_up_slowly,
+        overrun_in_anyio_groups_that_clean_up_slowly,
         ignore_every_cancellation,
         cancel_itself_and_wait,
         cancel_itself_and_return,
