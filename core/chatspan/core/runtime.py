@@ -14,6 +14,7 @@ from .account import Account
 from .admin.health import Health
 from .agent.history import corrections, lifecycle
 from .agent.journal import Journal
+from .agent.models.traits import ModelTraits
 from .agent.tools.approvals import Approvals
 from .checks import as_payload
 from .deadline import Overdue, isolated, within
@@ -90,7 +91,8 @@ class Runtime:
         self.sender_limits = SenderLimits(store)
         self.accounts = {id: Account(self, channel) for id, channel in setup.channels.items()}
         self.learnt_windows: dict[tuple[str, str], int] = {}
-        self.task_kinds: dict[str, TaskKind] = dict.fromkeys(("reset", "delete", "note", "stop"), lifecycle.do_task)
+        self.model_traits = ModelTraits(store)
+        self.task_kinds: dict[str, TaskKind] = dict.fromkeys(lifecycle.TASK_KINDS, lifecycle.do_task)
         self.task_kinds["correction"] = corrections.correct
         self.outbox.corrections.append(partial(corrections.ask_for_correction, self))
         self.on_seen: list[Callable[[str, InboundEvent, Commit], object]] = []
@@ -217,6 +219,7 @@ class Runtime:
             stack.push_async_callback(self._wind_down)
             await take_attendance(self)
             await self.announce_start()
+            await lifecycle.follow_links(self, self.setup)
             await self.placement.start()
             await self.schedule.start()
             if not self.one_shot:

@@ -75,6 +75,7 @@ class Reloader:
             try:
                 with runtime.sessions.turnstile.pause():
                     dismissed = await self._take_leave(new)
+                    await lifecycle.follow_links(runtime, new)
                     await self._swap(new, kept, dismissed)
             finally:
                 runtime.progressed()
