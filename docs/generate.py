@@ -11,12 +11,13 @@ import tomlkit
 from pydantic import BaseModel, SecretStr
 
 from chatspan.core.cli.schema import settings_schema
-from chatspan.core.config import Config
+from chatspan.core.config_parsing import config_model
 from chatspan.core.plugins.importing import import_entry_point
 from chatspan.sdk import ChannelSettings, Id, hooks
 
 DOCS = Path(__file__).parent
 ADAPTERS = ("telegram", "discord", "webhook", "terminal")
+CONFIG = config_model(tool_sources=["mcp"], agent_tools=["exec"])
 MARK = "<!-- The rest of this page is written by docs/generate.py. -->"
 PLAIN = {str: "text", int: "whole number", float: "number", bool: "true or false", Path: "path", SecretStr: "secret"}
 EVERY_ACCOUNT = (
@@ -178,9 +179,9 @@ def below_mark(name, sections):
 def pages():
     """What each generated file should hold."""
     return {
-        "settings.md": below_mark("settings.md", settings_sections(Config, "", "The top level")),
+        "settings.md": below_mark("settings.md", settings_sections(CONFIG, "", "The top level")),
         "hooks.md": below_mark("hooks.md", hook_sections()),
-        "chatspan.schema.json": json.dumps(settings_schema(sorted(ADAPTERS)), indent=2) + "\n",
+        "chatspan.schema.json": json.dumps(settings_schema(CONFIG, sorted(ADAPTERS)), indent=2) + "\n",
     }
 
 

@@ -2,13 +2,14 @@ import re
 from functools import reduce
 from pathlib import Path
 
-from chatspan.core.config import Config, LimitSettings
+from chatspan.core.config import LimitSettings
+from chatspan.core.config_parsing import parse_config
 
 PAGE = (Path(__file__).parents[2] / "docs/limits.md").read_text()
 
 
 def test_the_table_gives_the_real_defaults():
-    config = Config.model_validate({"agents": {"*": {}}, "providers": {"*": {}}})
+    config = parse_config({"agents": {"*": {"exec": {}}}, "providers": {"*": {}}})
     rows = re.findall(r"\| ([\d,]+) \| `(\w+\.[\w.*]+)` \|", PAGE)
 
     assert len(rows) > 20

@@ -1,4 +1,4 @@
-"""Every setting, as frozen models. The reference page and the JSON Schema are generated from them."""
+"""The gateway's own settings, as frozen models. The reference page and the JSON Schema are generated from them."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,23 +26,6 @@ class ProviderSettings(Settings):
     retries: int = Field(default=2, ge=0, le=10, description="More tries after a failure that may pass.")
 
 
-class ExecSettings(Settings):
-    """Where and how the `exec` tool runs commands."""
-
-    host: Literal["gateway", "sandbox", "node"] = Field(
-        default="gateway", description="On this machine, in bubblewrap, or on another machine through ssh."
-    )
-    node: str | None = Field(default=None, description='The ssh destination of `host = "node"`, such as "bot@build".')
-    ssh_options: tuple[str, ...] = Field(default=(), description="More arguments for ssh.")
-    owner_only: bool = Field(default=True, description="Offer the tool only to owners.")
-    approval: bool = Field(default=True, description="Ask an approver before each command.")
-    timeout_seconds: float = Field(default=120, gt=0, description="The longest that a command may run.")
-    background_seconds: float = Field(
-        default=3600, ge=0, le=604_800, description="The same for a background command; 0 allows none."
-    )
-    max_output_bytes: int = Field(default=30_000, ge=100, description="Output past this is left out.")
-
-
 class AgentSettings(Settings):
     """An agent: the built-in one with a `model`, or your own with an `entry`."""
 
@@ -57,7 +40,7 @@ class AgentSettings(Settings):
     queue: QueueMode = Field(default="collect", description="How messages are handled while a turn runs.")
     context_tokens: int | None = Field(default=None, ge=256, description="A cap below the provider's context window.")
     timeout_seconds: float = Field(default=1800, gt=0, description="The deadline of a whole turn.")
-    tools: tuple[str, ...] = Field(default=(), description="The built-in tools that it may use.")
+    tools: tuple[str, ...] = Field(default=(), description="The built-in and installed tools that it may use.")
     share_workspace: bool = Field(
         default=False, description="Let every sender, not only owners, read, change and be sent its files."
     )
@@ -68,7 +51,6 @@ class AgentSettings(Settings):
     max_steps: int = Field(default=20, ge=1, description="Rounds of tool calls in one turn.")
     tool_timeout_seconds: float = Field(default=120, gt=0, description="The deadline of a tool that sets none.")
     max_tool_result_chars: int = Field(default=32_000, ge=100, description="A longer tool result is cut.")
-    exec: ExecSettings = Field(default_factory=ExecSettings, description="The `exec` tool.")
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
@@ -116,31 +98,6 @@ class PluginSettings(Settings):
     )
     config: dict[str, Any] = Field(default={}, description="The plugin's own settings.")
     hooks: HookSettings = Field(default_factory=HookSettings, description="Budgets and permissions.")
-
-
-class McpSettings(Settings):
-    """An MCP server, started by `command` or reached at `url`."""
-
-    command: tuple[str, ...] = Field(default=(), description="The program and its arguments.")
-    env: dict[str, Secret] = Field(default={}, description="Its environment, beyond a minimal one.")
-    url: BaseUrl | None = Field(default=None, description="A streamable HTTP endpoint.")
-    headers: dict[str, Secret] = Field(default={}, description="Headers for `url`.")
-    owner_only: bool | None = Field(
-        default=None, description="Offer its tools only to owners. Unset, it is true unless there are `roles`."
-    )
-    roles: tuple[Id, ...] = Field(default=(), description="Offer its tools only to owners and holders of these roles.")
-    agents: tuple[str, ...] = Field(default=(), description="Offer its tools only to these agents.")
-
-    @property
-    def is_for_owners(self) -> bool:
-        """A server acts with the operator's credentials, so nobody else gets its tools unless the settings say so."""
-        return not self.roles if self.owner_only is None else self.owner_only
-
-    @model_validator(mode="after")
-    def _one_transport(self) -> Self:
-        if bool(self.command) == bool(self.url):
-            raise ValueError("needs either `command` or `url`")
-        return self
 
 
 class SessionSettings(Settings):
@@ -339,7 +296,6 @@ class Config(Settings):
         default={}, description="Accounts, by id. `type` names the adapter if the id does not; `path` names its file."
     )
     plugins: dict[str, PluginSettings] = Field(default={}, description="Plugins, by id, in load order.")
-    mcp: dict[str, McpSettings] = Field(default={}, description="MCP servers, by name.")
     sessions: SessionSettings = Field(default_factory=SessionSettings, description="Expiry and identity links.")
     cron: CronSettings = Field(default_factory=CronSettings, description="Scheduled jobs.")
     heartbeat: dict[str, HeartbeatSettings] = Field(default={}, description="Heartbeats, by agent.")
@@ -384,8 +340,6 @@ class Config(Settings):
                 yield f"agents.{name}.fallback_provider", agent.fallback_provider, "providers"
         for index, route in enumerate(self.routes):
             yield f"routes.{index}.agent", route.agent, "agents"
-        for name, server in self.mcp.items():
-            yield from ((f"mcp.{name}.agents", agent_id, "agents") for agent_id in server.agents)
         yield from ((f"cron.jobs.{id}.agent", job.agent, "agents") for id, job in self.cron.jobs.items())
         yield from ((f"heartbeat.{name}", name, "agents") for name in self.heartbeat)
         yield from (("subagents.agents", name, "agents") for name in self.subagents.agents)

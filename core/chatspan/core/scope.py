@@ -1,14 +1,28 @@
 """The gateway as one event's handlers see it: its hooks, its trace, and all that `ctx` can do."""
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from chatspan.sdk import Address, Context, Cron, Dispatch, Injection, Origin, Reply, SendResult
+from chatspan.sdk import (
+    Address,
+    Context,
+    Cron,
+    Dispatch,
+    ExecEnv,
+    ExecHost,
+    Injection,
+    Origin,
+    Reply,
+    SendResult,
+    ToolResult,
+    hooks,
+)
 from chatspan.sdk._context import State
 
 from .checks import as_payload, checked
 from .outbound.dispatch import dispatch
+from .plugins.exec_env import merge_contributions
 from .plugins.runner import HookRunner
 from .plugins.state import Extensions
 from .telemetry.trace import Trace
@@ -80,6 +94,15 @@ class Scope(HookRunner):
         from .schedule.subagents import spawn
 
         return await spawn(ctx, task, agent_id, model, thread)
+
+    async def resolve_exec_env(self, ctx: Context, tool_name: str, host: ExecHost) -> dict[str, str]:
+        event = ExecEnv(tool_name=tool_name, host=host)
+        return merge_contributions(await self.collect(hooks.resolve_exec_env, event, ctx))
+
+    async def run_in_background(
+        self, ctx: Context, command: Callable[[], Awaitable[ToolResult]], seconds: float
+    ) -> str:
+        return await self.runtime.schedule.commands.start(ctx, command, seconds)
 
     async def send(self, ctx: Context, to: Address | None, reply: Reply) -> SendResult:
         to = to or ctx.address

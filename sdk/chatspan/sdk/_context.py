@@ -1,12 +1,14 @@
 """The one context that every hook, enricher, command, tool and agent is given."""
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
 
 from pydantic import BaseModel
 
+from ._conversation import ToolResult
 from ._cron import Cron
+from ._events import ExecHost
 from ._identity import Chat, Sender
 from ._inbound import ReplyTo
 from ._record import Record
@@ -33,6 +35,10 @@ class Host(Protocol):
     ) -> bool: ...
     async def spawn_subagent(
         self, ctx: "Context", task: str, agent_id: str | None, model: str | None, thread: bool
+    ) -> str: ...
+    async def resolve_exec_env(self, ctx: "Context", tool_name: str, host: ExecHost) -> dict[str, str]: ...
+    async def run_in_background(
+        self, ctx: "Context", command: Callable[[], Awaitable[ToolResult]], seconds: float
     ) -> str: ...
     def forget_enrichment(self, ctx: "Context", sender_id: str | None, chat_id: str | None) -> None: ...
 
@@ -159,6 +165,17 @@ class Context(Record, kw_only=True):
         """Start a child session on the task and return its key. Its result goes to this context's address,
         or to a new thread there. Past a limit it raises `ValueError`."""
         return await self.host.spawn_subagent(self, task, agent_id, model, thread)
+
+    async def resolve_exec_env(self, tool_name: str, host: ExecHost) -> dict[str, str]:
+        """For a tool that runs commands: the variables that the `resolve_exec_env` handlers give, less unsafe ones."""
+        return await self.host.resolve_exec_env(self, tool_name, host)
+
+    async def run_in_background(self, command: Callable[[], Awaitable[ToolResult]], seconds: float) -> str:
+        """For a tool: start work that outlasts this turn, and return its id. The agent is woken with its result.
+
+        `command` must end by itself within `seconds`. Past a limit this raises `ValueError`.
+        """
+        return await self.host.run_in_background(self, command, seconds)
 
     def forget_enrichment(self, *, sender_id: str | None = None, chat_id: str | None = None) -> None:
         """Drop what this plugin's enrichers have cached: for one sender, one chat, or all."""

@@ -2,12 +2,15 @@
 
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel
 
 from ._context import Context
 from .hooks import Hook
+
+if TYPE_CHECKING:
+    from .tools import ToolSource
 
 AnyHandler = Callable[[Any, Context], Coroutine[Any, Any, Any]]
 
@@ -56,6 +59,7 @@ class Declarations:
     handlers: list[HandlerDeclaration] = field(default_factory=list)
     enrichers: list[EnricherDeclaration] = field(default_factory=list)
     tools: list[ToolDeclaration] = field(default_factory=list)
+    tool_sources: list[type["ToolSource"]] = field(default_factory=list)
     commands: list[CommandDeclaration] = field(default_factory=list)
     actions: list[CommandDeclaration] = field(default_factory=list)
     policies: dict[str, AnyHandler] = field(default_factory=dict)

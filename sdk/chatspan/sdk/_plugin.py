@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
-from typing import Any, Generic, Literal, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, cast, overload
 
 from pydantic import BaseModel
 
@@ -25,6 +25,9 @@ from ._reply import Reply
 from ._results import Block, RequireApproval
 from .hooks import Hook
 
+if TYPE_CHECKING:
+    from .tools import ToolSource
+
 MAX_BUDGET_MS = 600_000
 
 E = TypeVar("E")
@@ -36,6 +39,7 @@ Enricher = TypeVar("Enricher", bound=Handler[InboundEvent, SenderFields | ChatFi
 Command = TypeVar("Command", bound=Handler[str, Reply])
 Policy = TypeVar("Policy", bound=Handler[ToolCall, ToolCall | Block | RequireApproval])
 Cleaner = TypeVar("Cleaner", bound=Handler[Cleanup, None])
+Source = TypeVar("Source", bound="type[ToolSource]")
 Service = TypeVar("Service", bound=Callable[[Context], Awaitable[None]])
 
 
@@ -157,6 +161,16 @@ class Plugin(Generic[Config]):
             return function
 
         return declare(function) if function else declare
+
+    def tool_source(self, source: Source) -> Source:
+        """Offer the tools of a `ToolSource` subclass. It is built at each start and reload, with this plugin's
+        settings."""
+        from .tools import ToolSource
+
+        is_source = isinstance(source, type) and issubclass(source, ToolSource)
+        self._require(is_source, "tool_source takes a subclass of chatspan.sdk.tools.ToolSource, not an instance")
+        self.declared.tool_sources.append(source)
+        return source
 
     @overload
     def command(self, name: Command) -> Command: ...

@@ -1,12 +1,15 @@
 """What an agent is given, and what it may give back."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from ._context import Context
 from ._conversation import Message, ToolResult, ToolSpec
 from ._inbound import Attachment
 from ._reply import Reply
+
+if TYPE_CHECKING:
+    from .tools import Tool
 
 
 class Turn(Protocol):
@@ -38,6 +41,9 @@ class Turn(Protocol):
 
         When a turn runs again after a crash, a call that it had already made returns its stored result.
         """
+
+    async def run_tool(self, tool: "Tool", params: Mapping[str, Any]) -> ToolResult:
+        """Like `call_tool`, for a tool that the agent brings along."""
 
 
 Agent = Callable[[Turn], Awaitable[Reply | None] | AsyncIterator[str]]

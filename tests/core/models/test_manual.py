@@ -79,4 +79,4 @@ async def test_exec_with_a_plugins_variable(tmp_path, monkeypatch):
 
 
 def test_the_mcp_settings_load():
-    assert list(Gateway(config=settings("tools.md", 1)).setup.mcp.health()) == ["notes", "tickets"]
+    assert list(Gateway(config=settings("tools.md", 1)).setup.config.mcp) == ["notes", "tickets"]

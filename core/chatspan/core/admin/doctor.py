@@ -10,11 +10,13 @@ from typing import TypeVar
 
 from chatspan.core.agent.models.provider import Provider
 from chatspan.core.agent.models.request import ModelError, ModelRequest
+from chatspan.core.agent.tools.toolbox import LoadedSource
 from chatspan.core.config import AgentSettings, Config, ProviderSettings
 from chatspan.core.inbound.access import ALL_GRANTS, Access
 from chatspan.core.loading.adapters import build_channel
 from chatspan.core.loading.config_file import ConfigFile
 from chatspan.core.loading.setup import InCode, Setup
+from chatspan.core.loading.tool_sources import load_tool_sources
 from chatspan.core.plugins.registry import Registry
 from chatspan.core.store import Store, store_at
 from chatspan.core.telemetry import exporters
@@ -37,15 +39,16 @@ async def examine(source: ConfigFile) -> dict[str, list[Finding]]:
         return {"settings": scrubbed(_faults(error), secrets)}
     secrets.learn(config)
     with secrets.kept_from_logs():
-        found, channels, setup = _load(source, config, secrets)
+        found, channels, tool_sources = _load(source, config, secrets)
         checks: dict[str, Check] = {"store": partial(_check_store, config, source.base_dir, channels)}
         checks |= {f"channels.{id}": partial(check_account, channel) for id, channel in channels.items()}
         checks |= {f"agents.{id}": partial(_check_agent, config, each) for id, each in config.agents.items()}
-        if setup and setup.mcp:
-            checks["mcp"] = partial(_check_mcp, setup)
-        checks["risks"] = partial(_check_risks, config, source.base_dir, channels)
+        for key in dict.fromkeys(each.key for each in tool_sources):
+            checks[key] = partial(_check_tool_sources, [each for each in tool_sources if each.key == key])
+        checks["risks"] = partial(_check_risks, config, source.base_dir, channels, tool_sources)
         results = await asyncio.gather(*(attempt(check, secrets) for check in checks.values()))
-    found |= dict(zip(checks, results, strict=True))
+    for part, findings in zip(checks, results, strict=True):
+        found.setdefault(part, []).extend(findings)
     return {part: scrubbed(findings, secrets) for part, findings in found.items() if findings}
 
 
@@ -111,7 +114,7 @@ def _faults(error: SettingsError) -> list[Finding]:
 
 def _load(
     source: ConfigFile, config: Config, secrets: Secrets
-) -> tuple[dict[str, list[Finding]], dict[str, Channel], Setup | None]:
+) -> tuple[dict[str, list[Finding]], dict[str, Channel], list[LoadedSource]]:
     """Build it all as `run` would. If that fails, build each account and plugin alone to find every fault."""
     faults: list[Finding] = []
     found = {"settings": faults}
@@ -132,6 +135,7 @@ def _load(
     for id, plugin in config.plugins.items():
         if plugin.enabled and (setup or built(Registry.of_one, id, config, source.base_dir)):
             found[f"plugins.{id}"] = [Finding("ok", "It loads.")]
+    tool_sources = setup.tool_sources if setup else built(load_tool_sources, config, source.base_dir, (), secrets)
     for module, is_on in (("metrics", config.telemetry.metrics), ("spans", config.telemetry.otlp_url)):
         if is_on:
             built(exporters.load, module)
@@ -143,7 +147,7 @@ def _load(
     if "default" not in config.agents:
         fix = "Add a `model` or an `entry` to [agents.default]."
         found["agents.default"] = [Finding("warning", "There is no model, so the bot only echoes.", fix)]
-    return found, channels, setup
+    return found, channels, tool_sources or []
 
 
 async def _check_store(config: Config, base_dir: Path, channels: Mapping[str, Channel]) -> list[Finding]:
@@ -181,19 +185,19 @@ async def _check_agent(config: Config, agent: AgentSettings) -> list[Finding]:
     return findings
 
 
-async def _check_mcp(setup: Setup) -> list[Finding]:
-    try:
-        await setup.open()
-        health = setup.mcp.health() if setup.mcp else {}
-    finally:
-        await setup.close()
-    return [
-        Finding("fault", f"{name}: {problem}", f"Check `command` or `url` in [mcp.{name}].")
-        if problem
-        else Finding("ok", f"{name} is connected.")
-        for name, problem in health.items()
-    ]
+async def _check_tool_sources(sources: Iterable[LoadedSource]) -> list[Finding]:
+    findings: list[Finding] = []
+    for loaded in sources:
+        try:
+            await loaded.open()
+            findings += await loaded.source.check()
+        finally:
+            await loaded.close()
+    return findings
 
 
-async def _check_risks(config: Config, base_dir: Path, channels: Mapping[str, Channel]) -> list[Finding]:
-    return [*risks.open_access(config, channels), *risks.exposed_secrets(config, base_dir)]
+async def _check_risks(
+    config: Config, base_dir: Path, channels: Mapping[str, Channel], sources: Iterable[LoadedSource]
+) -> list[Finding]:
+    findings = [*risks.open_access(config, channels, sources), *risks.exposed_secrets(config, base_dir)]
+    return list(dict.fromkeys(findings))

@@ -62,7 +62,8 @@ class Node(msgspec.Struct, kw_only=True):
     started_at: float
     store_problem: str | None
     accounts: list[AccountHealth]
-    mcp: dict[str, str | None]
+    tool_sources: dict[str, str | None] = {}
+    """What is wrong with each part of a tool source, such as an MCP server."""
     open_events: int
     open_replies: int
     handlers: list[HandlerUse]
@@ -87,7 +88,7 @@ class Node(msgspec.Struct, kw_only=True):
         found = [f"The store cannot be written: {self.store_problem}"] if self.store_problem else []
         found += [f"{account.id}: {account.problem}" for account in self.accounts if account.problem]
         if self.state == "running":
-            found += [f"MCP server {name}: {problem}" for name, problem in self.mcp.items() if problem]
+            found += [f"{name}: {problem}" for name, problem in self.tool_sources.items() if problem]
         return found
 
     def not_ready(self) -> str | None:
@@ -133,7 +134,7 @@ class Health:
     def now(self) -> Node:
         runtime, setup, scrub = self._runtime, self._runtime.setup, self._runtime.secrets.scrub
         runs = (session.run.work for session in runtime.sessions.busy.values() if session.run)
-        mcp = setup.mcp.health() if setup.mcp else {}
+        parts = [part for source in setup.tool_sources for part in source.health().items()]
         return Node(
             id=runtime.placement.holder,
             name=f"{socket.gethostname()} (pid {os.getpid()})",
@@ -145,7 +146,7 @@ class Health:
                 AccountHealth(each.id, each.channel.name, each.state, each.health(), each.alive_at)
                 for each in runtime.accounts.values()
             ],
-            mcp={name: problem and scrub(problem) for name, problem in mcp.items()},
+            tool_sources={name: problem and runtime.secrets.storable(problem) for name, problem in parts},
             open_events=runtime.sessions.open,
             open_replies=runtime.outbox.open,
             handlers=[

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol, cast
+from typing import Any
 
 import pydantic
 import pydantic_ai as ai
@@ -26,13 +26,7 @@ from chatspan.sdk import (
     ToolSpec,
     Turn,
 )
-
-from .tools.function import as_result, wrong_parameters
-from .tools.tool import Plan, Tool, ToolError
-
-
-class _CoreTurn(Turn, Protocol):
-    async def call(self, tool: Tool, params: dict[str, Any]) -> ToolResult: ...
+from chatspan.sdk.tools import Tool, ToolError, as_result, wrong_parameters
 
 
 def from_pydantic_ai(agent: ai.Agent[Any, Any], *, deps: Callable[[Turn], Any] = lambda turn: turn.ctx) -> Agent:
@@ -43,7 +37,7 @@ def from_pydantic_ai(agent: ai.Agent[Any, Any], *, deps: Callable[[Turn], Any] =
     async def run(turn: Turn) -> AsyncIterator[str]:
         chunks: asyncio.Queue[str | None] = asyncio.Queue()
         # The run has a task of its own, as pydantic-ai's cancel scopes must not span a `yield`.
-        task = asyncio.create_task(_run(agent, cast(_CoreTurn, turn), deps(turn), chunks.put_nowait))
+        task = asyncio.create_task(_run(agent, turn, deps(turn), chunks.put_nowait))
         task.add_done_callback(lambda _: chunks.put_nowait(None))
         try:
             while (chunk := await chunks.get()) is not None:
@@ -72,7 +66,7 @@ def _refuse_functions(output: Any) -> None:
         )
 
 
-async def _run(agent: ai.Agent[Any, Any], turn: _CoreTurn, deps: Any, say: Callable[[str], None]) -> None:
+async def _run(agent: ai.Agent[Any, Any], turn: Turn, deps: Any, say: Callable[[str], None]) -> None:
     said = False
 
     async def stream(ctx: ai.RunContext[Any], events: Any) -> None:
@@ -85,7 +79,8 @@ async def _run(agent: ai.Agent[Any, Any], turn: _CoreTurn, deps: Any, say: Calla
                     | ai.PartDeltaEvent(delta=ai.TextPartDelta(content_delta=text))
                 ) if text:
                     say(gap + text)
-                    said, gap = True, ""
+                    said = True
+                    gap = ""
 
     # An output validator may change or refuse text, which cannot be taken back once it has been shown.
     streams = agent.output_type is str and not getattr(agent, "_output_validators", True)
@@ -146,7 +141,7 @@ def _for_model(result: ToolResult) -> str:
 class _ToolHooks(AbstractCapability[Any]):
     """Sends each call of the agent's own tools down the gateway's call path."""
 
-    turn: _CoreTurn
+    turn: Turn
 
     def get_ordering(self) -> CapabilityOrdering:
         return CapabilityOrdering(position="outermost")
@@ -164,7 +159,7 @@ class _ToolHooks(AbstractCapability[Any]):
             return await handler(args)  # the gateway's own: `call_tool` runs the hooks
         assert ctx.tool_manager and ctx.tool_manager.tools
         tool = _AgentTool(ctx.tool_manager.tools[tool_def.name], ctx, args, handler)
-        return _for_model(await self.turn.call(tool, tool.params))
+        return _for_model(await self.turn.run_tool(tool, tool.params))
 
 
 class _AgentTool(Tool):
@@ -180,15 +175,16 @@ class _AgentTool(Tool):
         definition = tool.tool_def
         self.spec = ToolSpec(definition.name, definition.description or "", definition.parameters_json_schema)
         self.params = self._as_params(args)
-        self._tool, self._run, self._args, self._handler = tool, run, args, handler
+        self._tool = tool
+        self._run = run
+        self._args = args
+        self._handler = handler
 
     def check(self, params: dict[str, Any]) -> dict[str, Any]:
         return self._as_params(self._arguments(params))
 
-    async def plan(self, params: dict[str, Any], ctx: Context) -> Plan:
-        return Plan(partial(self._call, self._arguments(params)))
-
-    async def _call(self, args: dict[str, Any]) -> ToolResult:
+    async def run(self, params: dict[str, Any], ctx: Context) -> ToolResult:
+        args = self._arguments(params)
         try:
             validate = self._tool.args_validator_func if args is not self._args else None
             if validate and inspect.isawaitable(pending := validate(self._run, **args)):

@@ -20,11 +20,11 @@ from chatspan.sdk import (
     ToolResult,
     hooks,
 )
+from chatspan.sdk.tools import Tool
 
 from .builtin import BuiltinAgent
 from .prompt import escape, escape_output
 from .tools.calls import ToolCalls
-from .tools.tool import Tool
 
 if TYPE_CHECKING:
     from .run import Run
@@ -47,8 +47,12 @@ class AgentTurn:
     async def call_tool(self, name: str, params: Mapping[str, Any]) -> ToolResult:
         return _as_result(await self.calls.call(name, params))
 
-    async def call(self, tool: Tool, params: Mapping[str, Any]) -> ToolResult:
-        """Like `call_tool`, for a tool that the agent brings along."""
+    async def run_tool(self, tool: Tool, params: Mapping[str, Any]) -> ToolResult:
+        ctx = self.ctx
+        if ctx.requester:  # its list holds only the gateway's tools, so it has no say about the agent's own
+            ctx = ctx.replace(requester=ctx.requester.replace(tools=(tool.spec.name,)))
+        if not tool.is_offered(ctx):
+            return ToolResult(f'The tool "{tool.spec.name}" is not offered here.', is_error=True)
         return _as_result(await self.calls.call(tool, params))
 
     async def play(self) -> ReplyPayload | None:

@@ -1,13 +1,14 @@
 """`chatspan schema`."""
 
 from collections.abc import Iterable
-from importlib.metadata import entry_points
 from typing import Any
 
 import click
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from chatspan.core.config import Config
+from chatspan.core.config_parsing import config_model
+from chatspan.core.loading.extensions import AGENT_TOOLS, TOOL_SOURCES, installed_names
 from chatspan.core.plugins.importing import import_entry_point
 from chatspan.sdk import ChannelSettings
 
@@ -16,10 +17,10 @@ from .output import print_json
 _VARIABLE = {"type": "string", "pattern": r"\$\{"}
 
 
-def settings_schema(adapters: Iterable[str]) -> dict[str, Any]:
+def settings_schema(config: type[Config], adapters: Iterable[str]) -> dict[str, Any]:
     """The JSON Schema of `chatspan.toml`. An account is judged by its adapter, if that is one of these."""
     models = {name: import_entry_point("chatspan.channels", name, name).settings_model() for name in adapters}
-    inputs = [(model, "validation") for model in (Config, ChannelSettings, *models.values())]
+    inputs = [(model, "validation") for model in (config, ChannelSettings, *models.values())]
     refs, whole = models_json_schema(inputs, schema_generator=_AsTyped)  # type: ignore[arg-type]
     tables = whole["$defs"]
     root, by_name, by_type = tables.pop("Config"), {}, []
@@ -56,5 +57,6 @@ class _AsTyped(GenerateJsonSchema):
 
 @click.command()
 def schema() -> None:
-    """Print the JSON Schema of chatspan.toml, with the keys of every installed adapter."""
-    print_json(settings_schema(sorted(entry_points(group="chatspan.channels").names)))
+    """Print the JSON Schema of chatspan.toml, with the keys of every installed adapter, provider and tool."""
+    config = config_model(installed_names(TOOL_SOURCES), installed_names(AGENT_TOOLS))
+    print_json(settings_schema(config, sorted(installed_names("chatspan.channels"))))

@@ -4,8 +4,8 @@ import asyncio
 
 import click
 
-from chatspan.core.agent.skills import load_skills
 from chatspan.core.loading.config_file import ConfigFile
+from chatspan.sdk.skills import load_skills
 
 from .options import config_option
 from .output import json_option, print_json, print_table, say

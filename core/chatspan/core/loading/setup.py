@@ -6,12 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from chatspan.core.agent.models.provider import Provider
-from chatspan.core.agent.skills import equip, load_skills
-from chatspan.core.agent.tools.builtin import builtin_tools, check_workspace
-from chatspan.core.agent.tools.tool import Tool
 from chatspan.core.agent.tools.toolbox import Toolbox
 from chatspan.core.config import AgentSettings, Config
 from chatspan.core.inbound.builtin_commands import command_tables
@@ -22,9 +19,7 @@ from chatspan.core.telemetry.redaction import Secrets
 from chatspan.sdk import Agent, Channel, InboundEvent, MenuEntry, Plugin, SettingsError, Turn, nearest
 
 from .adapters import load_channels, takes
-
-if TYPE_CHECKING:
-    from chatspan.core.agent.tools.mcp.servers import McpServers
+from .tool_sources import load_tool_sources
 
 MAX_MENU = 100
 
@@ -65,25 +60,17 @@ class Setup:
         secrets.learn([channel.settings for channel in self.channels.values()])
         secrets.learn([loaded.config for loaded in self.registry.plugins.values()])
         self._check_accounts_named()
-        check_workspace(config, base_dir, self.workspace_dir)
 
         self.enrichers = Enrichers(self.registry, self.channels.values())
         self.commands, self.actions = command_tables(self.registry)
         self.links = {member: name for name, members in config.sessions.links.items() for member in members}
         self.providers = {name: Provider(name, settings) for name, settings in config.providers.items()}
-        self.mcp: McpServers | None = None
-        if config.mcp:
-            from chatspan.core.agent.tools.mcp import servers
-
-            self.mcp = servers.McpServers(config.mcp, base_dir)
-        tools = self._plugin_tools()
-        skills = load_skills(base_dir / config.skills.expanduser())
+        self.tool_sources = load_tool_sources(config, base_dir, self.registry.plugins.values(), secrets)
         self.agents: dict[str, LoadedAgent] = {}
         for name, settings in ({"default": AgentSettings()} | config.agents).items():
             function = _function(name, settings, base_dir, in_code.agent)
-            settings, skill_tools = equip(name, settings, skills)
-            own_tools = [*builtin_tools(name, settings), *skill_tools, *tools]
-            toolbox = Toolbox(own_tools, self.mcp.tools if self.mcp else None)
+            toolbox = Toolbox(name, self.tool_sources)
+            settings = settings.model_copy(update={"system_prompt": toolbox.system_prompt(settings.system_prompt)})
             self.agents[name] = LoadedAgent(settings, function, toolbox)
         self.files = imported_files() - imported_before
         """The modules made from the operator's files."""
@@ -96,14 +83,14 @@ class Setup:
         return wider
 
     async def open(self) -> None:
-        if self.mcp:
-            await self.mcp.start()
+        for source in self.tool_sources:
+            await source.open()
 
     async def close(self) -> None:
         for provider in self.providers.values():
             await provider.close()
-        if self.mcp:
-            await self.mcp.close()
+        for source in reversed(self.tool_sources):
+            await source.close()
 
     def agent_for(self, account_id: str, event: InboundEvent) -> str:
         for route in self.config.routes:
@@ -131,14 +118,6 @@ class Setup:
         channels = {name: channel.settings for name, channel in self.channels.items()}
         masked: Mapping[str, Any] = self._secrets.masked(dict(self.config, plugins=plugins, channels=channels))
         return masked
-
-    def _plugin_tools(self) -> list[Tool]:
-        declared = [(each, id) for id, loaded in self.registry.plugins.items() for each in loaded.plugin.declared.tools]
-        if not declared:
-            return []
-        from chatspan.core.agent.tools.function import FunctionTool
-
-        return [FunctionTool(*each) for each in declared]
 
     def _check_accounts_named(self) -> None:
         config = self.config

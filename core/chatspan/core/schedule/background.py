@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING
 
 from chatspan.core.agent.history.writing import WITHHELD
 from chatspan.core.agent.journal import Journal
-from chatspan.core.agent.tools.tool import ToolError
 from chatspan.core.inbound.work import Task, Work, add_task
 from chatspan.core.scope import Scope
 from chatspan.core.store import Commit
 from chatspan.sdk import Context, Job, Message, MessageWrite, ReplyPayload, Schedule, ToolResult, hooks
+from chatspan.sdk.tools import ToolError
 
 from . import rights, runs
 from .entry import Entry

@@ -4,11 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from chatspan.core.agent.tools.function import FunctionTool, declare
-from chatspan.core.agent.tools.tool import Tool, refusals_to_model
-from chatspan.core.config import AgentSettings
 from chatspan.core.scope import Scope
 from chatspan.sdk import Context, Job, Schedule
+from chatspan.sdk.tools import FunctionTool, SourceContext, Tool, ToolSource, refusals_to_model
 
 from .jobs import from_form
 from .times import MAX_INTERVAL_SECONDS, now_ms, written
@@ -20,12 +18,18 @@ class _CronTool(FunctionTool):
         return ctx.on_behalf_of is not None and super().is_offered(ctx)
 
 
-def cron_tool(agent_id: str, agent: AgentSettings) -> Tool:
-    return _CronTool(declare(cron), None, "builtin")
+class ScheduleTools(ToolSource):
+    """`cron` or `spawn_subagent`: the one that its entry point is named after."""
 
+    def __init__(self, context: SourceContext) -> None:
+        super().__init__(context)
+        if context.name == "cron":
+            self._tools: list[Tool] = [_CronTool(cron, kind="builtin")]
+        else:
+            self._tools = [FunctionTool(spawn_subagent, kind="builtin")]
 
-def subagent_tool(agent_id: str, agent: AgentSettings) -> Tool:
-    return FunctionTool(declare(spawn_subagent), None, "builtin")
+    def tools(self, agent_id: str) -> list[Tool]:
+        return self._tools
 
 
 async def cron(

@@ -27,8 +27,7 @@ from chatspan.sdk import (
     ToolSpec,
     hooks,
 )
-
-from .tool import Tool, ToolError
+from chatspan.sdk.tools import Tool, ToolError
 
 if TYPE_CHECKING:
     from chatspan.core.agent.run import Run
@@ -136,7 +135,7 @@ class ToolCalls:
         if not run.is_running:  # an agent that has ignored its cancellation may still be making calls
             raise ToolError("The run was stopped.")
         own_ctx = Scope.of(ctx).part("run", ctx.replace(plugin_id=tool.plugin_id), "tool")
-        plan = await tool.plan(checked(call).params, own_ctx)
+        plan = await tool.prepare(checked(call).params, own_ctx)
         is_guarded = run.agent.settings.approve_writes and tool.writes_as_owner(call.params)
         if is_guarded and not (approvals or plan.approval) and run.has_heard_others():
             approvals = [_OTHERS_MAY_HAVE_ASKED]

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from chatspan.core import clock
-from chatspan.core.agent.tools.tool import ToolError
 from chatspan.core.outbound.dispatch import dispatch
 from chatspan.core.plugins.registry import Handler
 from chatspan.core.scope import Scope
 from chatspan.core.store import Commit
 from chatspan.sdk import Context, Dispatch, RequireApproval, Resolution, ToolCall
+from chatspan.sdk.tools import ToolError
 
 from .approvers import direct_chats_of_approvers
 from .question import DECIDE, STATE, Asked, Question, decide, wording

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 import support
+from chatspan.contrib.mcp import source as mcp
 from chatspan.core import Gateway
-from chatspan.core.agent.tools.mcp import servers as mcp
 from chatspan.sdk import Block, Cancel, Plugin, Sender, SenderFields, SettingsError, hooks
 from chatspan.testing.harness import Harness
 from chatspan.testing.model import ToolUse

@@ -11,13 +11,14 @@ import pytest
 from mcp import types
 
 import support
-from chatspan.core.agent.tools.mcp import servers as mcp
-from chatspan.core.agent.tools.mcp.connection import McpServer
-from chatspan.core.agent.tools.mcp.servers import McpServers
-from chatspan.core.agent.tools.mcp.tool import offer
-from chatspan.core.agent.tools.tool import ToolError
-from chatspan.core.config import McpSettings
+from chatspan.contrib.mcp import source as mcp
+from chatspan.contrib.mcp.settings import McpSettings
+from chatspan.contrib.mcp.source import McpServers
+from chatspan.contrib.mcp.tool import offer
+from chatspan.core import Gateway
 from chatspan.sdk import Context, SettingsError
+from chatspan.sdk.tools import ToolError
+from support.tools import source_context
 
 SERVER = (sys.executable, str(Path(support.__file__).with_name("mcp_server.py")))
 
@@ -28,8 +29,9 @@ async def start(tmp_path, monkeypatch):
     started = []
 
     async def start(**settings):
-        started.append(McpServers({name: McpSettings(**keys) for name, keys in settings.items()}, tmp_path))
-        await started[-1].start()
+        tables = {name: McpSettings(**keys) for name, keys in settings.items()}
+        started.append(McpServers(source_context("mcp", tmp_path, tables)))
+        await started[-1].open()
         return started[-1]
 
     yield start
@@ -44,8 +46,8 @@ async def until(condition):
 
 
 async def call(servers, pattern, **params):
-    [tool] = [tool for tool in servers.tools() if re.fullmatch(pattern, tool.spec.name)]
-    return await (await tool.plan(tool.check(params), Context())).run()
+    [tool] = [tool for tool in servers.tools("default") if re.fullmatch(pattern, tool.spec.name)]
+    return await tool.run(tool.check(params), Context())
 
 
 async def test_a_program_serves_tools_and_is_restarted_when_it_dies(start, monkeypatch):
@@ -57,8 +59,8 @@ async def test_a_program_serves_tools_and_is_restarted_when_it_dies(start, monke
     )
     health = servers.health()
     assert health["calc"] is None and "No such file" in health["typo"] and "`command`" in health["quits"]
-    assert len({tool.spec.name for tool in servers.tools()}) == 4
-    for tool in servers.tools():
+    assert len({tool.spec.name for tool in servers.tools("default")}) == 4
+    for tool in servers.tools("default"):
         assert re.fullmatch(r"calc__[A-Za-z0-9_-]{1,58}", tool.spec.name)
         assert tool.spec.kind == "mcp" and tool.owner_only
 
@@ -71,9 +73,9 @@ async def test_a_program_serves_tools_and_is_restarted_when_it_dies(start, monke
     assert about["env"]["GIVEN"] == "yes" and "BOT_TOKEN" not in about["env"]
 
     os.kill(about["pid"], signal.SIGKILL)
-    await until(lambda: not servers.tools())
+    await until(lambda: not servers.tools("default"))
     assert servers.health()["calc"]
-    await until(servers.tools)
+    await until(lambda: servers.tools("default"))
     second = (await call(servers, "calc__about_me_.+")).details["pid"]
     await servers.close()
     with pytest.raises(ProcessLookupError):
@@ -90,7 +92,7 @@ async def test_a_server_over_http_that_dies_in_a_call(start):
         with pytest.raises(ToolError, match="web"):
             await call(servers, "web__long.+")
         await until(lambda: "`url`" in (servers.health()["web"] or ""))
-        assert servers.tools() == []
+        assert servers.tools("default") == []
     finally:
         process.kill()
         process.wait()
@@ -108,8 +110,7 @@ async def test_a_server_that_never_answers_holds_up_neither_start_nor_close(star
 
 def test_a_pattern_that_python_cannot_read_is_left_to_the_server(tmp_path):
     schema = {"type": "object", "properties": {"name": {"type": "string", "pattern": r"^\p{L}+$"}}}
-    server = McpServer("people", McpSettings(command=SERVER), tmp_path)
-    [tool] = offer(server, [types.Tool(name="greet", input_schema=schema)])
+    [tool] = offer("people", McpSettings(command=SERVER), None, [types.Tool(name="greet", input_schema=schema)])
     assert tool.check({"name": "Zoë"}) == {"name": "Zoë"}
     with pytest.raises(ToolError, match="string"):
         tool.check({"name": 5})
@@ -117,7 +118,9 @@ def test_a_pattern_that_python_cannot_read_is_left_to_the_server(tmp_path):
 
 def test_wrong_settings_name_the_fix(tmp_path, monkeypatch):
     with pytest.raises(SettingsError, match=r"mcp\.my server"):
-        McpServers({"my server": McpSettings(command=SERVER)}, tmp_path)
+        Gateway(config={"mcp": {"my server": {"command": SERVER}}})
+    with pytest.raises(SettingsError, match=r'mcp\.calc\.agents: .* Did you mean "default"'):
+        Gateway(config={"mcp": {"calc": {"command": SERVER, "agents": ["defualt"]}}})
     monkeypatch.setitem(sys.modules, "mcp", None)
     with pytest.raises(SettingsError, match=r"chatspan\[mcp\]"):
-        McpServers({"calc": McpSettings(command=SERVER)}, tmp_path)
+        Gateway(config={"mcp": {"calc": {"command": SERVER}}})

@@ -3,21 +3,16 @@
 import asyncio
 import logging
 import shutil
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import msgspec
 from msgspec.structs import asdict
-from pydantic import Field
+from pydantic import Field, field_validator
 
-from chatspan.core.agent.tools.exec.environment import base_environment
-from chatspan.core.config import HookName
-from chatspan.sdk import Context, Plugin, Secret, Settings, SettingsError, hooks, validate_settings
-from chatspan.sdk._declarations import AnyHandler
-from chatspan.sdk._plugin import MAX_BUDGET_MS
-
-from .programs import ProgramFailed, locate, run_program
+from chatspan.sdk import MAX_BUDGET_MS, Context, Plugin, Secret, Settings, SettingsError, hooks, validate_settings
+from chatspan.sdk.programs import ProgramFailed, locate, minimal_environment, run_program
 
 log = logging.getLogger("chatspan")
 
@@ -25,11 +20,19 @@ log = logging.getLogger("chatspan")
 class Script(Settings):
     """A program to run on a hook. It reads `{"hook", "event", "context"}` as JSON on its standard input."""
 
-    on: HookName = Field(description='An observe hook, such as "session_end".')
+    on: str = Field(description='An observe hook, such as "session_end".')
     command: tuple[str, ...] = Field(min_length=1, description="The program and its arguments.")
     env: dict[str, Secret] = Field(default={}, description="Its environment, beyond a minimal one.")
     timeout_seconds: float = Field(default=30, gt=0, le=600, description="After this long it is killed.")
     at_once: int = Field(default=4, ge=1, le=64, description="How many may run at once; 1 keeps their order.")
+
+    @field_validator("on")
+    @classmethod
+    def _known_hook(cls, name: str) -> str:
+        try:
+            return hooks.find(name).name
+        except SettingsError as error:
+            raise ValueError(str(error)) from None
 
 
 class ScriptsSettings(Settings):
@@ -40,7 +43,8 @@ def build(config: Mapping[str, Any], base_dir: Path) -> Plugin[ScriptsSettings]:
     """Built from its settings, so that a hook without a script has no handler and costs nothing."""
     plugin = Plugin("scripts", config=ScriptsSettings)
     for index, script in enumerate(validate_settings(ScriptsSettings, config, "plugins.scripts.config").run):
-        key, command = f"plugins.scripts.config.run.{index}", locate(script.command, base_dir)
+        key = f"plugins.scripts.config.run.{index}"
+        command = locate(script.command, base_dir)
         if hooks.find(script.on).kind != "observe":
             raise SettingsError(f"{key}.on: {script.on} awaits a result, and a script can only observe.")
         if shutil.which(command[0]) is None:
@@ -52,15 +56,15 @@ def build(config: Mapping[str, Any], base_dir: Path) -> Plugin[ScriptsSettings]:
     return plugin
 
 
-def _handler(script: Script, command: list[str], base_dir: Path) -> AnyHandler:
-    places = asyncio.Semaphore(script.at_once)
-    env = base_environment() | {name: value.get_secret_value() for name, value in script.env.items()}
+def _handler(script: Script, command: list[str], base_dir: Path) -> Callable[..., Awaitable[None]]:
+    slots = asyncio.Semaphore(script.at_once)
+    env = minimal_environment() | {name: value.get_secret_value() for name, value in script.env.items()}
 
     async def run_script(event: msgspec.Struct, ctx: Context) -> None:
         facts = {name: value for name, value in asdict(ctx).items() if name not in ("host", "plugin_id")}
         request = {"hook": script.on, "event": asdict(event), "context": facts}
         stdin = msgspec.json.encode(request, enc_hook=str) + b"\n"
-        async with places:
+        async with slots:
             try:
                 await run_program(command, seconds=script.timeout_seconds, stdin=stdin, env=env, cwd=base_dir)
             except ProgramFailed as error:

@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 import pytest
 from pydantic import BaseModel, Field, SecretStr
 
-from chatspan.core.agent.tools.function import FunctionTool, declare
-from chatspan.core.agent.tools.tool import ToolError
-from chatspan.sdk import Context, Sender, SettingsError, ToolResult
+from chatspan.core import Gateway
+from chatspan.sdk import Context, Plugin, Sender, SettingsError, ToolResult
+from chatspan.sdk.tools import FunctionTool, ToolError
 
 
 class Place(BaseModel):
@@ -21,8 +21,9 @@ class Point:
 
 
 async def run(function, **params):
-    tool = FunctionTool(declare(function), "trips")
-    return await (await tool.plan(tool.check(tool.check(params)), Context(sender=Sender(id="7")))).run()
+    tool = FunctionTool(function)
+    tool.plugin_id = "trips"
+    return await (await tool.prepare(tool.check(tool.check(params)), Context(sender=Sender(id="7")))).run()
 
 
 async def book(who: Context, to: Place, on: datetime.date, seats: Annotated[int, Field(gt=0)] = 1):
@@ -31,7 +32,7 @@ async def book(who: Context, to: Place, on: datetime.date, seats: Annotated[int,
 
 
 async def test_the_signature_is_the_schema_and_arguments_arrive_typed():
-    spec = FunctionTool(declare(book), "trips").spec
+    spec = FunctionTool(book).spec
     assert (spec.description, spec.parameters["required"]) == ("Book a trip.", ["to", "on"])
     assert list(spec.parameters["properties"]) == ["to", "on", "seats"]
     assert (await run(book, to={"city": "Oslo"}, on="2030-01-01")).content == "trips 7 Oslo Tuesday 1"
@@ -49,7 +50,7 @@ async def test_hooks_see_the_values_that_run():
     def log_in(password: SecretStr):
         return password.get_secret_value()
 
-    checked = FunctionTool(declare(pay), None).check({"amount": "500", "sure": "yes"})
+    checked = FunctionTool(pay).check({"amount": "500", "sure": "yes"})
     assert checked == {"amount": 500, "sure": True}
     assert (await run(log_in, password="hunter2")).content == "hunter2"
 
@@ -87,5 +88,7 @@ def generator():
 
 @pytest.mark.parametrize("function", [starred, opaque, misspelt, generator])
 def test_a_bad_signature_names_the_plugin_and_the_tool(function):
+    plugin = Plugin("trips")
+    plugin.tool(function)
     with pytest.raises(SettingsError, match=f'plugin "trips": tool "{function.__name__}"'):
-        FunctionTool(declare(function), "trips")
+        Gateway(plugins=[plugin])

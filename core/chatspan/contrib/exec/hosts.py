@@ -5,11 +5,11 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from chatspan.core.config import ExecSettings
 from chatspan.sdk import SettingsError
+from chatspan.sdk.programs import minimal_environment
 
-from .environment import base_environment
-from .process import Shell
+from .settings import ExecSettings
+from .shell import Shell
 
 _SYSTEM = (
     *(f"{prefix}/{name}" for prefix in ("", "/usr", "/usr/local") for name in ("bin", "sbin", "lib", "lib64")),
@@ -36,19 +36,20 @@ def check_host(settings: ExecSettings, where: str) -> None:
 def shell_for(settings: ExecSettings, workspace: Path, private: Sequence[Path]) -> Shell:
     """`private` are folders that a sandbox must not see, even where they lie within the system's."""
     if settings.host == "gateway":
-        return Shell(("/bin/sh", "-s"), base_environment(), workspace)
+        return Shell(("/bin/sh", "-s"), minimal_environment(), workspace)
     if settings.host == "node":
         # ssh takes the first value of an option, so the operator's come before these.
         ours = ("-T", "-oBatchMode=yes", "-oConnectTimeout=15", "-oServerAliveInterval=15", "-oLogLevel=ERROR")
         argv = ("ssh", *settings.ssh_options, *ours, "--", str(settings.node), "exec sh -s")
-        return Shell(argv, base_environment("SSH_AUTH_SOCK"), None)
-    return Shell(_bubblewrap(workspace, private), base_environment(), None)
+        return Shell(argv, minimal_environment("SSH_AUTH_SOCK"), None)
+    return Shell(_bubblewrap(workspace, private), minimal_environment(), None)
 
 
 def _bubblewrap(workspace: Path, private: Sequence[Path]) -> tuple[str, ...]:
     argv = ["bwrap", "--unshare-all", "--die-with-parent", "--cap-drop", "ALL", "--clearenv"]
     for path in _SYSTEM:
         argv += ["--ro-bind-try", path, path]
+    # An empty file system goes over each private folder, under every name by which the sandbox could reach it.
     for path in _SYSTEM:
         real = Path(path).resolve()
         for folder in private:

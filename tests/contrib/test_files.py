@@ -4,15 +4,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from chatspan.core.agent.tools.builtin import builtin_tools
-from chatspan.core.agent.tools.tool import ToolError
-from chatspan.core.config import AgentSettings
+from chatspan.contrib.files import Files
+from chatspan.core import Gateway
 from chatspan.sdk import Address, Context, SettingsError
+from chatspan.sdk.tools import ToolError
+from support.tools import source_context
 
-AGENT = AgentSettings(
-    tools=["read_file", "write_file", "patch_file", "send_message"], share_workspace=True, max_tool_result_chars=160
-)
-TOOLS = {tool.spec.name: tool for tool in builtin_tools("default", AGENT)}
+TOOLS = ["read_file", "write_file", "patch_file", "send_message"]
 
 
 @pytest.fixture
@@ -25,7 +23,9 @@ def root(tmp_path):
 def call(root):
     async def call(name, **params):
         ctx = Context(host=SimpleNamespace(workspace_dir=root), address=Address("a", "1"))
-        return (await (await TOOLS[name].plan(TOOLS[name].check(params), ctx)).run()).content
+        context = source_context(name, root.parent, share_workspace=True, max_tool_result_chars=160)
+        [tool] = Files(context).tools("default")
+        return (await tool.run(tool.check(params), ctx)).content
 
     return call
 
@@ -100,4 +100,4 @@ async def test_what_cannot_be_read_is_explained(call, root, path, problem):
 
 def test_an_unknown_tool_names_the_nearest():
     with pytest.raises(SettingsError, match=r'agents\.a\.tools: .* Did you mean "read_file"'):
-        builtin_tools("a", AgentSettings(tools=["readfile"]))
+        Gateway(config={"agents": {"a": {"tools": ["readfile"]}}})

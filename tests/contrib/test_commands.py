@@ -5,10 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from chatspan.core.agent.tools.exec.environment import merge_contributions
-from chatspan.core.agent.tools.exec.hosts import shell_for
-from chatspan.core.agent.tools.exec.process import Outcome, run_command
-from chatspan.core.config import ExecSettings
+from chatspan.contrib.exec.hosts import shell_for
+from chatspan.contrib.exec.settings import ExecSettings
+from chatspan.contrib.exec.shell import run_command
+from chatspan.core.plugins.exec_env import merge_contributions
+from chatspan.sdk.programs import ProgramResult
 
 
 @pytest.fixture
@@ -24,7 +25,7 @@ async def test_output_exit_code_and_variables(run, host, monkeypatch):
     monkeypatch.setenv("BOT_TOKEN", "secret")
     value = 'it\'s $(echo not) `run`\n"ü" \\'
     outcome = await run(host, 'cat; printf %s "$GIVEN$BOT_TOKEN"; echo " oops" >&2; exit 3', {"GIVEN": value})
-    assert outcome == Outcome(f"{value} oops\n", 3)
+    assert outcome == ProgramResult(f"{value} oops\n", 3)
 
 
 async def test_long_output_keeps_its_beginning_and_end(run):
@@ -37,7 +38,7 @@ async def test_nothing_outlives_a_command(run, host, witness, ending):
     task = asyncio.create_task(run(host, witness.command + ("" if ending == "exit" else "; sleep 60")))
     await witness.born()
     if ending == "exit":
-        assert await task == Outcome("started\n", 0)
+        assert await task == ProgramResult("started\n", 0)
     else:
         task.cancel()
         await asyncio.wait([task])
@@ -46,13 +47,13 @@ async def test_nothing_outlives_a_command(run, host, witness, ending):
 
 async def test_a_timeout_kills_the_group_and_keeps_the_output(run, witness):
     outcome, _ = await asyncio.gather(run({}, f"{witness.command}; sleep 60", seconds=1), witness.born())
-    assert outcome == Outcome("started\n", None)
+    assert outcome == ProgramResult("started\n", None)
     await witness.died()
 
 
 async def test_nothing_outlives_a_killed_gateway(witness):
     program = (
-        "import asyncio, os, sys; from chatspan.core.agent.tools.exec.process import Shell, run_command;"
+        "import asyncio, os, sys; from chatspan.contrib.exec.shell import Shell, run_command;"
         "shell = Shell(('sh', '-s'), os.environ, None);"
         "asyncio.run(run_command(shell, sys.argv[1], {}, seconds=60, max_output_bytes=100))"
     )

@@ -1,10 +1,8 @@
-"""The variables that a command is given."""
+"""The variables that `resolve_exec_env` handlers may give to a command."""
 
-import os
 import re
 from collections.abc import Iterable, Mapping
 
-_INHERITED = ("PATH", "HOME", "USER", "LOGNAME", "LANG", "LC_ALL", "LC_CTYPE", "TZ", "TMPDIR")
 _DROPPED = re.compile(
     # These change which program runs, or load code into it.
     r"PATH|HOME|SHELL|ENV|IFS|CDPATH|PS4|SHELLOPTS|BASHOPTS|BASH_ENV|BASH_FUNC_.*|ZDOTDIR|LD_.*|DYLD_.*|GCONV_PATH"
@@ -15,11 +13,6 @@ _DROPPED = re.compile(
     r"|PIP_CERT|PIP_TRUSTED_HOST|NPM_CONFIG_(CAFILE|STRICT_SSL)",
     re.IGNORECASE,
 )
-
-
-def base_environment(*more: str) -> dict[str, str]:
-    """A short list of the gateway's own variables, none of them a secret."""
-    return {name: os.environ[name] for name in (*_INHERITED, *more) if name in os.environ}
 
 
 def merge_contributions(contributions: Iterable[Mapping[str, str]]) -> dict[str, str]:

@@ -7,7 +7,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from .tool import ToolError
+from chatspan.sdk import SettingsError
+from chatspan.sdk.tools import SourceContext, ToolError
+
+
+def check_workspace(context: SourceContext) -> None:
+    """Tools that are confined to the workspace must not find the gateway's secrets and history in it."""
+    workspace = context.workspace_dir.resolve()
+    if any(path.resolve().is_relative_to(workspace) for path in context.private_paths):
+        raise SettingsError(
+            "workspace: it holds the settings, the .env or the store, which the agent's tools could then read "
+            'and change. Give it a folder of its own, such as "workspace".'
+        )
 
 
 class Workspace:

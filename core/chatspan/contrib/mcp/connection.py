@@ -2,23 +2,24 @@
 
 import asyncio
 import logging
+import ssl
 import sys
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from pathlib import Path
 from typing import Any
 
+import aiohttp
 import anyio
 import httpx2
+from httpx_aiohttp.httpx2 import AiohttpTransport
 from mcp import Client, MCPError, StdioServerParameters, stdio_client, types
 from mcp.client.streamable_http import streamable_http_client
 
-from chatspan.core.agent.tools.tool import ToolError
-from chatspan.core.config import McpSettings
-from chatspan.core.tasks import back_off
-from chatspan.core.telemetry.redaction import Secrets
+from chatspan.sdk import net
+from chatspan.sdk.tools import SourceContext, ToolError
 
+from .settings import McpSettings
 from .tool import McpTool, offer
 
 log = logging.getLogger(__name__)
@@ -31,19 +32,18 @@ MAX_PAGES = 100
 
 
 class McpServer:
-    def __init__(self, name: str, settings: McpSettings, base_dir: Path) -> None:
+    def __init__(self, name: str, settings: McpSettings, context: SourceContext) -> None:
         self.name = name
         self.settings = settings
         self.tools: list[McpTool] = []
         self.problem: str | None = "not connected yet"
         self.tried = asyncio.Event()
-        self._base_dir = base_dir
-        self._secrets = Secrets()
-        self._secrets.learn(settings)
+        self._context = context
         self._client: Client | None = None
-        self._calls = 0
-        self._look_again = asyncio.Event()
-        self._stopping = self._leaving = False
+        self._running_calls = 0
+        self._refresh = asyncio.Event()
+        self._stopping = False
+        self._disconnecting = False
 
     async def keep_connected(self) -> None:
         failures = 0
@@ -53,30 +53,30 @@ class McpServer:
                 await self._serve()
             except Exception as error:
                 self._report(error)
-            self._leaving = False
+            self._disconnecting = False
             self.tried.set()
             failures = 1 if time.monotonic() - began > STEADY_SECONDS else failures + 1
             if not self._stopping:
-                await asyncio.sleep(back_off(failures))
+                await asyncio.sleep(net.back_off(failures))
 
     def stop(self, task: asyncio.Task[None]) -> None:
         """End the task that runs `keep_connected`."""
         self._stopping = True
-        if not self._leaving:  # cancelling the client's own shutdown would leave the server running
+        if not self._disconnecting:  # cancelling the client's own shutdown would leave the server running
             task.cancel()
 
     async def call(self, name: str, params: dict[str, Any]) -> types.CallToolResult:
         """A call is never repeated: it may have had its effect."""
         if self._client is None:
             raise ToolError(f'The MCP server "{self.name}" is not connected.')
-        self._calls += 1
+        self._running_calls += 1
         try:
             return await self._client.call_tool(name, params)
         except MCPError as error:
-            self._look_again.set()
+            self._refresh.set()
             raise ToolError(f'The MCP server "{self.name}" failed: {self._describe(error)}') from None
         finally:
-            self._calls -= 1
+            self._running_calls -= 1
 
     async def _serve(self) -> None:
         async with AsyncExitStack() as stack:
@@ -86,34 +86,36 @@ class McpServer:
                     self._client = await stack.enter_async_context(client)
                 await self._follow_tools(client)
             finally:
-                self._leaving = True
-                self._client, self.tools = None, []
+                self._disconnecting = True
+                self._client = None
+                self.tools = []
                 self.problem = self.problem or "disconnected"
 
     async def _follow_tools(self, client: Client) -> None:
         """Listing the tools again is also the check that the server lives."""
         known = None
         while True:
-            self._look_again.clear()
+            self._refresh.clear()
             try:
                 async with asyncio.timeout(LIST_SECONDS):
                     listed = await _list_tools(client)
             except TimeoutError:
-                if not self._calls:  # else it may only be busy
+                if not self._running_calls:  # else it may only be busy
                     raise
                 continue
             if listed != known:
-                known, self.tools = listed, offer(self, listed)
+                known = listed
+                self.tools = offer(self.name, self.settings, self.call, listed)
                 log.info("MCP server %s offers %d tools", self.name, len(self.tools))
             self.problem = None
             self.tried.set()
             with suppress(TimeoutError):
                 async with asyncio.timeout(REFRESH_SECONDS):
-                    await self._look_again.wait()
+                    await self._refresh.wait()
 
     async def _on_message(self, message: object) -> None:
         if isinstance(message, types.ToolListChangedNotification):
-            self._look_again.set()
+            self._refresh.set()
 
     @asynccontextmanager
     async def _transport(self) -> AsyncIterator[Any]:
@@ -122,14 +124,15 @@ class McpServer:
             headers = {name: value.get_secret_value() for name, value in settings.headers.items()}
             timeout = httpx2.Timeout(LIST_SECONDS, read=None)  # each call has its own deadline
             async with (
-                httpx2.AsyncClient(headers=headers, timeout=timeout, trust_env=False) as http,
+                net.session() as session,  # it brings the proxy rules and the trust store
+                httpx2.AsyncClient(headers=headers, timeout=timeout, trust_env=False, transport=_over(session)) as http,
                 streamable_http_client(settings.url, http_client=http) as streams,
             ):
                 yield streams
             return
         program, *arguments = settings.command
         env = {name: value.get_secret_value() for name, value in settings.env.items()}
-        launch = StdioServerParameters(command=program, args=arguments, env=env, cwd=self._base_dir)
+        launch = StdioServerParameters(command=program, args=arguments, env=env, cwd=self._context.base_dir)
         async with (
             stdio_client(launch, sys.__stderr__ or sys.stderr) as (incoming, outgoing),
             anyio.create_task_group() as group,
@@ -145,7 +148,7 @@ class McpServer:
         with sink, suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
             async for message in incoming:
                 await sink.send(message)
-        self._look_again.set()
+        self._refresh.set()
 
     def _report(self, error: BaseException) -> None:
         problem = f"{self._describe(error)}; check its `{'url' if self.settings.url else 'command'}`"
@@ -156,7 +159,13 @@ class McpServer:
     def _describe(self, error: BaseException) -> str:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
-        return self._secrets.storable(str(error) or type(error).__name__)[:500]
+        text = self._context.scrub(str(error) or type(error).__name__)[:500]
+        return text.replace("\0", "").encode(errors="replace").decode()  # a store refuses these characters
+
+
+def _over(session: aiohttp.ClientSession) -> AiohttpTransport:
+    # The session's own TLS settings apply. The empty context only keeps the transport from loading certificates.
+    return AiohttpTransport(client=session, verify=ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
 
 
 async def _list_tools(client: Client) -> list[types.Tool]:
