@@ -91,10 +91,10 @@ async def test_an_injection_is_retried_also_after_a_restart(operator):
 
     @plugin.on(hooks.before_agent_run)
     async def guard(event, ctx):
-        return Block("no") if "blocked" in event.prompt else None
+        return Block("no") if "milk" in event.prompt and "hello" not in event.prompt else None
 
     bot = await operator.start(plugin)
-    for text in ("/note remember the milk", "blocked", "blocked", "blocked"):
+    for text in ("/note remember the milk", "one", "two", "three"):
         await bot.say(text)
     await operator.stop()
     bot = await operator.start(plugin)

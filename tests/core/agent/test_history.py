@@ -211,7 +211,7 @@ async def test_the_four_model_hooks_see_a_summary_being_made():
 async def test_a_stopped_turn_does_not_revive_an_expired_session():
     plugin, reached = Plugin("archive"), asyncio.Event()
 
-    @plugin.on(hooks.before_reset)
+    @plugin.on(hooks.before_reset, timeout_ms=200)
     async def archive(event, ctx):
         if not reached.is_set():
             reached.set()

@@ -137,7 +137,8 @@ async def test_the_history_follows_a_refused_reply_and_its_retry(reply, arrived,
         while len(bot.fired("message_sent")) < 4:
             await bot.advance(0.3)
         await bot.say("four")
-    assert reply in said()
+    # A reply of which nothing had arrived is the latest thing said. The rest of one completes it where it stands.
+    assert said() == (["fine", reply, "ok"] if arrived else ["fine", f"ok\n\n{reply}"])
 
 
 async def test_a_key_that_a_user_pastes_reaches_neither_the_model_nor_the_store(tmp_path):
