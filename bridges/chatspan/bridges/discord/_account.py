@@ -6,7 +6,7 @@ import discord
 
 from chatspan.sdk import Finding, NotSent
 
-from ._rest import ME, BadToken, Json, Refused, Rest
+from ._rest import ME, NETWORK_ERRORS, BadToken, Json, Refused, Rest
 from ._settings import DiscordSettings
 
 APPLICATION = "/oauth2/applications/@me"
@@ -44,7 +44,7 @@ async def check(rest: Rest, settings: DiscordSettings) -> list[Finding]:
         me, application = await rest.call("GET", ME), await rest.call("GET", APPLICATION)
     except BadToken:
         return [Finding("fault", "Discord rejected the token.", _TOKEN_FIX)]
-    except (NotSent, Refused, ValueError, *rest.network_errors) as error:
+    except (NotSent, Refused, ValueError, *NETWORK_ERRORS) as error:
         return [Finding("fault", f"Discord's API did not answer: {error}", "Check `api_url` and `proxy`.")]
     link = discord.utils.oauth_url(application["id"], permissions=_permissions(settings))
     findings = [Finding("ok", f"Logged in as {me['username']}.", link=link)]

@@ -2,9 +2,9 @@
 
 from cachetools import LRUCache
 
-from chatspan.sdk import Attachment, AttachmentUnavailable, NotSent
+from chatspan.sdk import Attachment, AttachmentUnavailable, NotSent, net
 
-from ._rest import Json, Rest
+from ._rest import NETWORK_ERRORS, Json, Rest
 
 
 class Files:
@@ -33,8 +33,8 @@ class Files:
             data = await self._fetch(link, max_bytes)
             if data is None and not is_sticker:
                 data = await self._fetch(await self._fresh_link(ref), max_bytes)
-        except (NotSent, *self._rest.network_errors) as error:
-            raise AttachmentUnavailable(f"the download failed ({type(error).__name__})") from None
+        except (NotSent, *NETWORK_ERRORS) as error:
+            raise net.DownloadFailed(type(error).__name__) from None
         if data is None:
             raise AttachmentUnavailable("it is no longer on Discord, or the bot may not read the history")
         return data
@@ -48,12 +48,9 @@ class Files:
     async def _fetch(self, link: str | None, max_bytes: int) -> bytes | None:
         if link is None:
             return None
-        async with self._rest.session.get(link) as response:
-            if response.status != 200:
-                return None
-            data = bytearray()
-            async for chunk in response.content.iter_any():
-                data += chunk
-                if max(len(data), response.content_length or 0) > max_bytes:
-                    raise AttachmentUnavailable(f"it is larger than the limit of {max_bytes:,} bytes")
-            return bytes(data)
+        try:
+            return await net.download(self._rest.session, link, max_bytes)
+        except net.DownloadFailed as error:
+            if error.status is None:
+                raise
+            return None  # the link has expired, or the file is gone

@@ -10,7 +10,7 @@ from chatspan.sdk import InboundEvent, Inbox
 from ._catch_up import CatchUp, mark
 from ._directory import DIRECTORY_EVENTS, Directory
 from ._inbound import COMMAND, Reader, Unusable
-from ._rest import Json, Rest
+from ._rest import NETWORK_ERRORS, Json, Rest
 from ._shard import SILENCE_SECONDS, USER_EVENTS, Frame, Session
 
 _BATCH = 50  # in larger steps, a burst opens a connection for each turn instead of reusing a few
@@ -167,7 +167,7 @@ class Intake:
 
     async def _acknowledge(self, interaction: Json) -> None:
         """The real answer is an ordinary message: unlike a follow-up it has a nonce, and no deadline."""
-        with suppress(KeyError, *self._rest.network_errors):
+        with suppress(KeyError, *NETWORK_ERRORS):
             answer: Json = {"type": _ANSWER_NOTHING}
             if interaction["type"] == COMMAND:
                 note = {"content": f"/{interaction['data']['name']}", "flags": _EPHEMERAL}

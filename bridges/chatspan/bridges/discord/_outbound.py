@@ -8,7 +8,7 @@ from cachetools import LRUCache
 from chatspan.sdk import Address, File, Key, NotSent, Part, Rejected, markdown
 
 from ._directory import Directory
-from ._rest import THREAD_EXISTS, UNKNOWN_CHANNEL, Json, Refused, Rest
+from ._rest import NETWORK_ERRORS, THREAD_EXISTS, UNKNOWN_CHANNEL, Json, Refused, Rest
 
 log = logging.getLogger("chatspan.discord")
 
@@ -118,7 +118,7 @@ class Router:
                 await self._start_thread(to.chat_id, to.thread_id)
         except Refused:
             return False
-        except self._rest.network_errors as error:
+        except NETWORK_ERRORS as error:
             raise NotSent(f"the channel could not be opened: {error}") from None
         return not to.thread_id or self._auto_thread
 
@@ -140,7 +140,7 @@ class Router:
         if latest and not (created and latest == title):
             try:
                 await self._rename(message_id, latest)
-            except (NotSent, Refused, *self._rest.network_errors) as error:
+            except (NotSent, Refused, *NETWORK_ERRORS) as error:
                 log.warning("Thread %s could not be given its title: %s", message_id, error)
 
     async def _create_thread(self, chat_id: str, message_id: str, title: str) -> bool:

@@ -1,7 +1,7 @@
 """One REST request, and what its failure means.
 
 discord.py's own client would retry and sleep inside a send, beneath the gateway's one retry layer, and it
-holds its address per process. So requests go straight through aiohttp, which it is built on.
+holds its address per process. So requests go through the SDK's aiohttp session.
 """
 
 import asyncio
@@ -17,12 +17,13 @@ import aiohttp
 import msgspec
 from cachetools import LRUCache
 
-from chatspan.sdk import File, NotSent, Rejected
+from chatspan.sdk import File, NotSent, Rejected, net
 
 from ._settings import DiscordSettings
 
 Json = dict[str, Any]
 
+NETWORK_ERRORS = (aiohttp.ClientError, OSError)
 ME = "/users/@me"
 REQUESTS_PER_SECOND = 50
 _CLOCK_TOLERANCE_SECONDS = 5
@@ -70,19 +71,9 @@ class Rest:
         """Why the API is taken to be down, until it next answers."""
         self.on_outage_change: Callable[[], None] | None = None
         self._closed_until: LRUCache[str, float] = LRUCache(10_000)
-        self._never_left: tuple[type[Exception], ...] = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
-        if settings.proxy:
-            import aiohttp_socks as socks
-
-            self._never_left += (socks.ProxyError, socks.ProxyConnectionError, socks.ProxyTimeoutError)
-            url = settings.proxy.get_secret_value().replace("socks5h:", "socks5:", 1)
-            connector: aiohttp.TCPConnector = socks.ProxyConnector.from_url(url, rdns=True, limit=0)
-        else:
-            connector = aiohttp.TCPConnector(limit=0 if self._slots else 256)
-        self.network_errors = (aiohttp.ClientError, OSError, *self._never_left)
-        self.session = aiohttp.ClientSession(
-            connector=connector,
-            cookie_jar=aiohttp.DummyCookieJar(),
+        self.session = net.session(
+            settings.proxy,
+            connections=0 if self._slots else 256,  # the slots are a limit already
             headers={"User-Agent": "DiscordBot (chatspan, 0.1)"},
             timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=30),
         )
@@ -112,7 +103,7 @@ class Rest:
             await self._slots.acquire()
         try:
             return await self._request(method, path, body, files)
-        except self.network_errors:
+        except NETWORK_ERRORS:
             self._may_be_down = True
             raise
         finally:
@@ -126,8 +117,8 @@ class Rest:
                 return await self.call("GET", path)
             except Refused:
                 return None
-            except (NotSent, aiohttp.ClientError, OSError) as error:
-                wait = getattr(error, "retry_after", None) or 0.1 * 2**attempt
+            except (NotSent, *NETWORK_ERRORS) as error:
+                wait = getattr(error, "retry_after", None) or net.back_off(attempt + 1, first=0.1)
                 if attempt == 7 or wait > 30:
                     raise
                 await asyncio.sleep(wait)
@@ -143,14 +134,14 @@ class Rest:
         try:
             with suppress(NotSent, Refused):
                 await self.call("GET", ME)
-        except self.network_errors as error:
+        except NETWORK_ERRORS as error:
             self._set_outage(f"Discord's API is down: {str(error) or type(error).__name__}")
             raise NotSent(f"Discord's API is down: {error}") from None
         self._may_be_down = False
 
     async def probe(self) -> None:
         """Notice the end of an outage, though no reply is waiting."""
-        with suppress(NotSent, Refused, ValueError, *self.network_errors):
+        with suppress(NotSent, Refused, ValueError, *NETWORK_ERRORS):
             await self.call("GET", ME)
 
     def _set_outage(self, problem: str | None) -> None:
@@ -172,9 +163,9 @@ class Rest:
         try:
             async with self.session.request(method, self._url + path, data=data, headers=headers) as response:
                 raw = await response.read()
-        except self._never_left as error:
-            self._set_outage(f"Discord's API cannot be reached: {error}")
-            raise NotSent(f"cannot reach Discord: {error}") from None
+        except net.Unreachable as error:
+            self._set_outage(f"Discord's API cannot be reached: {error.reason}")
+            raise NotSent(f"cannot reach Discord: {error.reason}") from None
         failed = response.status == 408 or (response.status >= 500 and response.status != _NOT_IMPLEMENTED)
         if self.outage and not failed:
             self._set_outage(None)

@@ -1,10 +1,8 @@
 """The keys of a Discord account."""
 
-import re
-
 from pydantic import Field, SecretStr, field_validator
 
-from chatspan.sdk import BaseUrl, ChannelSettings, Secret
+from chatspan.sdk import BaseUrl, ChannelSettings, Secret, net
 
 
 class DiscordSettings(ChannelSettings):
@@ -12,7 +10,7 @@ class DiscordSettings(ChannelSettings):
     api_url: BaseUrl = Field("https://discord.com/api/v10", description="The REST API.")
     gateway_url: BaseUrl = Field("wss://gateway.discord.gg", description="The gateway socket.")
     cdn_url: BaseUrl = Field("https://media.discordapp.net", description="Where stickers are downloaded.")
-    proxy: Secret | None = Field(None, description="An HTTP or SOCKS proxy for all of the account's traffic.")
+    proxy: net.ProxyUrl = Field(None, description="An HTTP or SOCKS proxy for all of the account's traffic.")
     message_content: bool | None = Field(
         None, description="Ask for the Message Content intent. If unset, it is asked for when the portal allows it."
     )
@@ -36,13 +34,6 @@ class DiscordSettings(ChannelSettings):
         if not (text and text.isascii() and text.isprintable()) or " " in text:
             raise ValueError("is not a bot token; copy it again from the developer portal's Bot page")
         return SecretStr(text)
-
-    @field_validator("proxy")
-    @classmethod
-    def _known_proxy(cls, proxy: SecretStr | None) -> SecretStr | None:
-        if proxy and not re.fullmatch(r"(http|socks4|socks5h?)://[^\s/?#]+:\d{1,5}/?", proxy.get_secret_value()):
-            raise ValueError("should be a URL such as http://host:3128 or socks5://user:URL-encoded-password@host:1080")
-        return proxy or None
 
     @property
     def content_needed_by(self) -> str | None:

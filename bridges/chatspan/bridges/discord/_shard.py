@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import math
-import random
 import time
 from functools import partial
 from types import SimpleNamespace
@@ -15,9 +14,11 @@ import msgspec
 import yarl
 from discord.gateway import DiscordWebSocket, ReconnectWebSocket
 
+from chatspan.sdk import net
+
 from ._directory import DIRECTORY_EVENTS
 from ._logins import Logins
-from ._rest import Json, Rest
+from ._rest import NETWORK_ERRORS, Json, Rest
 
 SILENCE_SECONDS = 60.0  # a heartbeat is answered every 41
 USER_EVENTS = ("MESSAGE_CREATE", "MESSAGE_UPDATE", "MESSAGE_REACTION_ADD", "INTERACTION_CREATE")
@@ -73,16 +74,16 @@ class Shard:
                 reason = "the session has a gap"
             except ReconnectWebSocket:
                 reason = "Discord closed it"
-            except self._rest.network_errors as error:
+            except NETWORK_ERRORS as error:
                 reason = str(error) or type(error).__name__
             # A connection that comes straight back is routine, and no news for the operator.
             news = {"reason": reason} if self._failures > 1 else {}
             await self._frames.put(Frame(self._number, "DISCONNECTED", news, 0))
-            wait = min(60, 0.1 * 2**self._failures) * random.uniform(0.5, 1)
+            wait = net.back_off(self._failures + 1, first=0.1)
             # A server that accepts each session and then hangs up never counts as a failure.
             brief_connections = brief_connections + 1 if time.monotonic() - began < _BRIEF_SECONDS else 0
             await asyncio.sleep(max(wait, _BRIEF_SECONDS) if brief_connections > _QUICK_RECONNECTS else wait)
-            self._failures = min(10, self._failures + 1)
+            self._failures += 1
 
     async def _connect(self) -> None:
         session = self._session

@@ -13,7 +13,7 @@ import msgspec
 from telegram import Bot, InputFile, error
 from telegram.request import BaseRequest, RequestData
 
-from chatspan.sdk import AttachmentUnavailable, NotSent, Rejected
+from chatspan.sdk import AttachmentUnavailable, NotSent, Rejected, net
 
 from ._errors import BadRequest, ChatMoved, PollConflict, TokenRefused, Unsupported
 from ._settings import TelegramSettings
@@ -47,24 +47,7 @@ class _Transport(BaseRequest):
 
     def __init__(self, settings: TelegramSettings) -> None:
         self._seconds = settings.timeout_seconds
-        self.never_left: tuple[type[Exception], ...] = (
-            aiohttp.ClientConnectorError,
-            aiohttp.ClientHttpProxyError,
-            aiohttp.ConnectionTimeoutError,
-        )
-        proxy = settings.proxy.get_secret_value() if settings.proxy else None
-        connector: aiohttp.TCPConnector
-        if proxy and proxy.startswith("socks"):
-            import aiohttp_socks as socks
-
-            self.never_left += (socks.ProxyError, socks.ProxyConnectionError, socks.ProxyTimeoutError)
-            url, proxy = proxy.replace("socks5h:", "socks5:", 1), None
-            connector = socks.ProxyConnector.from_url(url, rdns=True, limit=_CONNECTIONS)
-        else:
-            connector = aiohttp.TCPConnector(limit=_CONNECTIONS)
-        self.session = aiohttp.ClientSession(
-            connector=connector, proxy=proxy, cookie_jar=aiohttp.DummyCookieJar(), timeout=self.deadline(self._seconds)
-        )
+        self.session = net.session(settings.proxy, timeout=self.deadline(self._seconds), connections=_CONNECTIONS)
 
     @property
     def read_timeout(self) -> float:
@@ -104,10 +87,8 @@ class _Transport(BaseRequest):
         try:
             async with self.session.post(url, allow_redirects=False, **options) as response:
                 status, body = response.status, await response.read()
-        except self.never_left as cause:
-            # An error for a proxy's refusal spells out the proxy's URL, with its password.
-            why = f"the proxy answered {cause.status}" if isinstance(cause, aiohttp.ClientResponseError) else cause
-            raise _NotTaken(f"cannot connect to Telegram: {why}") from None
+        except net.Unreachable as cause:
+            raise _NotTaken(f"cannot connect to Telegram: {cause.reason}") from None
         except TimeoutError:
             raise error.TimedOut("no answer in time") from None
         except (aiohttp.ClientError, OSError) as cause:
@@ -184,24 +165,15 @@ class Api:
         self._unsupported_until[method] = time.monotonic() + _UNSUPPORTED_SECONDS
 
     async def download(self, file_id: str, max_bytes: int) -> bytes:
-        too_large = AttachmentUnavailable(f"it is larger than the limit of {max_bytes / 1e6:.3g} MB")
-        failures: tuple[type[Exception], ...] = (NotSent, Rejected, OSError, aiohttp.ClientError)
-        failures += self._transport.never_left
         try:
-            found = await self.call("getFile", {"file_id": file_id})
-            if found.get("file_size", 0) > max_bytes:
-                raise too_large
-            url, content = f"{self._files_url}/{found.get('file_path')}", bytearray()
-            deadline = self._transport.deadline(_TRANSFER_SECONDS)
-            async with self._transport.session.get(url, timeout=deadline, raise_for_status=True) as response:
-                async for chunk in response.content.iter_any():
-                    content += chunk
-                    if len(content) > max_bytes:
-                        raise too_large
-            return bytes(content)
+            file = await self.call("getFile", {"file_id": file_id})
+            if file.get("file_size", 0) > max_bytes:
+                raise net.TooLarge(max_bytes)
+            url = f"{self._files_url}/{file.get('file_path')}"
+            return await net.download(self._transport.session, url, max_bytes, seconds=_TRANSFER_SECONDS)
         except BadRequest as refusal:
             reason = "Telegram gives bots no file over 20 MB" if refusal.says("too big") else "it is gone"
-        except failures:
+        except (NotSent, Rejected, ConnectionError, net.DownloadFailed):
             reason = "Telegram did not deliver it"
         raise AttachmentUnavailable(reason)
 

@@ -8,7 +8,7 @@ import time
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from chatspan.sdk import ChannelFatal, HttpRequest, HttpResponse, InboundEvent, Inbox, NotSent
+from chatspan.sdk import ChannelFatal, HttpRequest, HttpResponse, InboundEvent, Inbox, NotSent, net
 
 from ._content import Json
 from ._errors import BadRequest, PollConflict, TokenRefused
@@ -18,7 +18,7 @@ from ._settings import TelegramSettings
 if TYPE_CHECKING:
     from ._api import Api
 
-_FIRST_WAIT, _LONGEST_WAIT = 0.25, 30.0
+_LONGEST_WAIT_SECONDS = 30
 _RIVAL_SECONDS = 90
 _IDLE_POLL_SECONDS = 0.5  # the least time between polls that bring nothing new
 _WEBHOOK_CHECK_SECONDS = 60
@@ -44,7 +44,8 @@ class Receiver:
         # No offset is stored: update ids may start again lower, and the inbox drops what comes twice.
         params: Json = {"timeout": 0, "allowed_updates": UPDATE_KINDS}
         deadline = self._settings.poll_seconds + self._settings.timeout_seconds
-        wait, rival_until = _FIRST_WAIT, 0.0
+        failures = 0
+        rival_until = 0.0
         while True:
             began = time.monotonic()
             try:
@@ -55,7 +56,7 @@ class Receiver:
                 problem = f"Polling failed. {error}"
                 if isinstance(error, PollConflict) and "webhook" in str(error).lower():
                     if await self._remove_webhook():
-                        await asyncio.sleep(_FIRST_WAIT)  # another program may keep setting it
+                        await asyncio.sleep(net.back_off(1))  # another program may keep setting it
                         continue
                     problem = " ".join(leftover_webhook(self._where))
                 elif isinstance(error, PollConflict):
@@ -63,11 +64,12 @@ class Receiver:
                     # Two pollers take turns, so the next good poll does not show that the other has gone.
                     rival_until = time.monotonic() + _RIVAL_SECONDS
                 self._inbox.trouble(problem)
-                await asyncio.sleep(getattr(error, "retry_after", None) or wait)
-                wait = min(wait * 2, _LONGEST_WAIT)
+                failures += 1
+                retry_after = getattr(error, "retry_after", None)
+                await asyncio.sleep(retry_after or net.back_off(failures, _LONGEST_WAIT_SECONDS))
                 continue
             if time.monotonic() > rival_until:
-                wait = _FIRST_WAIT
+                failures = 0
                 self._alive(deadline)
             asked = params
             params = {"timeout": self._settings.poll_seconds, "allowed_updates": UPDATE_KINDS}

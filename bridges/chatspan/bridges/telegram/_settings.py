@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, SecretStr, field_validator
 
-from chatspan.sdk import BaseUrl, ChannelSettings, Secret
+from chatspan.sdk import BaseUrl, ChannelSettings, Secret, net
 
 _PLACEHOLDER_USERS = {"1087968824", "136817688", "777000"}
 
@@ -13,7 +13,7 @@ _PLACEHOLDER_USERS = {"1087968824", "136817688", "777000"}
 class TelegramSettings(ChannelSettings):
     token: Secret = Field(description="The bot's token, from @BotFather.")
     api_url: BaseUrl = Field("https://api.telegram.org", description="The Bot API, which may be your own server.")
-    proxy: Secret | None = Field(None, description="An HTTP or SOCKS proxy for all of the account's traffic.")
+    proxy: net.ProxyUrl = Field(None, description="An HTTP or SOCKS proxy for all of the account's traffic.")
     link_previews: bool = Field(False, description="Let Telegram fetch a link in a reply and show a card.")
     poll_seconds: int = Field(25, ge=1, le=50, description="How long Telegram may hold a poll open.")
     timeout_seconds: float = Field(30, gt=0, le=110, description="How long to wait for any other answer.")
@@ -27,13 +27,6 @@ class TelegramSettings(ChannelSettings):
         if not re.fullmatch(r"\d+:[\w-]+", token.get_secret_value(), re.ASCII):
             raise ValueError("is not a bot token; copy the whole of it from @BotFather, such as 123456:ABC-def")
         return token
-
-    @field_validator("proxy")
-    @classmethod
-    def _is_a_proxy(cls, proxy: SecretStr | None) -> SecretStr | None:
-        if proxy and not re.fullmatch(r"(https?://[^\s/?#]+|socks(4|5h?)://[^\s/?#]+:\d+)/?", proxy.get_secret_value()):
-            raise ValueError("should be a URL such as http://host:3128 or socks5://user:URL-encoded-password@host:1080")
-        return proxy or None
 
     @field_validator("webhook_url")
     @classmethod

@@ -21,6 +21,7 @@ from chatspan.sdk import (
     Part,
     Rejected,
     Secret,
+    net,
 )
 
 from ._errors import NoAnswer, Unavailable
@@ -33,6 +34,7 @@ _RETRY_SECONDS = 150  # a reply that is still being tried fails again within thi
 class WebhookSettings(ChannelSettings):
     secret: Secret = Field(description="Signs requests in both directions. At least 16 characters.")
     reply_url: Secret = Field(description="Where replies are posted.")
+    proxy: net.ProxyUrl = Field(None, description="An HTTP or SOCKS proxy for the replies.")
     route: str | None = Field(
         None, pattern=r"^/[\w./~-]*$", description='The path that takes events; "/<account id>" if unset.'
     )
@@ -66,10 +68,12 @@ class Webhook(Channel):
     _outage_reported = False
 
     async def open(self) -> None:
-        from ._outbound import Replies  # httpx and aiohttp are slow to import
+        from ._outbound import Replies  # aiohttp is slow to import
 
-        url, secret = self.settings.reply_url, self.settings.secret
-        self._replies = Replies(url.get_secret_value(), secret.get_secret_value())
+        settings = self.settings
+        self._replies = Replies(
+            settings.reply_url.get_secret_value(), settings.secret.get_secret_value(), settings.proxy
+        )
         # A replay that this has forgotten is still dropped by the inbox, as a repeat of its message id.
         self._accepted = TTLCache[str, bool](maxsize=50_000, ttl=2 * TOLERANCE_SECONDS)
         self._failing = TTLCache[str, bool](maxsize=2, ttl=_RETRY_SECONDS)  # chats, since the last delivery

@@ -1,20 +1,22 @@
 """One signed POST to the reply URL, and what its outcome means for the outbox."""
 
 import asyncio
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from uuid import uuid4
 
 import aiohttp
-import httpx
 import msgspec
-from httpx_aiohttp import AiohttpTransport
+from pydantic import SecretStr
+from yarl import URL
 
-from chatspan.sdk import Address, NotSent, Part, Rejected, markdown
+from chatspan.sdk import Address, NotSent, Part, Rejected, markdown, net
 
 from ._errors import NoAnswer, Unavailable
 from ._signing import sign
 
 _MAX_ANSWER_BYTES = 65_536
+_KEEPALIVE_SECONDS = 5  # many servers close an idle connection after that, which would leave a reply in doubt
+_MAX_RETRY_AFTER_SECONDS = 3600
 _TRY_LATER = (408, 425, 429)
 _UNAVAILABLE = 503
 _PROXY_ERRORS = (502, 504, *range(520, 531))  # those from 520 on are Cloudflare's
@@ -27,18 +29,26 @@ class _Answer(msgspec.Struct):
 class Replies:
     """Its errors never hold the URL, which may have a key in it."""
 
-    def __init__(self, url: str, secret: str) -> None:
-        self._url, self._secret = url, secret
-        self._transport = AiohttpTransport()
+    def __init__(self, url: str, secret: str, proxy: SecretStr | None) -> None:
+        # A URL that needs no escaping is sent exactly as typed, since its query may hold a signature.
+        self._url = URL(url, encoded=url.isascii() and " " not in url)
+        self._secret = secret
+        self._session = net.session(
+            proxy,
+            headers={"User-Agent": "chatspan", "Accept-Encoding": "identity"},
+            timeout=aiohttp.ClientTimeout(connect=10, sock_read=60),
+            keepalive_seconds=_KEEPALIVE_SECONDS,
+        )
 
     async def close(self) -> None:
-        await self._transport.aclose()
+        await self._session.close()
 
     async def post(self, to: Address, part: Part) -> str:
-        id = part.nonce or uuid4().hex
+        """Send the part once, and return the message's id."""
+        reply_id = part.nonce or uuid4().hex
         body = msgspec.json.encode(
             {
-                "id": id,
+                "id": reply_id,
                 "account_id": to.account_id,
                 "chat_id": to.chat_id,
                 "thread_id": to.thread_id,
@@ -50,47 +60,48 @@ class Replies:
                 "files": part.files,
             }
         )
-        headers = {"content-type": "application/json", "idempotency-key": id, **sign(self._secret, id, body)}
-        timeouts = {"timeout": {"connect": 10, "read": 60}}
-        request = httpx.Request("POST", self._url, headers=headers, content=body, extensions=timeouts)
+        headers = {"content-type": "application/json", "idempotency-key": reply_id}
+        headers |= sign(self._secret, reply_id, body)
         try:
-            response = await self._transport.handle_async_request(request)
-        except (httpx.HTTPError, aiohttp.ClientError) as error:
-            # The transport's ConnectError also stands for a connection that broke after the request was sent.
-            cause = error.__cause__ or error
-            if isinstance(cause, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
-                raise Unavailable(f"reply_url cannot be reached ({type(cause).__name__})") from None
-            raise NoAnswer(f"reply_url gave no answer ({type(cause).__name__})") from None
-        async with aclosing(response):
-            _raise_unless_taken(response)
-            return await _message_id(response) or id
+            response = await self._session.post(self._url, data=body, headers=headers, allow_redirects=False)
+        except net.Unreachable as error:
+            raise Unavailable(f"reply_url cannot be reached: {error.reason}") from None
+        except aiohttp.ClientError as error:
+            raise NoAnswer(f"reply_url gave no answer ({type(error).__name__})") from None
+        async with response:
+            _raise_unless_accepted(response)
+            return await _message_id(response) or reply_id
 
 
-def _raise_unless_taken(response: httpx.Response) -> None:
-    outcome = f"reply_url answered {response.status_code}"
-    if response.status_code in (*_TRY_LATER, _UNAVAILABLE):
-        wait = response.headers.get("retry-after", "")
-        error = Unavailable if response.status_code == _UNAVAILABLE else NotSent
-        raise error(outcome, retry_after=min(float(wait), 3600) if wait.isdecimal() else None)
-    if response.status_code in _PROXY_ERRORS:
+def _raise_unless_accepted(response: aiohttp.ClientResponse) -> None:
+    status = response.status
+    if 200 <= status < 300:
+        return
+    outcome = f"reply_url answered {status}"
+    if status == _UNAVAILABLE:
+        raise Unavailable(outcome, retry_after=_retry_after(response))
+    if status in _TRY_LATER:
+        raise NotSent(outcome, retry_after=_retry_after(response))
+    if status in _PROXY_ERRORS:
         raise NoAnswer(outcome)
-    if response.is_server_error:
+    if 500 <= status < 600:
         raise ConnectionError(outcome)
-    if response.is_redirect:
+    if 300 <= status < 400:
         raise Rejected(f"{outcome}. Redirects are not followed: set reply_url to the final address")
-    if not response.is_success:
-        raise Rejected(outcome)
+    raise Rejected(outcome)
 
 
-async def _message_id(response: httpx.Response) -> str | None:
+def _retry_after(response: aiohttp.ClientResponse) -> float | None:
+    seconds = response.headers.get("retry-after", "")
+    return min(float(seconds), _MAX_RETRY_AFTER_SECONDS) if seconds.isdecimal() else None
+
+
+async def _message_id(response: aiohttp.ClientResponse) -> str | None:
     """The receiver's own id, if it gives one. The reply has arrived whatever the body holds."""
-    body = b""
-    with suppress(httpx.HTTPError, TimeoutError, msgspec.DecodeError, UnicodeError, RecursionError):
+    with suppress(aiohttp.ClientError, OSError, net.TooLarge, msgspec.DecodeError, UnicodeError, RecursionError):
         async with asyncio.timeout(5):
-            async for chunk in response.aiter_raw():
-                body += chunk
-                if len(body) > _MAX_ANSWER_BYTES:
-                    return None
-        id = str(msgspec.json.decode(body, type=_Answer).message_id)
-        return id if len(id) <= 512 and id.isprintable() else None
+            body = await net.read_capped(response.content.iter_any(), _MAX_ANSWER_BYTES)
+        message_id = str(msgspec.json.decode(body, type=_Answer).message_id)
+        if len(message_id) <= 512 and message_id.isprintable():
+            return message_id
     return None
