@@ -75,10 +75,28 @@ async def test_a_thought_with_no_opening_tag_is_taken_back_and_then_expected(mod
     for pieces in ([written], list(written)):
         provider, first, second = connect(), [], []
         model.script(pieces, pieces, ["a long plan", Finish("length")], "No plan")
-        assert (await provider.complete(HELLO, first.append)).text == "Yes"
+        answer = await provider.complete(HELLO, first.append)
+        assert (answer.text, answer.opening) == ("Yes", "thought")
+        known = HELLO.replace(opening=answer.opening)
         assert "".join(first[first.index(None) + 1 :]) == "Yes"
-        assert (await provider.complete(HELLO, second.append)).text == "".join(second) == "Yes"
-        assert [(await provider.complete(HELLO)).text for _ in range(2)] == ["", "No plan"]
+        assert (await provider.complete(known, second.append)).text == "".join(second) == "Yes"
+        assert [(await provider.complete(known)).text for _ in range(2)] == ["", "No plan"]
+
+
+@pytest.mark.parametrize(
+    ("written", "visible"),
+    [
+        (["plan\n```\ncode\n</think>\nYes"], "Yes"),
+        (["plan\n<think>more</think>Yes"], "Yes"),
+        (["plan", ToolUse("a")], ""),
+        ([Reasoning("plan"), "Yes", Finish("length")], "Yes"),
+    ],
+)
+async def test_an_expected_thought_is_left_out_however_it_ends(model, provider, written, visible):
+    model.script(written)
+    shown = []
+    answer = await provider.complete(HELLO.replace(opening="thought"), shown.append)
+    assert answer.text == "".join(shown) == visible
 
 
 @pytest.mark.parametrize(

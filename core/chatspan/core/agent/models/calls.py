@@ -10,6 +10,7 @@ from chatspan.core.agent.history.recent import SessionRecord
 from chatspan.core.config import AgentSettings
 from chatspan.sdk import Context, LlmInput, LlmOutput, ModelCallEnded, ModelCallStarted, UsageState, hooks, nearest
 
+from .first_answer import FirstAnswer
 from .request import Completion, ModelError, ModelRequest
 
 if TYPE_CHECKING:
@@ -91,7 +92,7 @@ class ModelCalls:
         outcome: Literal["completed", "error", "cancelled"] = "cancelled"
         began, request_id, verdict = perf_counter(), None, None
         try:
-            completion = await scope.setup.providers[self.provider].complete(request, on_text, on_raw)
+            completion = await self._without_thoughts(request, ctx, on_text, on_raw)
             outcome, request_id, self._answered = "completed", completion.request_id, True
         except ModelError as error:
             outcome, verdict = "error", f"error: {error.kind}"  # its message may quote the prompt
@@ -112,6 +113,29 @@ class ModelCalls:
         if hooks.llm_output in scope.handlers:
             output = LlmOutput(texts=(completion.text,), usage=completion.usage, **self.facts())
             await scope.observe(hooks.llm_output, output, ctx)
+        return completion
+
+    async def _without_thoughts(
+        self,
+        request: ModelRequest,
+        ctx: Context,
+        on_text: Callable[[str | None], None] | None,
+        on_raw: Callable[[str], None] | None,
+    ) -> Completion:
+        """Tell the provider how this model's text begins, and store what its answer shows of that."""
+        traits = self._scope.runtime.model_traits
+        opening = await traits.opening(self.provider, self.name)
+        provider = self._scope.setup.providers[self.provider]
+        if opening:
+            completion = await provider.complete(request.replace(opening=opening), on_text, on_raw)
+        else:
+            first = FirstAnswer(provider, request, on_text, direct=ctx.chat is not None and ctx.chat.kind == "direct")
+            completion = await first.complete(on_raw)
+            if usage := first.probe_usage:
+                self._input += usage.input_tokens
+                self._output += usage.output_tokens
+        if completion.opening:
+            await traits.learn(self.provider, self.name, completion.opening)
         return completion
 
     def _set_budget(self) -> None:

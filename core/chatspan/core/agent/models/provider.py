@@ -54,7 +54,6 @@ class Provider:
         self._transport: Transport | None = None
         self._failures: tuple[type[Exception], ...] = ()
         self._refused_keys: set[tuple[str, str]] = set()
-        self._think_first: set[str] = set()  # the models whose template opens the thought
 
     async def complete(
         self,
@@ -71,14 +70,12 @@ class Provider:
             nonlocal answer
             if answer and answer.text.pieces and on_text:
                 on_text(None)
-            answer = Answer(VisibleText(on_text, request.model in self._think_first), on_raw)
+            answer = Answer(VisibleText(on_text, request.opening), on_raw)
             response = await self._open_chat(http, body)
             try:
                 await self._stream(response, answer)
             finally:
                 await response.close()
-            if answer.text.thought_first:
-                self._think_first.add(request.model)
             return answer.completion(request, response.headers.get("x-request-id"))
 
         try:

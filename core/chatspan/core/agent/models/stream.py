@@ -128,24 +128,26 @@ class Answer:
         if reason == "content_filter":
             raise ModelError("the provider's content filter stopped the answer")
         truncated = reason == "length"
-        text = self.text.finish(truncated=truncated)
+        text = self.text.finish(truncated=truncated, calls_tools=bool(self._calls))
+        opening = self.text.opening
         if truncated or not self._calls:
-            return Completion(text, (), self._usage, truncated, request_id=request_id)
+            return Completion(text, (), self._usage, truncated, request_id=request_id, opening=opening)
         reasoning: dict[str, Any] = {key: "".join(pieces) for key, pieces in self._thoughts.items()}
         if self._signature:
             reasoning["extra_content"] = self._signature
-        return Completion(text, self._requests(request), self._usage, False, reasoning, request_id)
+        return Completion(text, self._requests(request), self._usage, False, reasoning, request_id, opening)
 
     def _take(self, delta: _Delta) -> None:
+        if thought := delta.reasoning_content or delta.reasoning:
+            self._chars += len(thought)
+            key = "reasoning_content" if delta.reasoning_content else "reasoning"
+            self._thoughts.setdefault(key, []).append(thought)
+            self.text.thoughts_come_apart()
         if text := delta.content or delta.refusal:
             if not isinstance(text, str):
                 text = "".join(part.text for part in text)
             self._chars += len(text)
             self.text.feed(text)
-        if thought := delta.reasoning_content or delta.reasoning:
-            self._chars += len(thought)
-            key = "reasoning_content" if delta.reasoning_content else "reasoning"
-            self._thoughts.setdefault(key, []).append(thought)
         for fragment in delta.tool_calls or ():
             self._join(fragment)
 

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Callable
 
+from .request import Opening
+
 OPEN, CLOSE = "<think>", "</think>"
 _TAG = re.compile("</?think>")
 _SENTENCE_GOES_ON = re.compile(r" [a-z]|[.,;:!?)\"'”’](?!\w)")
@@ -13,13 +15,15 @@ class VisibleText:
     """A tag in code, or a single one that is a word of a sentence, is the answer's own text, and stays.
 
     Some chat templates write the opening tag themselves, so text can turn out to have been a thought.
-    `on_text` then gets `None`. If that is expected (`thinks_first`), it gets nothing before the closing tag.
+    `on_text` then gets `None`. If that is `expected`, it gets nothing before the closing tag.
     """
 
-    def __init__(self, on_text: Callable[[str | None], None] | None, thinks_first: bool = False) -> None:
+    def __init__(self, on_text: Callable[[str | None], None] | None, expected: Opening | None = None) -> None:
         self.pieces: list[str] = []
-        self.thought_first = False
-        self._on_text, self._muted = on_text, thinks_first
+        self.opening: Opening | None = None
+        """How this text began, once that is certain."""
+        self._on_text = on_text
+        self._muted = expected == "thought"
         self._held = ""  # may be the beginning of a tag
         self._thought: list[str] | None = None
         self._mentioned = self._has_thought = False
@@ -43,32 +47,56 @@ class VisibleText:
         self._add(text[start:end])
         self._held = text[end:]
 
-    def finish(self, *, truncated: bool) -> str:
+    def thoughts_come_apart(self) -> None:
+        """The server has sent reasoning in a field of its own, so the text that follows is the answer."""
+        if not self.pieces and self.opening is None:
+            self.opening = "answer"
+            self._muted = False
+
+    def finish(self, *, truncated: bool, calls_tools: bool) -> str:
         if self._held:
             self.feed("", last=True)
         thought, self._thought = self._thought, None
         if thought is not None and self._mentioned and not truncated:
             self._add("".join([OPEN, *thought]))
-        return "" if self._muted and truncated else "".join(self.pieces)
+        if truncated or calls_tools:  # either can come in the middle of a thought
+            if self._muted:
+                return ""
+        elif self.pieces:
+            self.opening = self.opening or "answer"
+        return "".join(self.pieces)
 
     def _meet(self, tag: str, sentence_goes_on: bool) -> None:
         if self._thought is not None:
             if tag == CLOSE:
-                self._thought, self._has_thought, self._muted = None, True, False
+                if self._muted and self.pieces:  # the opening tag stood inside the thought
+                    self.pieces = []
+                    self._counted = self._fences = self._backticks = 0
+                    self.opening = "thought"
+                self._thought = None
+                self._has_thought = True
+                self._muted = False
             else:
                 self._add(tag)
             return
         before = self.pieces[-1][-1] if self.pieces else "\n"
         is_word = sentence_goes_on and before in " (\"'“‘"
-        if self._in_code() or (tag == CLOSE and (is_word or self._has_thought)):
+        # A thought may leave a code block open, which must not hide its end.
+        ends_thought = tag == CLOSE and self._muted and before == "\n"
+        if (self._in_code() and not ends_thought) or (tag == CLOSE and (is_word or self._has_thought)):
             self._add(tag)
         elif tag == OPEN:
+            if not self.pieces:
+                self.opening = self.opening or "answer"  # the model writes the tag itself
             self._thought, self._mentioned = [], is_word
         else:
             if self._on_text and self.pieces and not self._muted:
                 self._on_text(None)
-            self.thought_first, self._has_thought, self._muted = bool(self.pieces), True, False
-            self.pieces, self._counted = [], 0
+            self.opening = "thought"
+            self._has_thought = True
+            self._muted = False
+            self.pieces = []
+            self._counted = self._fences = self._backticks = 0
 
     def _in_code(self) -> bool:
         """A stray backtick counts only to the end of its line."""
