@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, cast
 import click
 
 from chatspan.core.loading.config_file import ConfigFile
-from chatspan.core.store import Store, copying, store_at
+from chatspan.core.store import copying, store_at
 from chatspan.core.store.sqlite import SqliteStore
 
-from .options import config_option, with_store
-from .output import progress, say, with_progress
+from .options import config_option
+from .output import say, with_progress
 
 if TYPE_CHECKING:
     from chatspan.core.store.postgres import PostgresStore
@@ -18,14 +18,25 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
-@with_store
-async def backup(store: Store, file: Path) -> None:
+@config_option
+def backup(source: ConfigFile, file: Path) -> None:
     """Write the store to FILE, also while the gateway runs.
 
     The backup is a SQLite store. To restore it, name it as `store`, or `chatspan store copy` it to PostgreSQL.
     """
-    with progress("Backing up"):
-        await copying.back_up(store, file)
+    location = source.store()
+    live = store_at(location, source.base_dir, serving=False)
+    if not (live.shared or (live.path and live.path.is_file())):
+        raise click.ClickException(f"There is no store at {live.path or location} yet. For another bot, pass --config.")
+
+    async def run() -> None:
+        if live.path:
+            await copying.back_up(live.path, file)
+        else:
+            async with live:
+                await copying.back_up(cast("PostgresStore", live), file)
+
+    with_progress("Backing up", run())
     say(f"Backed up to {file} ({file.stat().st_size / 1e6:.1f} MB).")
 
 
@@ -44,7 +55,7 @@ def copy(source: ConfigFile, places: tuple[str, ...]) -> None:
     """
     *files, url = places
     location, folder = (files[0], Path.cwd()) if files else (source.store(), source.base_dir)
-    old = store_at(location, folder, serving=True)  # as a gateway, so that none can run on it meanwhile
+    old = store_at(location, folder, serving=False)
     new = store_at(url, folder, serving=False)
     if len(files) > 1 or not isinstance(old, SqliteStore) or not new.shared:
         raise click.UsageError("It copies a SQLite file to a postgresql:// URL: chatspan store copy FILE URL")
@@ -52,8 +63,9 @@ def copy(source: ConfigFile, places: tuple[str, ...]) -> None:
         raise click.ClickException(f"There is no store at {old.path or location}.")
 
     async def run() -> int:
-        async with old, new:
-            return await copying.copy(old, cast("PostgresStore", new))
+        assert old.path
+        async with copying.in_present_format(old.path) as opened, new:
+            return await copying.copy(opened, cast("PostgresStore", new))
 
     rows = with_progress("Copying", run())
     say(f"Copied {rows:,} rows. Set `store` to that URL, and do not run the old store again.")

@@ -4,16 +4,17 @@ import asyncio
 import os
 import sqlite3
 import tempfile
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
+
+from filelock import FileLock, Timeout
 
 from chatspan.sdk import SettingsError
 
 from . import schema
-from .database import Store
-from .sqlite import SqliteStore, check_pages
+from .sqlite import SqliteStore, StoreInUse, check_pages
 
 if TYPE_CHECKING:
     from .postgres import PostgresStore
@@ -28,6 +29,7 @@ async def copy(source: SqliteStore, target: "PostgresStore") -> int:
     total, tables = 0, schema.tables()
     try:
         with closing(sqlite3.connect(str(source.path))) as db:
+            check_pages(db)
             db.execute("BEGIN")
             await target.db.execute(f"BEGIN; LOCK TABLE nodes, {', '.join(tables)}")
             for table in (*tables, "nodes WHERE expires_at > clock_timestamp()"):
@@ -50,16 +52,43 @@ async def copy(source: SqliteStore, target: "PostgresStore") -> int:
     return total
 
 
-async def back_up(store: Store, path: Path) -> None:
-    """Write the store as it is at one instant to a new SQLite file, without holding up a gateway."""
+@asynccontextmanager
+async def in_present_format(path: Path) -> AsyncIterator[SqliteStore]:
+    """Open a file to copy from. An earlier format is upgraded in a copy, so its own release can still run it."""
+    async with AsyncExitStack() as stack:
+        try:
+            stack.enter_context(FileLock(f"{path.resolve()}.lock", timeout=0, mode=0o600))
+        except Timeout:
+            raise StoreInUse(f"store: another chatspan is already running on {path}. Stop it first.") from None
+        if _is_of_earlier_format(path):
+            folder = stack.enter_context(tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}."))
+            original, path = path, Path(folder, "upgraded")
+            await back_up(original, path)
+        yield await stack.enter_async_context(SqliteStore(path, serving=False))
+
+
+def _is_of_earlier_format(path: Path) -> bool:
+    try:
+        with closing(sqlite3.connect(path)) as db:
+            return db.execute(schema.VERSION).fetchall() in [[(each,)] for each in range(1, len(schema.MIGRATIONS))]
+    except sqlite3.Error:
+        return False  # opening it as a store says what is wrong
+
+
+async def back_up(store: "Path | PostgresStore", path: Path) -> None:
+    """Write the store as it is at one instant to a new SQLite file, without holding up a gateway.
+
+    A file is not opened as a store, which would upgrade it: a backup is what one makes before an upgrade.
+    """
     try:
         with _whole_or_not_at_all(path) as draft, closing(sqlite3.connect(draft, check_same_thread=False)) as db:
-            if isinstance(store, SqliteStore):
-                with closing(sqlite3.connect(str(store.path), check_same_thread=False)) as source:
+            if isinstance(store, Path):
+                with closing(sqlite3.connect(store, check_same_thread=False)) as source:
+                    source.execute(schema.VERSION).fetchall()  # it may be another program's file
                     await asyncio.to_thread(source.backup, db)
                 check_pages(db)
             else:
-                await _dump(cast("PostgresStore", store), db)
+                await _dump(store, db)
     except (sqlite3.Error, OSError) as error:
         raise SettingsError(f"No backup was written to {path}: {getattr(error, 'strerror', None) or error}.") from None
 
@@ -74,7 +103,9 @@ async def _dump(store: "PostgresStore", db: sqlite3.Connection) -> None:
             for table in schema.tables():
                 cursor = await store.db.cursor(f"SELECT * FROM {table}")
                 while rows := await cursor.fetch(_ROWS_AT_ONCE):
-                    db.executemany(f"INSERT INTO {table} VALUES ({', '.join('?' * len(rows[0]))})", map(tuple, rows))
+                    columns = list(rows[0].keys())
+                    sql = f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})"
+                    db.executemany(sql, map(tuple, rows))
     except FAILURES as error:
         raise OSError(f"{store.place}: {error}") from None
     db.commit()
