@@ -61,42 +61,52 @@ def repair(text: str) -> str:
     trimmed = text.rstrip(text[-1]) if text.endswith(tuple("*_~`|\\")) else text
     earlier, newline, last_line = trimmed.rpartition("\n")
     trimmed = (earlier + newline + _HALF_LINK.sub(r"\1", last_line)).rstrip()
-    unmatched, code_start = _last_block(trimmed)
+    plain_ranges, code_start = _scan_last_block(trimmed)
     if code_start is not None:
-        return _HALF_FENCE.sub("", text) if unmatched else trimmed.encode()[:code_start].decode()
-    if text.rstrip(" ").endswith("\n\n"):
+        if plain_ranges:  # the block has code in it, so only a closing fence that is half typed has to go
+            return _HALF_FENCE.sub("", text)
+        return trimmed.encode()[:code_start].decode()
+    if text.rstrip(" ").endswith("\n\n"):  # the block is finished, so what it left open stays as typed
         return text
-    return trimmed + _closers(trimmed.encode(), unmatched)
+    return trimmed + _closing_delimiters(trimmed.encode(), plain_ranges)
 
 
-def _last_block(text: str) -> tuple[list[tuple[int, int]], int | None]:
-    """The ranges of its bare text, where any delimiter lacks its partner; and its start, if it is code."""
-    bare: list[tuple[int, int]] = []
+def _scan_last_block(text: str) -> tuple[list[tuple[int, int]], int | None]:
+    """The byte ranges of the last block's plain text, and the block's start if it is code.
+
+    The parser takes a pair of delimiters as markup, so any delimiter that is left in plain text lacks its partner.
+    """
+    plain_ranges: list[tuple[int, int]] = []
     code_start = None
-    for event, place in read_events(text):
+    for event, byte_range in read_events(text):
         if isinstance(event, str):
             continue
         if tag := event.get("Start"):
             name = tag if isinstance(tag, str) else next(iter(tag))
             if name not in _INLINE_TAGS:
-                bare, code_start = [], place["start"] if name == "CodeBlock" else None
+                plain_ranges = []
+                code_start = byte_range["start"] if name == "CodeBlock" else None
         elif "Text" in event:
-            bare.append((place["start"], place["end"]))
-    return bare, code_start
+            plain_ranges.append((byte_range["start"], byte_range["end"]))
+    return plain_ranges, code_start
 
 
-def _closers(source: bytes, unmatched: list[tuple[int, int]]) -> str:
-    opened: list[bytes] = []
-    edges = [edge for pair in unmatched for edge in pair]
-    for found in _DELIMITER.finditer(source, unmatched[0][0] if unmatched else len(source)):
+def _closing_delimiters(source: bytes, plain_ranges: list[tuple[int, int]]) -> str:
+    """What closes the delimiters that are open in these ranges, the innermost first."""
+    open_delimiters: list[bytes] = []
+    edges = [edge for pair in plain_ranges for edge in pair]
+    for found in _DELIMITER.finditer(source, plain_ranges[0][0] if plain_ranges else len(source)):
         start, end = found.span()
-        is_bare = bisect_right(edges, start) % 2 == 1
-        if not is_bare or source.endswith(b"\\", 0, start):
+        is_plain = bisect_right(edges, start) % 2 == 1  # an odd number of edges lie before a point in a range
+        if not is_plain or source.endswith(b"\\", 0, start):
             continue
-        if found[0] == b"||" and found[0] in opened:
-            opened.remove(found[0])
-        elif found[0] not in opened and (found[0] != b"||" or source[end : end + 1].strip()):
-            opened.append(found[0])
-            if found[0].startswith(b"`"):
+        delimiter = found[0]
+        is_spoiler = delimiter == b"||"  # the parser knows no spoilers, so their pairs are matched here
+        if delimiter in open_delimiters:
+            if is_spoiler:
+                open_delimiters.remove(delimiter)
+        elif not is_spoiler or source[end : end + 1].strip():
+            open_delimiters.append(delimiter)
+            if delimiter.startswith(b"`"):  # all that follows is code
                 break
-    return b"".join(reversed(opened)).decode()
+    return b"".join(reversed(open_delimiters)).decode()

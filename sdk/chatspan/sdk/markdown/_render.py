@@ -5,11 +5,13 @@ from collections.abc import Callable, Sequence
 
 from chatspan.sdk.markdown._tree import Kind, Mark, Node
 
-_GAP = "\u200b"  # keeps two delimiters from reading as one; code has no other escape
+_ZERO_WIDTH_SPACE = "\u200b"  # keeps two delimiters from reading as one; code has no other escape
 _DELIMITERS = {"bold": "**", "italic": "*", "strikethrough": "~~", "spoiler": "||"}
 _SHOWN_IN_PLAIN = ("link", "blockquote", "strikethrough", "spoiler")
 # A quick look ahead of the slow pattern. It starts with one set of characters, which `re` can skip to.
 _MAYBE_SPECIAL = re.compile(r"[*_`~|\\\]#>.:-](?:(?<![.:-])|(?<=\d\.)|(?<=:)//|(?<=-)[\s#])")
+# What must stay working: a `token` in angle brackets, and a `url` with any punctuation that ends the text (`tail`).
+# What must be escaped: an inline delimiter, and the character that would make a line a heading, quote or list (`lead`).
 _SPECIAL = re.compile(
     r"""(?P<token><(?:https?://[^\s<>]+|a?:\w+:\d+|/[-\w ]{1,100}:\d+)>)
     | (?P<url>https?://[^\s<>]*[^\s<>.,:;!?"')\]])(?P<tail>[.,:;!?"')\]]*\Z)?
@@ -31,7 +33,7 @@ def to_plain(node: Node) -> str:
     if not node.marks:
         return node.text
     marks = [mark for mark in node.marks if mark.kind in _SHOWN_IN_PLAIN]
-    return _Writer(node.text, marks, _as_it_is, _wrap_plain, "").write() if marks else node.text
+    return _Writer(node.text, marks, _no_escape, _wrap_plain, "").write() if marks else node.text
 
 
 def to_markdown(node: Node) -> str:
@@ -41,9 +43,10 @@ def to_markdown(node: Node) -> str:
     return _Writer(node.text, node.marks, _escape, _wrap_markdown, "*`~|").write()
 
 
-def least_markdown(mark: Mark) -> int:
+def min_markdown_overhead(mark: Mark) -> int:
     """The fewest characters that `to_markdown` adds for this mark."""
-    kind, detail = mark.kind, mark.detail
+    kind = mark.kind
+    detail = mark.detail
     if kind in _DELIMITERS:
         return 2 * len(_DELIMITERS[kind])
     if kind == "link":
@@ -60,33 +63,39 @@ class _Writer:
     """One walk through the marks. `escape` writes the text between them, and `wrap` each one around its inside."""
 
     def __init__(self, text: str, marks: Sequence[Mark], escape: _Escape, wrap: _Wrap, delimiters: str) -> None:
-        self.text, self.escape, self.wrap, self.delimiters = text, escape, wrap, delimiters
-        self.waiting = list(reversed(marks))
+        self.text = text
+        self.escape = escape
+        self.wrap = wrap
+        self.delimiters = delimiters
+        self.remaining = list(reversed(marks))  # the next mark is last, where it is cheap to remove
 
     def write(self) -> str:
-        return self._within(0, len(self.text), ())
+        return self._write_range(0, len(self.text), ())
 
-    def _within(self, at: int, end: int, parents: tuple[Kind, ...]) -> str:
-        text, waiting, written = self.text, self.waiting, []
-        while waiting and waiting[-1].start < end:
-            mark = waiting.pop()
-            if at < mark.start:
-                written.append(self.escape(text, at, mark.start, parents))
+    def _write_range(self, position: int, end: int, parents: tuple[Kind, ...]) -> str:
+        """Write the text up to `end`, using up the marks that start in it. `parents` are the kinds around it."""
+        text = self.text
+        remaining = self.remaining
+        written = []
+        while remaining and remaining[-1].start < end:
+            mark = remaining.pop()
+            if position < mark.start:
+                written.append(self.escape(text, position, mark.start, parents))
             if mark.kind in ("code", "pre", "marker"):
                 inner = text[mark.start : mark.end]
             else:
-                inner = self._within(mark.start, mark.end, (*parents, mark.kind))
+                inner = self._write_range(mark.start, mark.end, (*parents, mark.kind))
             piece = self.wrap(text, mark, inner)
             if written and piece[0] in self.delimiters and written[-1][-1] == piece[0]:
-                piece = _GAP + piece
+                piece = _ZERO_WIDTH_SPACE + piece
             written.append(piece)
-            at = mark.end
-        if at < end:
-            written.append(self.escape(text, at, end, parents))
+            position = mark.end
+        if position < end:
+            written.append(self.escape(text, position, end, parents))
         return "".join(written)
 
 
-def _as_it_is(text: str, start: int, end: int, parents: tuple[Kind, ...]) -> str:
+def _no_escape(text: str, start: int, end: int, parents: tuple[Kind, ...]) -> str:
     return text[start:end]
 
 
@@ -105,26 +114,38 @@ def _wrap_markdown(text: str, mark: Mark, inner: str) -> str:
     if kind == "marker":
         return "-" if inner == "•" else inner
     if kind == "code":
-        return f"`` {inner.replace('``', f'`{_GAP}`{_GAP}')} ``" if "`" in inner else f"`{inner}`"
+        if "`" not in inner:
+            return f"`{inner}`"
+        code = inner.replace("``", f"`{_ZERO_WIDTH_SPACE}`{_ZERO_WIDTH_SPACE}")
+        return f"`` {code} ``"
     if kind == "pre":
-        return f"```{mark.detail}\n{_FENCE.sub(f'``{_GAP}', inner)}\n```"
+        code = _FENCE.sub(f"``{_ZERO_WIDTH_SPACE}", inner)
+        return f"```{mark.detail}\n{code}\n```"
     if kind == "link":
-        label, url = text[mark.start : mark.end], _UNSAFE_IN_URL.sub(_quoted, mark.detail)
-        if mark.detail.lower().startswith("mailto:"):  # clients link an address, but do not mask one
-            target = _escape(mark.detail, 0, len(mark.detail), ())
-            return inner if mark.detail == f"mailto:{label}" else f"{inner} ({target})"
-        if label == mark.detail:
-            return f"<{url}>"
-        return f"{inner} (<{url}>)" if "://" in label else f"[{inner}]({url})"  # nor one URL with another
+        return _markdown_link(text[mark.start : mark.end], inner, mark.detail)
     if kind == "blockquote":
         return _wrap_plain(text, mark, inner)
+    # A heading. Clients show three levels, each on one line of its own. Any other becomes bold.
     starts_line = mark.start == 0 or text[mark.start - 1] == "\n"
     if starts_line and len(mark.detail) <= 3 and "\n" not in inner:
         return f"{mark.detail} {inner}"
     return f"**{inner}**"
 
 
-def _quoted(found: re.Match[str]) -> str:
+def _markdown_link(label: str, written_label: str, target: str) -> str:
+    if target.lower().startswith("mailto:"):  # clients link an address, but put none behind a label
+        if target == f"mailto:{label}":
+            return written_label
+        return f"{written_label} ({_escape(target, 0, len(target), ())})"
+    url = _UNSAFE_IN_URL.sub(_percent_encoded, target)
+    if label == target:
+        return f"<{url}>"
+    if "://" in label:  # nor do they put one URL behind another
+        return f"{written_label} (<{url}>)"
+    return f"[{written_label}]({url})"
+
+
+def _percent_encoded(found: re.Match[str]) -> str:
     return f"%{ord(found[0]):X}"
 
 

@@ -29,40 +29,53 @@ def to_spans(node: Node) -> tuple[str, list[Span]]:
         return node.text.strip(), []
     node = clip(node.text, node.marks, 0, len(node.text)) if node.text[-1].isspace() else node
     text = node.text
-    wide = [found.start() for found in _TWO_UNITS.finditer(text)] if measure(text, "utf16") > len(text) else []
+    # Marks count code points. Each character of two UTF-16 units moves the offsets after it on by one.
+    wide_positions = []
+    if measure(text, "utf16") > len(text):
+        wide_positions = [found.start() for found in _TWO_UNITS.finditer(text)]
     spans = []
     for kind, start, end, detail in sorted(span_ranges(node), key=lambda item: (item[1], -item[2])):
-        if wide:
-            start, end = start + bisect_left(wide, start), end + bisect_left(wide, end)
-        url, language = (detail, None) if kind == "link" else (None, detail or None)
-        spans.append(Span(kind, start, end - start, url, language))
+        if wide_positions:
+            start = start + bisect_left(wide_positions, start)
+            end = end + bisect_left(wide_positions, end)
+        if kind == "link":
+            spans.append(Span(kind, start, end - start, detail))
+        else:
+            spans.append(Span(kind, start, end - start, None, detail or None))
     return text, spans
 
 
 def span_ranges(node: Node) -> list[tuple[SpanKind, int, int, str]]:
-    # A link must stay clickable and a spoiler hidden, so code in them yields. Other styles yield to code.
+    """Each span's kind, start, end and detail, in code points.
+
+    Code cannot overlap another inline span. A link must stay clickable and a spoiler hidden, so code inside them
+    loses its style. Any other style is cut into the ranges around the code.
+    """
     marks: list[Mark] = []
     code: list[Mark] = []
-    covered = 0
+    covered_until = 0
     for mark in node.marks:
         if mark.kind in ("link", "spoiler"):
-            covered = max(covered, mark.end)
+            covered_until = max(covered_until, mark.end)
         elif mark.kind == "code":
-            if mark.start < covered:
+            if mark.start < covered_until:
                 continue
             code.append(mark)
         marks.append(mark)
-    starts = [mark.start for mark in code]
+    code_starts = [mark.start for mark in code]
     ranges: list[tuple[SpanKind, int, int, str]] = []
     for mark in marks:
-        kind, start, detail = mark.kind, mark.start, mark.detail
+        kind = mark.kind
+        start = mark.start
+        detail = mark.detail
         if kind == "marker":
             continue
         if kind == "heading":
-            kind, detail = "bold", ""
+            kind = "bold"
+            detail = ""
         if code and kind in ("bold", "italic", "strikethrough"):
-            for hole in code[bisect_left(starts, start) : bisect_left(starts, mark.end)]:
-                ranges.append((kind, start, hole.start, ""))
-                start = hole.end
+            for code_mark in code[bisect_left(code_starts, start) : bisect_left(code_starts, mark.end)]:
+                ranges.append((kind, start, code_mark.start, ""))
+                start = code_mark.end
         ranges.append((kind, start, mark.end, detail))
-    return [item for item in ranges if node.text[item[1] : item[2]].strip()]
+    return [(kind, start, end, detail) for kind, start, end, detail in ranges if node.text[start:end].strip()]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 import msgspec
 
-from chatspan.sdk.markdown._render import least_markdown, to_markdown, to_plain
+from chatspan.sdk.markdown._render import min_markdown_overhead, to_markdown, to_plain
 from chatspan.sdk.markdown._spans import span_ranges
 from chatspan.sdk.markdown._tree import Mark, Markup, Node, Unit, clip, measure
 
@@ -21,7 +21,7 @@ _SENTENCE = re.compile(r"(?<=[.!?…])\s|(?<=[。！？])(?![」』）”。！�
 _WORD = re.compile(r"[^\S\xa0\u202f]+")
 
 
-class _Room(msgspec.Struct, frozen=True):
+class _Capacity(msgspec.Struct, frozen=True):
     """What one message can hold."""
 
     limit: int
@@ -29,26 +29,29 @@ class _Room(msgspec.Struct, frozen=True):
     markup: Markup
     max_spans: int | None
 
-    def load(self, part: Node) -> float:
-        """The share of the room that this part takes."""
+    def fullness(self, part: Node) -> float:
+        """How full this part makes a message. Above 1, it does not fit."""
         if self.markup != "spans":
-            return measure(to_plain(part) if self.markup == "plain" else to_markdown(part), self.unit) / self.limit
+            rendered = to_plain(part) if self.markup == "plain" else to_markdown(part)
+            return measure(rendered, self.unit) / self.limit
         spans = len(span_ranges(part)) / self.max_spans if self.max_spans and part.marks else 0
         return max(measure(part.text, self.unit) / self.limit, spans)
 
-    def reach(self, marks: list[Mark], start: int) -> int:
-        """No part from `start` fits if it ends later. Unlike `load`, this renders nothing."""
+    def latest_end(self, marks: list[Mark], start: int) -> int:
+        """No part from `start` fits if it ends later. Unlike `fullness`, this renders nothing."""
         stop = start + self.limit
         if self.markup == "markdown":
             for mark in marks:
                 if mark.start >= stop:
                     break
-                stop = max(mark.start, stop - least_markdown(mark))
+                stop = max(mark.start, stop - min_markdown_overhead(mark))
         elif self.markup == "spans" and self.max_spans:
-            outermost, covered = 0, 0  # each of those makes a span or more
+            outermost = 0  # marks inside no other, each of which makes at least one span
+            covered_until = 0
             for mark in marks:
-                if mark.start >= covered and mark.kind != "marker":
-                    outermost, covered = outermost + 1, mark.end
+                if mark.start >= covered_until and mark.kind != "marker":
+                    outermost = outermost + 1
+                    covered_until = mark.end
                     if outermost > self.max_spans:
                         return mark.start
         return stop
@@ -66,101 +69,122 @@ def split(
         raise ValueError(f"A limit of {limit} leaves no room for text: use {_SMALLEST_LIMIT} or more.")
     if max_spans is not None and max_spans < 1:
         raise ValueError(f"max_spans is {max_spans}: use 1 or more, or markup='plain' for no spans.")
-    room = _Room(limit, unit, markup, max_spans)
-    if len(node.text) <= limit and room.load(node) <= 1:
+    capacity = _Capacity(limit, unit, markup, max_spans)
+    if len(node.text) <= limit and capacity.fullness(node) <= 1:
         return [node] if node.text.strip() else []
-    return list(_parts(_spell_out_long_links(node, room), room))
+    return list(_parts(_spell_out_long_links(node, capacity), capacity))
 
 
-def _spell_out_long_links(node: Node, room: _Room) -> Node:
+def _spell_out_long_links(node: Node, capacity: _Capacity) -> Node:
     """Links are never cut, so one that cannot fit a part becomes its label and its target as text."""
     text = node.text
-    long: list[Mark] = []
+    long_links: list[Mark] = []
     pieces: list[str] = []
-    added, at = [0], 0
+    added = [0]  # how much longer the text is after each of those links
+    position = 0
     for mark in node.marks:
         # No character takes more than four units, however it is escaped and measured.
-        if mark.kind != "link" or 4 * (mark.end - mark.start + len(mark.detail) + 4) <= room.limit:
+        if mark.kind != "link" or 4 * (mark.end - mark.start + len(mark.detail) + 4) <= capacity.limit:
             continue
-        if room.load(link := clip(text, [mark], mark.start, mark.end)) > 1:
-            long.append(mark)
-            pieces += text[at : mark.start], to_plain(link)
+        if capacity.fullness(link := clip(text, [mark], mark.start, mark.end)) > 1:
+            long_links.append(mark)
+            pieces += text[position : mark.start], to_plain(link)
             added.append(added[-1] + len(pieces[-1]) - len(link.text))
-            at = mark.end
-    if not long:
+            position = mark.end
+    if not long_links:
         return node
-    ends, dropped = [mark.end for mark in long], set(long)
-    marks = [
-        Mark(m.kind, m.start + added[bisect_right(ends, m.start)], m.end + added[bisect_right(ends, m.end)], m.detail)
-        for m in node.marks
-        if m not in dropped
-    ]
-    return Node("".join(pieces) + text[at:], tuple(marks))
+    ends = [mark.end for mark in long_links]
+    dropped = set(long_links)
+
+    def moved(offset: int) -> int:
+        return offset + added[bisect_right(ends, offset)]
+
+    kept = (mark for mark in node.marks if mark not in dropped)
+    marks = [Mark(mark.kind, moved(mark.start), moved(mark.end), mark.detail) for mark in kept]
+    return Node("".join(pieces) + text[position:], tuple(marks))
 
 
-def _parts(node: Node, room: _Room) -> Iterator[Node]:
-    text, limit, end, seen = node.text, room.limit, 0, 0
+def _parts(node: Node, capacity: _Capacity) -> Iterator[Node]:
+    text = node.text
+    limit = capacity.limit
+    end = 0
+    next_mark = 0
     marks: list[Mark] = []  # those that reach into the next `limit` characters
     while visible := _VISIBLE.search(text, end):
         start = visible.start()
-        while seen < len(node.marks) and node.marks[seen].start < start + limit:
-            marks.append(node.marks[seen])
-            seen += 1
+        while next_mark < len(node.marks) and node.marks[next_mark].start < start + limit:
+            marks.append(node.marks[next_mark])
+            next_mark += 1
         marks = [mark for mark in marks if mark.end > start]
-        line = text.rfind("\n", end, start) + 1
-        indented = (line or not end) and start - line < limit // 2
-        if indented and any(mark.kind == "pre" and mark.start <= line for mark in marks[:2]):
-            start = line
+        # A part starts at a visible character, except that a line of code keeps its indentation.
+        line_start = text.rfind("\n", end, start) + 1
+        indented = (line_start or not end) and start - line_start < limit // 2
+        if indented and any(mark.kind == "pre" and mark.start <= line_start for mark in marks[:2]):
+            start = line_start
         # Under a tiny limit the delimiters alone may not fit, and then the styles give way to the text.
         links = [mark for mark in marks if mark.kind == "link"]
         end, part = (
-            _cut(text, marks, start, room)
-            or _cut(text, links, visible.start(), room)
-            or _cut(text, links, visible.start(), room, anywhere=True)
+            _cut(text, marks, start, capacity)
+            or _cut(text, links, visible.start(), capacity)
+            or _cut(text, links, visible.start(), capacity, anywhere=True)
             or (visible.end(), Node(visible[0]))
         )
         yield part
 
 
-def _cut(text: str, marks: list[Mark], start: int, room: _Room, *, anywhere: bool = False) -> tuple[int, Node] | None:
+def _cut(
+    text: str, marks: list[Mark], start: int, capacity: _Capacity, *, anywhere: bool = False
+) -> tuple[int, Node] | None:
     """The end of the best part that begins at `start`, and that part; None if nothing fits."""
-    stop = min(room.reach(marks, start), len(text))
+    stop = min(capacity.latest_end(marks, start), len(text))
     starts = [mark.start for mark in marks]
-    loads: dict[int, tuple[float, Node]] = {}
+    measured: dict[int, tuple[float, Node]] = {}
 
-    def load_at(end: int) -> float:
-        if end not in loads:
+    def fullness_at(end: int) -> float:
+        if end not in measured:
             part = clip(text, marks[: bisect_left(starts, end)], start, end)
-            loads[end] = room.load(part), part
-        return loads[end][0]
+            measured[end] = capacity.fullness(part), part
+        return measured[end][0]
 
     # Nothing is cut out of a link, or parted from its list marker.
-    barred: set[int] = set()
+    forbidden: set[int] = set()
     for mark in marks:
         if mark.kind == "link":
-            barred.update(range(mark.start + 1, mark.end))
+            forbidden.update(range(mark.start + 1, mark.end))
         elif mark.kind == "marker":
-            barred.add(mark.end)
+            forbidden.add(mark.end)
     levels = [(list(range(start, stop + 1)), 0.0)] if anywhere else _boundaries(text, marks, start, stop)
-    for boundaries, least in levels:
-        ends = [end for end in boundaries if start < end <= stop and end not in barred]
-        fitting = _count_fitting(ends, start, load_at)
-        if fitting and least <= load_at(end := ends[fitting - 1]) <= 1 and loads[end][1].text:
-            return end, loads[end][1]
+    for boundaries, min_fullness in levels:
+        ends = [end for end in boundaries if start < end <= stop and end not in forbidden]
+        fitting = _count_fitting(ends, start, fullness_at)
+        if not fitting:
+            continue
+        end = ends[fitting - 1]
+        if min_fullness <= fullness_at(end) <= 1 and (part := measured[end][1]).text:
+            return end, part
     return None
 
 
-def _count_fitting(ends: list[int], start: int, load_at: Callable[[int], float]) -> int:
-    """Each look renders a part. Load is about proportional to length, so a few guesses mostly find the edge."""
-    low, high, reach = 0, len(ends), math.inf
+def _count_fitting(ends: list[int], start: int, fullness_at: Callable[[int], float]) -> int:
+    """How many of these ascending ends give a part that fits.
+
+    Each test renders a part, which is costly. Fullness is about proportional to length, so a few estimates mostly
+    find the answer, and a binary search does the rest. The ends before `low` fit, and those from `high` on do not.
+    """
+    low = 0
+    high = len(ends)
+    estimated_end = math.inf
     for _ in range(_GUESSES):
         if low == high:
             break
-        at = max(low, bisect_right(ends, reach, low, high) - 1)
-        load = load_at(ends[at])
-        low, high = (at + 1, high) if load <= 1 else (low, at)
-        reach = start + (ends[at] - start) / load if load else math.inf
-    return bisect_right(ends, 1.0, low, high, key=load_at)
+        index = max(low, bisect_right(ends, estimated_end, low, high) - 1)
+        fullness = fullness_at(ends[index])
+        if fullness <= 1:
+            low = index + 1
+        else:
+            high = index
+        estimated_end = start + (ends[index] - start) / fullness if fullness else math.inf
+    return bisect_right(ends, 1.0, low, high, key=fullness_at)
 
 
 def _boundaries(text: str, marks: list[Mark], start: int, stop: int) -> Iterator[tuple[list[int], float]]:
@@ -174,9 +198,10 @@ def _boundaries(text: str, marks: list[Mark], start: int, stop: int) -> Iterator
     code = [mark for mark in marks if mark.kind == "pre"]
     edges = [edge for mark in code for edge in (mark.start, mark.end)]
     headings = {mark.end for mark in marks if mark.kind == "heading"}
-    blocks = {at for at in find(_BLOCK) if bisect_right(edges, at) % 2 == 0}
+    # A blank line inside code ends no block, and a heading stays with what follows it.
+    blocks = {position for position in find(_BLOCK) if bisect_right(edges, position) % 2 == 0}
     yield sorted(blocks.union(mark.end for mark in code) - headings), _HALF_FULL
-    yield [at for at in find(_LINE) if at not in headings], _HALF_FULL
+    yield [position for position in find(_LINE) if position not in headings], _HALF_FULL
     yield find(_SENTENCE), _HALF_FULL
     yield find(_WORD), 0
     import regex  # the standard library does not know where a grapheme ends

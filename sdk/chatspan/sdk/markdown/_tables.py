@@ -30,23 +30,25 @@ def as_list(rows: list[list[Node]]) -> Node:
     """A bullet for each row, with a `header: cell` line for each cell."""
     headers = [to_plain(cell) for cell in rows[0]]
     labels = [header if len(header) <= _WIDEST else "" for header in headers]
-    shown: set[str] = set()
+    used_headers: set[str] = set()
     pieces: list[Node] = []
     for row in rows[1:]:
-        lead = [Node("\n•", (Mark("marker", 1, 2),)), Node(" ")]
+        prefix = [Node("\n•", (Mark("marker", 1, 2),)), Node(" ")]
         for cell, label in zip_longest(row, labels[: len(row)], fillvalue=""):
             if isinstance(cell, Node) and cell.text:
-                pieces += [*lead, _bold(f"{label}:"), Node(" "), cell] if label else [*lead, cell]
-                shown.add(str(label))
-                lead = [Node("\n  ")]
-    if unshown := [header for header in headers if header and header not in shown]:
-        pieces.insert(0, _bold(" | ".join(unshown)))
-    elif pieces:
+                pieces += [*prefix, _bold(f"{label}:"), Node(" "), cell] if label else [*prefix, cell]
+                used_headers.add(str(label))
+                prefix = [Node("\n  ")]
+    # A header that labels no cell would be lost, so such headers form a first line.
+    if unused_headers := [header for header in headers if header and header not in used_headers]:
+        pieces.insert(0, _bold(" | ".join(unused_headers)))
+    elif pieces:  # the first bullet needs no line break before it
         pieces[0] = Node("•", (Mark("marker", 0, 1),))
-    marks, at = [], 0
+    marks = []
+    offset = 0
     for piece in pieces:
-        marks += [Mark(mark.kind, at + mark.start, at + mark.end, mark.detail) for mark in piece.marks]
-        at += len(piece.text)
+        marks += [Mark(mark.kind, offset + mark.start, offset + mark.end, mark.detail) for mark in piece.marks]
+        offset += len(piece.text)
     return Node("".join(piece.text for piece in pieces), tuple(marks))
 
 
@@ -55,6 +57,7 @@ def _bold(text: str) -> Node:
 
 
 def _width(text: str) -> int:
+    """Columns in a fixed-width font: two for a wide character, and none for a combining one."""
     if text.isascii():
         return len(text)
     return sum(2 if east_asian_width(char) in "WF" else not combining(char) for char in text)
