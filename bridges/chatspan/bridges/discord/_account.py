@@ -10,12 +10,19 @@ from ._rest import ME, NETWORK_ERRORS, BadToken, Json, Refused, Rest
 from ._settings import DiscordSettings
 
 APPLICATION = "/oauth2/applications/@me"
-BAD_TOKEN, BAD_SHARD, TOO_FEW_SHARDS, INTENT_REFUSED = 4004, 4010, 4011, 4014  # the gateway's close codes
+
+# The gateway's close codes.
+BAD_TOKEN = 4004
+BAD_SHARD = 4010
+TOO_FEW_SHARDS = 4011
+INTENT_REFUSED = 4014
+
 _TOKEN_FIX = "Reset it on the developer portal's Bot page, and set `token` to the new one."
 _INTENT_FIX = "Switch on Message Content Intent on the developer portal's Bot page"
 
 
 async def intents(rest: Rest, settings: DiscordSettings) -> discord.Intents:
+    """The events to ask for. Asking for an intent that the portal has not granted ends the connection."""
     content = bool(settings.content_needed_by)
     # Any channel may be admitted later by /allow, so the intent is of use whatever the settings list.
     if not content and settings.message_content is None:
@@ -25,13 +32,14 @@ async def intents(rest: Rest, settings: DiscordSettings) -> discord.Intents:
 
 
 def explain_close(code: int, settings: DiscordSettings) -> str:
+    """What the operator should do about a close code that is final."""
     if code == BAD_TOKEN:
         return f"Discord rejected the token. {_TOKEN_FIX}"
     if code == INTENT_REFUSED:
-        if not (needing := settings.content_needed_by):
+        if not (setting := settings.content_needed_by):
             return f"Discord refused the Message Content intent. {_INTENT_FIX}, or set `message_content = false`."
         return (
-            f"Discord refused the Message Content intent, which `{needing}` needs. "
+            f"Discord refused the Message Content intent, which `{setting}` needs. "
             f"{_INTENT_FIX}, or set `message_content = false`."
         )
     if code in (BAD_SHARD, TOO_FEW_SHARDS):
@@ -41,7 +49,8 @@ def explain_close(code: int, settings: DiscordSettings) -> str:
 
 async def check(rest: Rest, settings: DiscordSettings) -> list[Finding]:
     try:
-        me, application = await rest.call("GET", ME), await rest.call("GET", APPLICATION)
+        me = await rest.call("GET", ME)
+        application = await rest.call("GET", APPLICATION)
     except BadToken:
         return [Finding("fault", "Discord rejected the token.", _TOKEN_FIX)]
     except (NotSent, Refused, ValueError, *NETWORK_ERRORS) as error:
@@ -49,8 +58,8 @@ async def check(rest: Rest, settings: DiscordSettings) -> list[Finding]:
     link = discord.utils.oauth_url(application["id"], permissions=_permissions(settings))
     findings = [Finding("ok", f"Logged in as {me['username']}.", link=link)]
     if not _content_allowed(application):
-        if needing := settings.content_needed_by:
-            findings.append(Finding("fault", f"`{needing}` needs the Message Content intent.", f"{_INTENT_FIX}."))
+        if setting := settings.content_needed_by:
+            findings.append(Finding("fault", f"`{setting}` needs the Message Content intent.", f"{_INTENT_FIX}."))
         elif settings.message_content is None:
             problem = (
                 "Without the Message Content intent, the bot overhears nothing in servers, "
@@ -64,7 +73,9 @@ async def check(rest: Rest, settings: DiscordSettings) -> list[Finding]:
 
 
 def _content_allowed(application: Json) -> bool:
-    return bool(application.get("flags", 0) & (1 << 18 | 1 << 19))  # after a review, or without one
+    flags = discord.ApplicationFlags
+    granted = flags.gateway_message_content.flag | flags.gateway_message_content_limited.flag  # with a review, or not
+    return bool(application.get("flags", 0) & granted)
 
 
 def _permissions(settings: DiscordSettings) -> discord.Permissions:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 from urllib.parse import quote
 
+from discord import AppCommandOptionType, AppCommandType
+
 from chatspan.sdk import (
     Address,
     Attachment,
@@ -83,7 +85,7 @@ class Discord(Channel):
         # The message that a thread starts from is in the parent channel, and shows above it anyway.
         quote_id = None if part.quote_id == to.thread_id else part.quote_id
         body, files = _outbound.new_message(part, quote_id, self.settings.link_previews)
-        if earlier := await self._look_for(to, part, body):
+        if earlier := await self._find_earlier_attempt(to, part, body):
             return earlier
         try:
             return str((await self._router.call(to, "POST", "/messages", body, files))["id"])
@@ -145,18 +147,30 @@ class Discord(Channel):
         return await _members.look_up(self._rest, chat, sender_id)
 
     async def set_commands(self, commands: Sequence[MenuEntry]) -> None:
-        text = {"type": 3, "name": "text", "description": "What follows the command"}
+        argument = {
+            "type": AppCommandOptionType.string.value,
+            "name": "text",
+            "description": "What follows the command",
+        }
         # A user's own install would offer them in DMs with other people, which look like DMs with the bot.
-        shape = {"type": 1, "options": [text], "integration_types": [_SERVER_INSTALL]}
-        menu = [{"name": c.name, "description": c.description, **shape} for c in commands]
+        common = {
+            "type": AppCommandType.chat_input.value,
+            "options": [argument],
+            "integration_types": [_SERVER_INSTALL],
+        }
+        menu = [{"name": entry.name, "description": entry.description, **common} for entry in commands]
         application = await self._rest.call("GET", _account.APPLICATION)
         await self._rest.call("PUT", f"/applications/{application['id']}/commands", menu)
 
     async def check(self) -> Sequence[Finding]:
         return await _account.check(self._rest, self.settings)
 
-    async def _look_for(self, to: Address, part: Part, body: Json) -> str | None:
-        """Once its nonce has lapsed, an earlier attempt can only be told by what it shows."""
+    async def _find_earlier_attempt(self, to: Address, part: Part, body: Json) -> str | None:
+        """The id of the message, if an attempt whose outcome is unknown did arrive.
+
+        For a short while Discord itself drops a repeat, by its nonce. After that, the only way to tell is to compare
+        the part with the bot's latest message in the channel.
+        """
         if not part.maybe_sent_since or time.time() - part.maybe_sent_since < _NONCE_SECONDS:
             return None
         bot_id = self._directory.bot_id or (await self._rest.call("GET", ME))["id"]

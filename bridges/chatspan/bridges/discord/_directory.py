@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 import msgspec
 from cachetools import LRUCache
+from discord import ChannelType
 
 from ._rest import Json, Rest
 
@@ -15,9 +16,10 @@ DIRECTORY_EVENTS = (
     *("THREAD_CREATE", "THREAD_UPDATE", "THREAD_DELETE", "THREAD_LIST_SYNC"),
 )
 HIDDEN = 1 << 17  # the flag of a channel that the bot may not view
-PUBLIC_THREAD, PRIVATE_THREAD = 11, 12
-THREAD_TYPES = (10, PUBLIC_THREAD, PRIVATE_THREAD)
-_TEXT_CHANNELS = (0, 5)
+PUBLIC_THREAD = ChannelType.public_thread.value
+PRIVATE_THREAD = ChannelType.private_thread.value
+THREAD_TYPES = (ChannelType.news_thread.value, PUBLIC_THREAD, PRIVATE_THREAD)
+_TEXT_CHANNELS = (ChannelType.text.value, ChannelType.news.value)
 
 
 class Place(msgspec.Struct, gc=False):
@@ -56,11 +58,11 @@ class Directory:
         self.planned_threads: LRUCache[str, str] = LRUCache(2_000)
         """The threads that the first reply to them will create, each with its title, which is empty until set."""
 
-    def follow(self, event: str, data: Json) -> None:
+    def apply(self, event: str, data: Json) -> None:
         """Apply one of the `DIRECTORY_EVENTS`. What is forgotten is fetched when a message needs it."""
         match event:
             case "GUILD_ROLE_CREATE" | "GUILD_ROLE_UPDATE":
-                if (guild := self.guilds.get(data["guild_id"])) and self._is_own(data["role"]):
+                if (guild := self.guilds.get(data["guild_id"])) and self._is_own_role(data["role"]):
                     guild.own_role = data["role"]["id"]
             case "GUILD_ROLE_DELETE":
                 if (guild := self.guilds.get(data["guild_id"])) and guild.own_role == data["role_id"]:
@@ -74,17 +76,17 @@ class Directory:
             case "CHANNEL_DELETE" | "THREAD_DELETE":
                 self.places.pop(data["id"], None)
             case _:
-                self._note(data)
+                self._remember(data)
 
-    def _is_own(self, role: Json) -> bool:
+    def _is_own_role(self, role: Json) -> bool:
         """Only the role that Discord made for the bot stands for it. Others that it holds are shared."""
         return bool((role.get("tags") or {}).get("bot_id") == self.bot_id)
 
-    def _note(self, data: Json) -> None:
+    def _remember(self, data: Json) -> None:
         """Take in a server, a channel, a thread or a list of threads."""
         if "roles" in data:
-            own = (role["id"] for role in data["roles"] if self._is_own(role))
-            self.guilds[data["id"]] = Guild(data.get("name"), next(own, None))
+            own_roles = (role["id"] for role in data["roles"] if self._is_own_role(role))
+            self.guilds[data["id"]] = Guild(data.get("name"), next(own_roles, None))
         places = [data] if "type" in data else [*data.get("channels", ()), *data.get("threads", ())]
         for place in places:
             if (place.get("flags") or 0) & HIDDEN:  # its name and its other fields are placeholders
@@ -92,20 +94,21 @@ class Directory:
             else:
                 self.places[place["id"]] = msgspec.convert(place, Place)
 
-    async def learn(self, places: Collection[tuple[str, str]]) -> None:
+    async def fetch_missing(self, places: Collection[tuple[str, str]]) -> None:
         """Fetch what is not yet known of these channels, each given after its server."""
         if guilds := {guild for guild, _ in places if guild not in self.guilds}:
             await asyncio.gather(*map(self._fetch_guild, guilds))
         await self._fetch_places({channel for _, channel in places})
         known = (self.places.get(channel) for _, channel in places)
-        await self._fetch_places({p.parent_id for p in known if p and p.is_thread and p.parent_id})
+        await self._fetch_places({place.parent_id for place in known if place and place.is_thread and place.parent_id})
 
     async def _fetch_guild(self, guild_id: str) -> None:
         path = f"/guilds/{guild_id}"
         guild, channels = await asyncio.gather(self._rest.read(path), self._rest.read(f"{path}/channels"))
-        self._note((guild or {"id": guild_id, "roles": ()}) | {"channels": channels or ()})
+        # A server that cannot be read is remembered as empty, so that it is not asked for with every message.
+        self._remember((guild or {"id": guild_id, "roles": ()}) | {"channels": channels or ()})
 
     async def _fetch_places(self, ids: set[str]) -> None:
         if missing := [key for key in ids if key not in self.places]:
             for place in await asyncio.gather(*(self._rest.read(f"/channels/{key}") for key in missing)):
-                self._note(place or {})
+                self._remember(place or {})

@@ -1,6 +1,7 @@
 """Handles to attachments, and their download."""
 
 from cachetools import LRUCache
+from discord import StickerFormatType
 
 from chatspan.sdk import Attachment, AttachmentUnavailable, NotSent, net
 
@@ -11,7 +12,8 @@ class Files:
     """A handle holds ids, since an attachment's link is signed and expires."""
 
     def __init__(self, rest: Rest, cdn_url: str) -> None:
-        self._rest, self._cdn_url = rest, cdn_url
+        self._rest = rest
+        self._cdn_url = cdn_url
         self._links: LRUCache[str, str] = LRUCache(1000)
 
     def ref(self, message: Json, file: Json) -> str:
@@ -20,9 +22,9 @@ class Files:
         return ref
 
     def sticker(self, sticker: Json) -> Attachment:
-        if sticker["format_type"] == 3:
+        if sticker["format_type"] == StickerFormatType.lottie.value:
             return Attachment("sticker", filename=sticker["name"], unavailable="it is a vector animation")
-        suffix = "gif" if sticker["format_type"] == 4 else "png"
+        suffix = "gif" if sticker["format_type"] == StickerFormatType.gif.value else "png"
         ref = f"stickers/{sticker['id']}.{suffix}"
         return Attachment("sticker", ref, f"{sticker['name']}.{suffix}", f"image/{suffix}")
 
@@ -40,10 +42,15 @@ class Files:
         return data
 
     async def _fresh_link(self, ref: str) -> str | None:
+        """Read the message again, which gives newly signed links. A forward holds its files in a snapshot."""
         channel, message_id, file_id = ref.split("/")
         message = await self._rest.read(f"/channels/{channel}/messages/{message_id}") or {}
         bodies = (message, *(forward["message"] for forward in message.get("message_snapshots", ())))
-        return next((f["url"] for body in bodies for f in body.get("attachments", ()) if f["id"] == file_id), None)
+        for body in bodies:
+            for file in body.get("attachments", ()):
+                if file["id"] == file_id:
+                    return str(file["url"])
+        return None
 
     async def _fetch(self, link: str | None, max_bytes: int) -> bytes | None:
         if link is None:

@@ -8,34 +8,45 @@ from chatspan.sdk import Inbox
 
 KEY = "logins_paid_until"
 _QUICK_LOGINS = 20
+_BUCKET_SECONDS = 5.5  # Discord wants five seconds between the logins of one bucket
 
 
-class Logins:
-    """Each login costs `interval` seconds of credit. The debt is stored, so a crash loop runs it up too."""
+class LoginLimiter:
+    """Allows a burst of logins, and then one every `interval` seconds.
+
+    Each login moves the time `counted_until` on by one interval, and a login waits while that time is more than a
+    burst ahead of now. The time is stored under `KEY`, so that the logins of a crash loop are counted too.
+
+    Discord also sorts the shards into `buckets`, by their number modulo that count.
+    """
 
     def __init__(
-        self, inbox: Inbox, now: Callable[[], float], paid_until: float, interval: float, shards: int, lanes: int
+        self, inbox: Inbox, now: Callable[[], float], counted_until: float, interval: float, shards: int, buckets: int
     ) -> None:
-        self._inbox, self._interval, self._lanes = inbox, interval, lanes
+        self._inbox = inbox
         self._now = now
-        self._credit = (_QUICK_LOGINS + shards - 1) * interval
-        self._paid_until = min(paid_until, self._now() + self._credit)  # the clock may have been set back
-        self._latest: dict[int, tuple[int, float]] = {}  # the shard and time of each lane's last login
+        self._interval = interval
+        self._buckets = buckets
+        self._burst_seconds = (_QUICK_LOGINS + shards - 1) * interval
+        self._counted_until = min(counted_until, now() + self._burst_seconds)  # the clock may have been set back
+        self._latest: dict[int, tuple[int, float]] = {}  # the shard and time of each bucket's last login
         self._lock = asyncio.Lock()
 
     async def wait_for_turn(self, shard: int) -> None:
-        """Wait before connecting. An attempt that reaches no server costs nothing."""
+        """Wait before connecting. An attempt that reaches no server is not counted."""
         async with self._lock:
-            if (wait := self._paid_until + self._interval - self._credit - self._now()) > 0:
+            wait = self._counted_until + self._interval - self._burst_seconds - self._now()
+            if wait > 0:
                 self._inbox.trouble(f"logged in too often; waiting {wait:.0f} s so Discord keeps the token")
                 await asyncio.sleep(wait)
-            last_shard, when = self._latest.get(shard % self._lanes, (shard, 0))
-            if last_shard != shard:  # Discord wants the shards of one lane five seconds apart
-                await asyncio.sleep(when + 5.5 - time.monotonic())
-            self._latest[shard % self._lanes] = shard, time.monotonic()
+            bucket = shard % self._buckets
+            last_shard, last_time = self._latest.get(bucket, (shard, 0))
+            if last_shard != shard:
+                await asyncio.sleep(last_time + _BUCKET_SECONDS - time.monotonic())
+            self._latest[bucket] = (shard, time.monotonic())
 
-    async def pay(self) -> None:
-        """Record the login that is about to be sent."""
+    async def record_login(self) -> None:
+        """Count the login that is about to be sent."""
         if self._interval:
-            self._paid_until = max(self._paid_until, self._now()) + self._interval
-            await self._inbox.remember(KEY, str(self._paid_until))
+            self._counted_until = max(self._counted_until, self._now()) + self._interval
+            await self._inbox.remember(KEY, str(self._counted_until))

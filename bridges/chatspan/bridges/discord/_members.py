@@ -3,20 +3,22 @@
 import asyncio
 from datetime import UTC, datetime
 
+from discord import Permissions
+
 from chatspan.sdk import Chat, Membership, Rejected
 
 from ._directory import THREAD_TYPES
 from ._rest import UNKNOWN_MEMBER, UNKNOWN_USER, Json, Refused, Rest
 
-_ADMINISTRATOR = 1 << 3
-_MANAGE_CHANNELS = 1 << 4
-_VIEW_CHANNEL = 1 << 10
-_MANAGE_MESSAGES = 1 << 13
+_ADMINISTRATOR = Permissions.administrator.flag
+_MANAGE_CHANNELS = Permissions.manage_channels.flag
+_VIEW_CHANNEL = Permissions.view_channel.flag
+_MANAGE_MESSAGES = Permissions.manage_messages.flag
 _EVERYTHING = -1  # every bit is set
 
 
 async def look_up(rest: Rest, chat: Chat, user_id: str) -> Membership | None:
-    """All is fetched afresh: only the node that receives has a directory, and it gets no events about members."""
+    """Fetches everything afresh: only the receiving node has a directory, and it gets no events about members."""
     if not (chat.id.isdecimal() and user_id.isdecimal()):
         raise Rejected(f"{chat.id!r} and {user_id!r} should both be Discord ids; those are numbers")
     if chat.id == user_id:  # a user's id stands for the DM with them

@@ -1,9 +1,11 @@
 """A part as Discord's JSON, and the way to the channel that it is for."""
 
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 from cachetools import LRUCache
+from discord import ButtonStyle, ComponentType, MessageFlags
 
 from chatspan.sdk import Address, File, Key, NotSent, Part, Rejected, markdown
 
@@ -12,7 +14,8 @@ from ._rest import NETWORK_ERRORS, THREAD_EXISTS, UNKNOWN_CHANNEL, Json, Refused
 
 log = logging.getLogger("chatspan.discord")
 
-_NO_EMBEDS, _SILENT = 1 << 2, 1 << 12
+_NO_EMBEDS = MessageFlags.suppress_embeds.flag
+_SILENT = MessageFlags.suppress_notifications.flag
 
 
 def content(part: Part, link_previews: bool) -> Json:
@@ -21,7 +24,7 @@ def content(part: Part, link_previews: bool) -> Json:
     if not link_previews and "://" in body["content"]:
         body["flags"] = _NO_EMBEDS
     if part.keys:
-        body["components"] = [{"type": 1, "components": [_button(key) for key in row]} for row in part.keys]
+        body["components"] = [_button_row(row) for row in part.keys]
     return body
 
 
@@ -35,12 +38,9 @@ def new_message(part: Part, quote_id: str | None, link_previews: bool) -> tuple[
     if part.silent:
         body["flags"] = body.get("flags", 0) | _SILENT
     if uploads := [file for file in part.files if file.data is not None]:
-        body["attachments"] = [{"id": str(n), "filename": file.filename} for n, file in enumerate(uploads)]
+        body["attachments"] = [{"id": str(index), "filename": file.filename} for index, file in enumerate(uploads)]
     if links := [file for file in part.files if file.data is None]:
-        body["embeds"] = [
-            {"image": {"url": file.url}} if file.kind == "image" else {"title": file.filename[:256], "url": file.url}
-            for file in links
-        ]
+        body["embeds"] = [_embed(file) for file in links]
     return body, uploads
 
 
@@ -48,12 +48,25 @@ def thread_name(title: str) -> str:
     return _clip(" ".join(title.split()), 100) or "Conversation"
 
 
+def _embed(file: File) -> Json:
+    if file.kind == "image":
+        return {"image": {"url": file.url}}
+    return {"title": file.filename[:256], "url": file.url}
+
+
+def _button_row(keys: Sequence[Key]) -> Json:
+    return {"type": ComponentType.action_row.value, "components": [_button(key) for key in keys]}
+
+
 def _button(key: Key) -> Json:
-    does = {"style": 5, "url": key.url} if key.url else {"style": 2, "custom_id": key.token}
-    return {"type": 2, "label": _clip(key.label, 80), **does}
+    button: Json = {"type": ComponentType.button.value, "label": _clip(key.label, 80)}
+    if key.url:
+        return button | {"style": ButtonStyle.link.value, "url": key.url}
+    return button | {"style": ButtonStyle.secondary.value, "custom_id": key.token}
 
 
 def _clip(text: str, units: int) -> str:
+    """The start of the text, in the UTF-16 units that Discord counts, without half a character at its end."""
     return text.encode("utf-16-le", "ignore")[: 2 * units].decode("utf-16-le", "ignore")
 
 
@@ -61,24 +74,27 @@ class Router:
     """An address may name a thread that is yet to be made, or a user in place of the DM with them."""
 
     def __init__(self, rest: Rest, directory: Directory, auto_thread: bool) -> None:
-        self._rest, self._directory, self._auto_thread = rest, directory, auto_thread
-        self._instead: LRUCache[str, str] = LRUCache(10_000)
+        self._rest = rest
+        self._directory = directory
+        self._auto_thread = auto_thread
+        self._substitutes: LRUCache[str, str] = LRUCache(10_000)
+        """The channel to use for an id: a user's DM, or the parent of a thread that could not be started."""
 
     def channel(self, to: Address) -> str:
         """Where the conversation is at this moment."""
         key = to.thread_id or to.chat_id
         if not (key.isdecimal() and to.chat_id.isdecimal()):
             raise Rejected(f"{key!r} is not a Discord id; those are numbers")
-        return to.chat_id if self._is_only_planned(key) else self._instead.get(key, key)
+        return to.chat_id if self._is_only_planned(key) else self._substitutes.get(key, key)
 
     async def call(self, to: Address, method: str, path: str, *payload: Any) -> Any:
-        """Make a request under the address's channel."""
+        """Make a request under the address's channel. If Discord does not know it, open it and ask once more."""
         if to.thread_id in self._directory.planned_threads:
-            await self._find(to)
+            await self._open_channel(to)
         try:
             return await self._rest.call(method, f"/channels/{self.channel(to)}{path}", *payload)
         except Refused as refusal:
-            if refusal.code != UNKNOWN_CHANNEL or not await self._find(to):
+            if refusal.code != UNKNOWN_CHANNEL or not await self._open_channel(to):
                 raise
         return await self._rest.call(method, f"/channels/{self.channel(to)}{path}", *payload)
 
@@ -92,7 +108,7 @@ class Router:
         thread_id = to.thread_id
         if not (thread_id and thread_id.isdecimal() and to.chat_id.isdecimal()):
             raise Rejected("only a thread can be given a title")
-        if thread_id in self._instead:  # no thread could be started
+        if thread_id in self._substitutes:  # no thread could be started
             return
         if thread_id in self._directory.planned_threads:
             self._directory.planned_threads[thread_id] = title
@@ -110,10 +126,11 @@ class Router:
     def _is_only_planned(self, thread_id: str) -> bool:
         return thread_id in self._directory.planned_threads and thread_id not in self._directory.places
 
-    async def _find(self, to: Address) -> bool:
+    async def _open_channel(self, to: Address) -> bool:
+        """Open the DM or start the thread that the address stands for. Returns whether it is worth asking again."""
         try:
             if not to.thread_id:
-                self._instead[to.chat_id] = await self.open_dm(to.chat_id)
+                self._substitutes[to.chat_id] = await self.open_dm(to.chat_id)
             elif self._auto_thread:
                 await self._start_thread(to.chat_id, to.thread_id)
         except Refused:
@@ -132,7 +149,7 @@ class Router:
             created = await self._create_thread(chat_id, message_id, title)
         except Refused as refusal:
             log.warning("Answering in channel %s, as no thread could be started: %s", chat_id, refusal)
-            self._instead[message_id] = chat_id
+            self._substitutes[message_id] = chat_id
             planned.pop(message_id, None)
             return
         # The title may have been set during the request, or another request may have made the thread without it.

@@ -21,6 +21,7 @@ _NOT_FINAL = (-1, 1000)  # close codes that discord.py gives up on, though a new
 
 
 async def receive(inbox: Inbox, settings: DiscordSettings, rest: Rest, directory: Directory, reader: Reader) -> None:
+    """Run until cancelled. If Discord wants more shards and the setting leaves it open, start again with those."""
     shards = settings.shards
     while True:
         try:
@@ -45,14 +46,19 @@ async def _connect(
 ) -> None:
     bot_id = directory.bot_id = (await rest.call("GET", ME))["id"]
     intents = await _account.intents(rest, settings)
-    cursor = await _load(inbox, bot_id, f"{intents.value} {settings.gateway_url}", shards, rest.now())
-    shards, lanes = len(cursor.shards), 1
+    session_terms = f"{intents.value} {settings.gateway_url}"
+    cursor = await _load_cursor(inbox, bot_id, session_terms, shards, rest.now())
+
+    shards = len(cursor.shards)
+    buckets = 1
     if shards > 1:
-        lanes = (await rest.call("GET", "/gateway/bot"))["session_start_limit"]["max_concurrency"]
-    paid_until = float((await inbox.recall()).get(_logins.KEY, 0))
-    turns = _logins.Logins(inbox, rest.now, paid_until, settings.login_interval, shards, lanes)
-    login = Login(bot_id, settings.token.get_secret_value(), settings.gateway_url, intents, shards, turns)
-    intake = Intake(inbox, rest, directory, reader, CatchUp(inbox, rest, settings, bot_id), cursor)
+        buckets = (await rest.call("GET", "/gateway/bot"))["session_start_limit"]["max_concurrency"]
+    counted_until = float((await inbox.recall()).get(_logins.KEY, 0))
+    limiter = _logins.LoginLimiter(inbox, rest.now, counted_until, settings.login_interval, shards, buckets)
+    login = Login(bot_id, settings.token.get_secret_value(), settings.gateway_url, intents, shards, limiter)
+
+    catch_up = CatchUp(inbox, rest, settings, bot_id)
+    intake = Intake(inbox, rest, directory, reader, catch_up, cursor)
     reader.sees_all_content = intents.message_content
     rest.on_outage_change = intake.report_health
     try:
@@ -60,14 +66,15 @@ async def _connect(
             tasks.create_task(intake.run(tasks))
             for number, position in enumerate(cursor.shards):
                 # The shard reads ahead of what is stored, so it counts in a copy.
-                tasks.create_task(Shard(number, login, rest, intake.frames, copy(position.session)).run())
+                shard = Shard(number, login, rest, intake.frames, copy(position.session))
+                tasks.create_task(shard.run())
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None
     finally:
         rest.on_outage_change = None
 
 
-async def _load(inbox: Inbox, bot_id: str, login: str, shards: int | None, now: float) -> Cursor:
+async def _load_cursor(inbox: Inbox, bot_id: str, login: str, shards: int | None, now: float) -> Cursor:
     """The stored cursor, without its sessions if they were opened on other terms."""
     stored = await inbox.cursor()
     cursor = msgspec.json.decode(stored, type=Cursor) if stored else None
@@ -76,6 +83,7 @@ async def _load(inbox: Inbox, bot_id: str, login: str, shards: int | None, now: 
         await inbox.put(cursor=msgspec.json.encode(cursor).decode())  # from now on, nothing is missed
     count = shards or len(cursor.shards)
     if (login, count) != (cursor.login, len(cursor.shards)):
+        # Servers move between shards when their number changes, so each starts from the earliest position.
         seen = min(seen for position in cursor.shards for seen in (position.seen, *position.away.values()))
         cursor = Cursor(bot_id, login, [Position(seen) for _ in range(count)])
     return cursor

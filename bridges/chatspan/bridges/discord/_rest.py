@@ -29,10 +29,18 @@ REQUESTS_PER_SECOND = 50
 _CLOCK_TOLERANCE_SECONDS = 5
 _SLOT_SECONDS = 1.01  # a timer can be a tick early
 _NOT_IMPLEMENTED = 501  # from a server that lacks an optional route
-UNKNOWN_CHANNEL, UNKNOWN_MESSAGE, CANNOT_REPLY, THREAD_EXISTS = 10003, 10008, 160002, 160004
+_READ_ATTEMPTS = 8
+_LONGEST_READ_WAIT_SECONDS = 30
+_BAD_TOKEN_SECONDS = 60
+
+# The codes in the body of a refusal.
+UNKNOWN_CHANNEL = 10003
 UNKNOWN_MEMBER = 10007
+UNKNOWN_MESSAGE = 10008
 UNKNOWN_USER = 10013
 INVALID_BODY = 50035  # also the answer to quoting one of Discord's own notices
+CANNOT_REPLY = 160002
+THREAD_EXISTS = 160004
 _ADVICE = {
     40005: "lower max_upload_mb",
     50001: "give the bot the View Channel permission there",
@@ -44,6 +52,8 @@ _ADVICE = {
 
 
 class Refused(Rejected):
+    """`code` is Discord's number for the reason, or 0."""
+
     def __init__(self, status: int, answer: Json) -> None:
         self.code: int = answer.get("code", 0)
         detail = _ADVICE.get(self.code) or answer.get("errors")
@@ -55,22 +65,26 @@ class BadToken(NotSent):
     """Replies are kept, since they can go out once the token is replaced."""
 
     def __init__(self) -> None:
-        super().__init__("Discord rejected the token", retry_after=60)
+        super().__init__("Discord rejected the token", retry_after=_BAD_TOKEN_SECONDS)
 
 
 class Rest:
+    """Keeps within the rate limits and notices outages. It never repeats a send: that is the outbox's job."""
+
     def __init__(self, settings: DiscordSettings) -> None:
         self._url = settings.api_url
         self._headers = {"Authorization": f"Bot {settings.token.get_secret_value()}"}
         self._json_headers = self._headers | {"Content-Type": "application/json"}
         self._slots = asyncio.Semaphore(REQUESTS_PER_SECOND) if settings.rate_limit else None
-        self._all_closed_until = self._token_bad_until = 0.0
-        self._may_be_down = False
+        # These three are on the monotonic clock. A request before its time is turned down without asking Discord.
+        self._all_limited_until = 0.0
+        self._bucket_limited_until: LRUCache[str, float] = LRUCache(10_000)
+        self._token_bad_until = 0.0
+        self._may_be_down = False  # a request failed, and no check has been answered since
         self._clock_offset: float | None = None  # Discord's time, less the monotonic clock
         self.outage: str | None = None
         """Why the API is taken to be down, until it next answers."""
         self.on_outage_change: Callable[[], None] | None = None
-        self._closed_until: LRUCache[str, float] = LRUCache(10_000)
         self.session = net.session(
             settings.proxy,
             connections=0 if self._slots else 256,  # the slots are a limit already
@@ -80,6 +94,7 @@ class Rest:
 
     @property
     def busy(self) -> bool:
+        """Whether a request would have to wait for a slot."""
         return bool(self._slots and self._slots.locked())
 
     def now(self) -> float:
@@ -87,11 +102,11 @@ class Rest:
 
         Discord's time is known only to the second, so a machine's clock that is about right is preferred.
         """
-        here = time.time()
+        local = time.time()
         if self._clock_offset is None:
-            return here
-        there = time.monotonic() + self._clock_offset
-        return here if abs(here - there) < _CLOCK_TOLERANCE_SECONDS else there
+            return local
+        remote = time.monotonic() + self._clock_offset
+        return local if abs(local - remote) < _CLOCK_TOLERANCE_SECONDS else remote
 
     async def call(self, method: str, path: str, body: object = None, files: Sequence[File] = ()) -> Any:
         """Ask once. Raises `NotSent` or `Refused`; after anything else the request may have had effect."""
@@ -112,14 +127,14 @@ class Rest:
 
     async def read(self, path: str) -> Any:
         """A GET for the receiving side, which has no outbox to repeat it. `None` if Discord refuses it."""
-        for attempt in range(8):
+        for attempt in range(1, _READ_ATTEMPTS + 1):
             try:
                 return await self.call("GET", path)
             except Refused:
                 return None
             except (NotSent, *NETWORK_ERRORS) as error:
-                wait = getattr(error, "retry_after", None) or net.back_off(attempt + 1, first=0.1)
-                if attempt == 7 or wait > 30:
+                wait = getattr(error, "retry_after", None) or net.back_off(attempt, first=0.1)
+                if attempt == _READ_ATTEMPTS or wait > _LONGEST_READ_WAIT_SECONDS:
                     raise
                 await asyncio.sleep(wait)
 
@@ -130,7 +145,11 @@ class Rest:
             pass
 
     async def _rule_out_outage(self) -> None:
-        """Ask what cannot be at fault, since an outage is waited out but a reply that alone fails is not."""
+        """After a failure, ask for the bot's own user, a request that cannot itself be the cause.
+
+        If that fails too, Discord is down, and `NotSent` has the outbox wait. If it is answered, the real request
+        goes out, so that a reply which alone makes Discord fail uses up its attempts.
+        """
         try:
             with suppress(NotSent, Refused):
                 await self.call("GET", ME)
@@ -152,42 +171,59 @@ class Rest:
     async def _request(self, method: str, path: str, body: object, files: Sequence[File]) -> Any:
         if time.monotonic() < self._token_bad_until:  # Discord bans an address that draws many 401s
             raise BadToken
-        # Discord counts by the kind of request within a channel or server, whatever message it is about.
-        steps = path.partition("?")[0].split("/")
-        bucket = " ".join([method, *steps[:4], *steps[5:6]])
-        closed_until = self._closed_until.get(bucket, 0) if self._closed_until else 0
-        if (wait := max(self._all_closed_until, closed_until) - time.monotonic()) > 0:
+        bucket = _bucket(method, path)
+        limited_until = self._all_limited_until
+        if self._bucket_limited_until:
+            limited_until = max(limited_until, self._bucket_limited_until.get(bucket, 0))
+        if (wait := limited_until - time.monotonic()) > 0:
             raise NotSent("Discord's rate limit is used up", retry_after=wait)
-        data = _form(body, files) if files else None if body is None else msgspec.json.encode(body)
-        headers = self._json_headers if isinstance(data, bytes) else self._headers
+
+        data: aiohttp.FormData | bytes | None = None
+        headers = self._headers
+        if files:
+            data = _form(body, files)
+        elif body is not None:
+            data = msgspec.json.encode(body)
+            headers = self._json_headers
         try:
             async with self.session.request(method, self._url + path, data=data, headers=headers) as response:
                 raw = await response.read()
         except net.Unreachable as error:
             self._set_outage(f"Discord's API cannot be reached: {error.reason}")
             raise NotSent(f"cannot reach Discord: {error.reason}") from None
-        failed = response.status == 408 or (response.status >= 500 and response.status != _NOT_IMPLEMENTED)
-        if self.outage and not failed:
+
+        server_failed = response.status == 408 or (response.status >= 500 and response.status != _NOT_IMPLEMENTED)
+        if self.outage and not server_failed:
             self._set_outage(None)
         if response.headers.get("X-RateLimit-Remaining") == "0":
             reset_after = float(response.headers.get("X-RateLimit-Reset-After", 1))
-            self._closed_until[bucket] = time.monotonic() + reset_after
+            self._bucket_limited_until[bucket] = time.monotonic() + reset_after
         if response.status < 300:
             if path == ME and (date := parsedate_tz(response.headers.get("Date", ""))):  # asked at every start
                 self._clock_offset = mktime_tz(date) - time.monotonic()
             return json.loads(raw) if raw else None
+
         answer = json.loads(raw) if response.content_type == "application/json" else {}
         if response.status == 429:
             wait = float(answer.get("retry_after") or response.headers.get("Retry-After", 60))
             if answer.get("global", not answer):  # with no JSON it is Cloudflare, which bans the address
-                self._all_closed_until = time.monotonic() + wait
+                self._all_limited_until = time.monotonic() + wait
             raise NotSent("Discord's rate limit was hit", retry_after=wait)
         if response.status == 401:
-            self._token_bad_until = time.monotonic() + 59
+            self._token_bad_until = time.monotonic() + _BAD_TOKEN_SECONDS - 1  # ends before the next attempt
             raise BadToken
-        if failed:
+        if server_failed:
             raise ConnectionError(f"Discord answered {response.status}")
         raise Refused(response.status, answer)
+
+
+def _bucket(method: str, path: str) -> str:
+    """Discord counts by the kind of request within a channel or server, whatever message it is about.
+
+    So `/channels/1/messages/2/reactions/x` is cut down to `/channels/1/messages` and `reactions`.
+    """
+    segments = path.partition("?")[0].split("/")
+    return " ".join([method, *segments[:4], *segments[5:6]])
 
 
 def _form(body: object, files: Sequence[File]) -> aiohttp.FormData:

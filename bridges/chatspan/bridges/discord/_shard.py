@@ -1,41 +1,41 @@
-"""One gateway connection, kept up. discord.py speaks the protocol; its object model is left out."""
+"""One shard: a connection to the gateway that is kept up, and whose events go into the intake's queue."""
 
 import asyncio
-import logging
 import math
 import time
-from functools import partial
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import aiohttp
 import discord
 import msgspec
-import yarl
-from discord.gateway import DiscordWebSocket, ReconnectWebSocket
+from discord.gateway import ReconnectWebSocket
 
 from chatspan.sdk import net
 
 from ._directory import DIRECTORY_EVENTS
-from ._logins import Logins
+from ._logins import LoginLimiter
 from ._rest import NETWORK_ERRORS, Json, Rest
+from ._socket import GatewaySocket
 
 SILENCE_SECONDS = 60.0  # a heartbeat is answered every 41
 USER_EVENTS = ("MESSAGE_CREATE", "MESSAGE_UPDATE", "MESSAGE_REACTION_ADD", "INTERACTION_CREATE")
 _EVENTS = ("READY", "RESUMED", *DIRECTORY_EVENTS, *USER_EVENTS)
-_SESSION_LOST = (4007, 4009)
+_SESSION_LOST = (4007, 4009)  # the close codes after which a session cannot be resumed
+_CLOSE_AND_KEEP_SESSION = 4000  # 1000 would end the session, which a restart wants to resume
+_RESUME_URL_FAILURES = 4  # after so many, the session's own address is given up for the main one
 _BRIEF_SECONDS = 1.0
 _QUICK_RECONNECTS = 3
 
 
 class Session(msgspec.Struct, array_like=True):
+    """What resuming needs. `seq` is the number of the last event that was handed on."""
+
     id: str
     url: str
     seq: int
 
 
 class Frame(NamedTuple):
-    """An event. Beside Discord's own there are HEARTBEAT, UNREADABLE and DISCONNECTED."""
+    """An event. Beside Discord's own there are HEARTBEAT, UNREADABLE, DISCONNECTED and MISSED."""
 
     shard: int
     name: str
@@ -44,25 +44,26 @@ class Frame(NamedTuple):
 
 
 class Login(NamedTuple):
+    """What all the shards of an account log in with."""
+
     bot_id: str
     token: str
     url: str
     intents: discord.Intents
-    shards: int
-    turns: Logins
+    shard_count: int
+    limiter: LoginLimiter
 
 
 class Shard:
     def __init__(
         self, number: int, login: Login, rest: Rest, frames: asyncio.Queue[Frame], session: Session | None
     ) -> None:
-        self._number, self._login, self._rest, self._frames = number, login, rest, frames
+        self._number = number
+        self._login = login
+        self._rest = rest
+        self._frames = frames
         self._session = session
-        self._failures = 0
-        self._heard: tuple[str, Json] | None = None
-        library_log = logging.getLogger("discord.gateway")
-        if not library_log.level:  # its debug lines hold whole messages and interaction tokens
-            library_log.setLevel(max(logging.INFO, library_log.getEffectiveLevel()))
+        self._failures = 0  # connections that have ended since a session last began or resumed
 
     async def run(self) -> None:
         """Reconnect until cancelled. Raises `discord.ConnectionClosed` for a close code that is final."""
@@ -76,27 +77,34 @@ class Shard:
                 reason = "Discord closed it"
             except NETWORK_ERRORS as error:
                 reason = str(error) or type(error).__name__
-            # A connection that comes straight back is routine, and no news for the operator.
-            news = {"reason": reason} if self._failures > 1 else {}
-            await self._frames.put(Frame(self._number, "DISCONNECTED", news, 0))
-            wait = net.back_off(self._failures + 1, first=0.1)
-            # A server that accepts each session and then hangs up never counts as a failure.
-            brief_connections = brief_connections + 1 if time.monotonic() - began < _BRIEF_SECONDS else 0
-            await asyncio.sleep(max(wait, _BRIEF_SECONDS) if brief_connections > _QUICK_RECONNECTS else wait)
+            # A connection that comes straight back is routine, so the operator is not told.
+            details = {"reason": reason} if self._failures > 1 else {}
+            await self._frames.put(Frame(self._number, "DISCONNECTED", details, 0))
             self._failures += 1
+            wait = net.back_off(self._failures, first=0.1)
+            # A server that accepts each session and then hangs up resets `_failures`, so it is counted apart.
+            was_brief = time.monotonic() - began < _BRIEF_SECONDS
+            brief_connections = brief_connections + 1 if was_brief else 0
+            if brief_connections > _QUICK_RECONNECTS:
+                wait = max(wait, _BRIEF_SECONDS)
+            await asyncio.sleep(wait)
 
     async def _connect(self) -> None:
+        """Resume the session or start one, and listen. Returns only if the session has to be replaced."""
+        login = self._login
         session = self._session
         if session is None:
-            await self._login.turns.wait_for_turn(self._number)
-        socket = await self._open(session.url if session and self._failures < 4 else self._login.url)
+            await login.limiter.wait_for_turn(self._number)
+        url = session.url if session and self._failures < _RESUME_URL_FAILURES else login.url
+        socket = await GatewaySocket.connect(self._rest.session, url, login.token, _EVENTS)
+        socket.shard_id = self._number
         try:
-            await socket.poll_event()  # HELLO
+            await socket.wait_for_hello(SILENCE_SECONDS)
             if session:
-                socket.session_id, socket.sequence = session.id, session.seq
-                await socket.resume()
+                await socket.resume_session(session.id, session.seq)
             else:
-                await socket.identify()
+                await login.limiter.record_login()
+                await socket.start_session(login.intents, login.shard_count)
             async with asyncio.timeout(None) as silence:
                 await self._listen(socket, silence)
         except ReconnectWebSocket as request:
@@ -104,19 +112,20 @@ class Shard:
                 self._session = None
             raise
         finally:
-            await socket.close(4000)  # 1000 would end the session, which a restart wants to resume
+            await socket.close(_CLOSE_AND_KEEP_SESSION)
 
-    async def _listen(self, socket: DiscordWebSocket, silence: asyncio.Timeout) -> None:
-        socket._max_heartbeat_timeout = 0  # it would set a timer for each event; `silence` moves once a second
-        resumed_at, moved = socket.sequence, -math.inf
+    async def _listen(self, socket: GatewaySocket, silence: asyncio.Timeout) -> None:
+        resumed_at = socket.sequence
+        rescheduled_at = -math.inf
         while True:
-            if (now := socket.loop.time()) > moved + 1:
+            # The deadline moves at most once a second, since a timer for each event would be costly.
+            if (now := socket.loop.time()) > rescheduled_at + 1:
                 silence.reschedule(now + SILENCE_SECONDS)
-                moved = now
-            before = socket.sequence
-            name, data = await self._next(socket)
+                rescheduled_at = now
+            previous_seq = socket.sequence
+            name, data = await self._next_event(socket)
             seq = socket.sequence or 0
-            if before is not None and before == resumed_at and seq > before + 1:
+            if previous_seq is not None and previous_seq == resumed_at and seq > previous_seq + 1:
                 self._session = None  # the replay skipped something, which only catching up will find
                 return
             if not name or (self._session is None and name != "READY"):
@@ -130,31 +139,16 @@ class Shard:
             if name in ("READY", "RESUMED"):
                 self._failures = 0
 
-    async def _next(self, socket: DiscordWebSocket) -> tuple[str | None, Json]:
-        """The next event. One that is of no use has no name."""
-        before, self._heard = socket.sequence, None
+    async def _next_event(self, socket: GatewaySocket) -> tuple[str | None, Json]:
+        """The next event's name and data. One that is of no use has no name."""
+        previous_seq = socket.sequence
         try:
-            await socket.poll_event()
+            event = await socket.read_event()
         except ValueError:
             return "UNREADABLE", {}
-        return self._heard or ("HEARTBEAT" if socket.sequence == before else None, {})
-
-    def _hear(self, name: str, data: Json) -> None:
-        author = data.get("author")
-        if not (isinstance(author, dict) and author.get("id") == self._login.bot_id):  # its own messages come back
-            self._heard = name, data
-
-    async def _open(self, url: str) -> DiscordWebSocket:
-        """What `DiscordWebSocket.from_client` does, without a client and its caches."""
-        compression = discord.utils._ActiveDecompressionContext.COMPRESSION_TYPE
-        address = yarl.URL(url).with_query(v=10, encoding="json", compress=compression)
-        timeout = aiohttp.ClientWSTimeout(ws_close=1)
-        link = await self._rest.session.ws_connect(address, max_msg_size=0, autoclose=False, timeout=timeout)
-        socket = DiscordWebSocket(link, loop=asyncio.get_running_loop())
-        state: Any = SimpleNamespace(_intents=self._login.intents, _activity=None, _status=None)
-        socket.token, socket._connection = self._login.token, state
-        socket.shard_id, socket.shard_count = self._number, self._login.shards
-        socket._discord_parsers = {name: partial(self._hear, name) for name in _EVENTS}
-        socket._max_heartbeat_timeout, socket._initial_identify = SILENCE_SECONDS, True
-        socket.call_hooks = lambda *_, **__: self._login.turns.pay()  # its one hook comes before IDENTIFY
-        return socket
+        if event is None:  # only events are numbered, so a message without a number is a sign of life
+            return ("HEARTBEAT" if socket.sequence == previous_seq else None), {}
+        author = event[1].get("author")
+        if isinstance(author, dict) and author.get("id") == self._login.bot_id:  # the bot's own messages come back
+            return None, {}
+        return event

@@ -30,7 +30,7 @@ _NO_SUCH_METHOD = re.compile(rb"(?i)method (?:is )?not (?:found|supported|implem
 _UNSUPPORTED_SECONDS = 3600  # by then the server may have been upgraded
 
 
-class _NotTaken(error.TelegramError):
+class _NotAccepted(error.TelegramError):
     """The request never left, or was throttled."""
 
     def __init__(self, reason: str, retry_after: float | None = None) -> None:
@@ -43,7 +43,10 @@ class _MethodNotFound(error.TelegramError):
 
 
 class _Transport(BaseRequest):
-    """The library's own transport scans its whole pool for each request, which is most of a bot's CPU."""
+    """The SDK's aiohttp session, behind the library's public interface for transports.
+
+    The library's own transport scans its whole pool for each request, which is most of a bot's CPU.
+    """
 
     def __init__(self, settings: TelegramSettings) -> None:
         self._seconds = settings.timeout_seconds
@@ -86,18 +89,20 @@ class _Transport(BaseRequest):
                 options["timeout"] = self.deadline(read_timeout)
         try:
             async with self.session.post(url, allow_redirects=False, **options) as response:
-                status, body = response.status, await response.read()
+                status = response.status
+                body = await response.read()
         except net.Unreachable as cause:
-            raise _NotTaken(f"cannot connect to Telegram: {cause.reason}") from None
+            raise _NotAccepted(f"cannot connect to Telegram: {cause.reason}") from None
         except TimeoutError:
             raise error.TimedOut("no answer in time") from None
         except (aiohttp.ClientError, OSError) as cause:
             raise error.NetworkError(f"the connection failed ({type(cause).__name__})") from None
+        # The library turns the other statuses into its errors. These it would blur with a different cause.
         if status == 429:
             wait = None
             with suppress(ValueError, KeyError, TypeError):
                 wait = json.loads(body)["parameters"]["retry_after"]
-            raise _NotTaken("rate limited by Telegram", wait)
+            raise _NotAccepted("rate limited by Telegram", wait)
         not_found = status in (404, 501) or (status == 400 and _NO_SUCH_METHOD.search(body))
         if not_found and url.rpartition("/")[2] not in _BASIC_METHODS:
             raise _MethodNotFound("no such method")
@@ -115,11 +120,14 @@ class _Transport(BaseRequest):
 
 class _Bot(Bot):
     __slots__ = ()
-    # The library's debug lines hold the token and every message, a stranger's too.
+    # Private: the library's debug lines hold the token and every message, a stranger's too. A level on its public
+    # logger would also silence a host program's own bots, and any logging configuration could undo it.
     _LOGGER = logging.Logger("telegram.Bot", logging.INFO)
 
-    def raw(self, method: str, params: dict[str, Any], seconds: float | None) -> Awaitable[Any]:
-        """Like `do_api_request`, which warns about each method it knows and hides a refused token."""
+    def call_raw(self, method: str, params: dict[str, Any], seconds: float | None) -> Awaitable[Any]:
+        """Call a method with a dict, and get a dict back."""
+        # Private: the public `do_api_request` issues a warning for each method that the library knows. The typed
+        # methods build objects for every answer, and one malformed update would fail its whole batch.
         return self._do_post(method, params, read_timeout=seconds)
 
 
@@ -128,25 +136,27 @@ class Api:
 
     upload = InputFile
 
-    def __init__(self, settings: TelegramSettings, where: str) -> None:
+    def __init__(self, settings: TelegramSettings, settings_path: str) -> None:
         self._token = settings.token.get_secret_value()
-        self._where = where
+        self._settings_path = settings_path
         self._unsupported_until: dict[str, float] = {}
         self._files_url = f"{settings.api_url}/file/bot{self._token}"
-        self._transport, self._polls = _Transport(settings), _Transport(settings)  # a poll never queues
+        self._transport = _Transport(settings)
+        self._poll_transport = _Transport(settings)  # a pool of its own, so that a poll never waits behind sends
         self._bot = _Bot(
-            self._token, f"{settings.api_url}/bot", request=self._transport, get_updates_request=self._polls
+            self._token, f"{settings.api_url}/bot", request=self._transport, get_updates_request=self._poll_transport
         )
 
     async def close(self) -> None:
         await self._transport.shutdown()
-        await self._polls.shutdown()
+        await self._poll_transport.shutdown()
 
     async def call(self, method: str, params: dict[str, Any] | None = None, seconds: float | None = None) -> Any:
+        """Raises `NotSent` or `Rejected` if the call had no effect, and `ConnectionError` if it may have had one."""
         if method in self._unsupported_until and time.monotonic() < self._unsupported_until[method]:
             raise Unsupported(method)
         try:
-            return await self._bot.raw(method, params or {}, seconds)
+            return await self._bot.call_raw(method, params or {}, seconds)
         except _MethodNotFound:
             failure: Exception = Unsupported(method)
         except error.TelegramError as cause:
@@ -161,7 +171,7 @@ class Api:
             await self.call("getMe")
         except (ConnectionError, Rejected) as cause:
             raise NotSent(str(cause)) from None
-        log.warning("%s: the Bot API server has no method %s, so the bot does without it", self._where, method)
+        log.warning("%s: the Bot API server has no method %s, so the bot does without it", self._settings_path, method)
         self._unsupported_until[method] = time.monotonic() + _UNSUPPORTED_SECONDS
 
     async def download(self, file_id: str, max_bytes: int) -> bytes:
@@ -178,23 +188,23 @@ class Api:
         raise AttachmentUnavailable(reason)
 
     def _translate(self, cause: error.TelegramError) -> Exception:
-        said = cause.message.partition(". Parsing the server")[0].replace(self._token, "<token>")
+        message = cause.message.partition(". Parsing the server")[0].replace(self._token, "<token>")
         match cause:
-            case _NotTaken():
-                return NotSent(said, retry_after=cause.retry_after)
+            case _NotAccepted():
+                return NotSent(message, retry_after=cause.retry_after)
             case error.ChatMigrated():
                 return ChatMoved(cause.new_chat_id)
             case error.InvalidToken():
                 return TokenRefused(
-                    f"Telegram refused {self._where}.token ({said}). Copy it again from @BotFather, "
-                    f"and check {self._where}.api_url if that is set."
+                    f"Telegram refused {self._settings_path}.token ({message}). Copy it again from @BotFather, "
+                    f"and check {self._settings_path}.api_url if that is set."
                 )
             case error.Conflict():
-                return PollConflict(said)
-            case error.BadRequest() if pause := re.search(r"(?i)too many requests: retry after (\d+)", said):
+                return PollConflict(message)
+            case error.BadRequest() if pause := re.search(r"(?i)too many requests: retry after (\d+)", message):
                 return NotSent("rate limited by Telegram", retry_after=int(pause[1]))  # seen for uploads
             case error.BadRequest():
-                return BadRequest(f"Telegram refused the request: {said}")
+                return BadRequest(f"Telegram refused the request: {message}")
             case error.Forbidden():
-                return Rejected(f"Telegram refused the request: {said}")
-        return ConnectionError(f"Telegram: {said}")
+                return Rejected(f"Telegram refused the request: {message}")
+        return ConnectionError(f"Telegram: {message}")

@@ -26,16 +26,16 @@ from ._content import Json
 from ._errors import BadRequest, ChatMoved, TokenRefused
 from ._fields import TelegramChat, TelegramSender
 from ._outbound import (
-    chat_id_of,
-    chat_of,
-    envelope_of,
-    files_of,
+    chat_id_param,
+    chat_params,
+    file_call,
     media_types,
-    message_of,
-    number,
-    place_of,
+    message_params,
+    numeric_id,
+    send_params,
+    text_params,
+    thread_params,
     topic_name,
-    words_of,
 )
 from ._receiver import Receiver, leftover_webhook
 from ._settings import TelegramSettings
@@ -73,13 +73,13 @@ class Telegram(Channel):
     _inbox: Inbox | None = None
 
     @property
-    def _where(self) -> str:
+    def _settings_path(self) -> str:
         return f"channels.{self.account_id}"
 
     async def open(self) -> None:
-        from ._api import Api
+        from ._api import Api  # python-telegram-bot is slow to import
 
-        self._api = Api(self.settings, self._where)
+        self._api = Api(self.settings, self._settings_path)
 
     async def close(self) -> None:
         await self._api.close()
@@ -92,13 +92,16 @@ class Telegram(Channel):
                 in_groups = self.settings.allow_chats or self.settings.group_policy == "open"
                 level = logging.WARNING if in_groups else logging.INFO
                 log.log(level, "%s: %s %s", self.account_id, _PRIVACY, _PRIVACY_FIX)
-            receiver = Receiver(self._api, inbox, self.settings, me, self._where)
-            await (receiver.listen(url) if (url := self.settings.webhook_url) else receiver.poll())
+            receiver = Receiver(self._api, inbox, self.settings, me, self._settings_path)
+            if self.settings.webhook_url:
+                await receiver.listen(self.settings.webhook_url)
+            else:
+                await receiver.poll()
         except TokenRefused as error:
             raise ChannelFatal(str(error)) from None
 
     async def send(self, to: Address, part: Part) -> str:
-        params = envelope_of(to, part) | message_of(part, self.settings.link_previews)
+        params = send_params(to, part) | message_params(part, self.settings.link_previews)
         return str((await self._post("sendMessage", params))["message_id"])
 
     send_buttons = send
@@ -106,9 +109,9 @@ class Telegram(Channel):
     async def send_files(self, to: Address, part: Part) -> str:
         types = media_types(part)
         while True:
-            method, params = files_of(part, types, self._api.upload)
+            method, params = file_call(part, types, self._api.upload)
             try:
-                sent = await self._post(method, envelope_of(to, part) | params)
+                sent = await self._post(method, send_params(to, part) | params)
             except BadRequest:
                 if "document" in types:
                     raise
@@ -118,34 +121,34 @@ class Telegram(Channel):
                 return str((sent[0] if isinstance(sent, list) else sent)["message_id"])
 
     async def edit(self, to: Address, message_id: str, part: Part) -> None:
-        params = message_of(part, self.settings.link_previews)
-        await self._change("editMessageText", to, message_id, params, done="not modified")
+        params = message_params(part, self.settings.link_previews)
+        await self._change_message("editMessageText", to, message_id, params, already_done="not modified")
 
     async def delete(self, to: Address, message_id: str) -> None:
-        await self._change("deleteMessage", to, message_id, {}, done="to delete not found")
+        await self._change_message("deleteMessage", to, message_id, {}, already_done="to delete not found")
 
     async def pin(self, to: Address, message_id: str) -> None:
-        await self._change("pinChatMessage", to, message_id, {"disable_notification": True})
+        await self._change_message("pinChatMessage", to, message_id, {"disable_notification": True})
 
     async def react(self, to: Address, message_id: str, emoji: str) -> None:
         # Telegram lists its reactions without the selector that keyboards add to some emoji.
         reaction = {"type": "emoji", "emoji": emoji.replace("\ufe0f", "")}
-        await self._change("setMessageReaction", to, message_id, {"reaction": [reaction]})
+        await self._change_message("setMessageReaction", to, message_id, {"reaction": [reaction]})
 
     async def draft(self, to: Address, draft_id: int, part: Part) -> None:
-        await self._post("sendMessageDraft", place_of(to) | words_of(part) | {"draft_id": draft_id})
+        await self._post("sendMessageDraft", thread_params(to) | text_params(part) | {"draft_id": draft_id})
 
     async def typing(self, to: Address) -> None:
-        params = place_of(to)
+        params = thread_params(to)
         if "direct_messages_topic_id" not in params:  # a channel's direct messages cannot show it
             await self._api.call("sendChatAction", params | {"action": "typing"})
 
     async def create_thread(self, to: Address, title: str) -> str:
-        topic = await self._post("createForumTopic", chat_of(to) | {"name": topic_name(title)})
+        topic = await self._post("createForumTopic", chat_params(to) | {"name": topic_name(title)})
         return str(topic["message_thread_id"])
 
     async def set_thread_title(self, to: Address, title: str) -> None:
-        params = place_of(to)
+        params = thread_params(to)
         if "message_thread_id" not in params:
             raise Rejected("only a topic can be given a title")
         try:
@@ -156,18 +159,20 @@ class Telegram(Channel):
 
     async def open_direct_chat(self, sender_id: str) -> str:
         """A private chat has its user's id. Only a send shows whether the user has started the bot."""
-        if number(sender_id) < 0:
+        if numeric_id(sender_id) < 0:
             raise Rejected("an anonymous admin, or someone who writes as a channel, has no private chat")
         return sender_id
 
     async def look_up_member(self, chat: Chat, sender_id: str) -> Membership | None:
         if chat.kind == "direct":
             return Membership() if sender_id == chat.id else None
-        if number(sender_id) < 0:
+        if numeric_id(sender_id) < 0:
             # The sender is a chat, which Telegram cannot look up. Only admins can write as the chat itself.
             return Membership(is_admin=sender_id == chat.id)
         # A refusal such as "member not found" is raised: it only means that the server does not know the user.
-        member = await self._post("getChatMember", {"chat_id": chat_id_of(chat.id), "user_id": number(sender_id)})
+        member = await self._post(
+            "getChatMember", {"chat_id": chat_id_param(chat.id), "user_id": numeric_id(sender_id)}
+        )
         if member["status"] in ("left", "kicked") or member.get("is_member") is False:
             return None
         return Membership(is_admin=member["status"] in ("creator", "administrator"))
@@ -181,25 +186,28 @@ class Telegram(Channel):
 
     async def check(self) -> Sequence[Finding]:
         try:
-            me, hook = await self._api.call("getMe"), await self._api.call("getWebhookInfo")
+            me = await self._api.call("getMe")
+            webhook = await self._api.call("getWebhookInfo")
         except TokenRefused as error:
             problem, _, fix = str(error).rpartition(". ")
             return [Finding("fault", f"{problem}.", fix)]
         except (NotSent, Rejected, ConnectionError) as error:
-            return [Finding("fault", str(error), f"Check the network, and api_url and proxy in {self._where}.")]
+            return [Finding("fault", str(error), f"Check the network, and api_url and proxy in {self._settings_path}.")]
         name = me["username"]
         link = f"https://t.me/{name}"
         findings = [Finding("ok", f"The token is that of @{name}.", link=link, owner_link=f"{link}?start=")]
         if not me.get("can_read_all_group_messages"):
             findings.append(Finding("warning", _PRIVACY, _PRIVACY_FIX))
-        if hook["url"] and not self.settings.webhook_url and not self.settings.delete_webhook:
-            findings.append(Finding("fault", *leftover_webhook(self._where)))
-        elif hook["url"] == self.settings.webhook_url and hook["pending_update_count"] and "last_error_message" in hook:
-            problem = f"Telegram cannot reach the webhook: {hook['last_error_message']}"
-            findings.append(Finding("fault", problem, f"Forward {self._where}.webhook_url to the gateway."))
+        is_failing = webhook.get("pending_update_count") and "last_error_message" in webhook
+        if webhook["url"] and not self.settings.webhook_url and not self.settings.delete_webhook:
+            findings.append(Finding("fault", *leftover_webhook(self._settings_path)))
+        elif webhook["url"] == self.settings.webhook_url and is_failing:
+            problem = f"Telegram cannot reach the webhook: {webhook['last_error_message']}"
+            findings.append(Finding("fault", problem, f"Forward {self._settings_path}.webhook_url to the gateway."))
         return findings
 
     async def _post(self, method: str, params: Json) -> Any:
+        """Call a method on a chat, and follow a group that has become a supergroup."""
         try:
             return await self._api.call(method, params)
         except ChatMoved as moved:
@@ -215,10 +223,12 @@ class Telegram(Channel):
                 raise MarkupRejected(str(error)) from None
             raise
 
-    async def _change(self, method: str, to: Address, message_id: str, params: Json, done: str = "") -> None:
-        """Act on a message. A refusal that says `done` means that it is already as wanted."""
+    async def _change_message(
+        self, method: str, to: Address, message_id: str, params: Json, already_done: str = ""
+    ) -> None:
+        """Act on a message. A refusal that holds the words `already_done` means that it is already as wanted."""
         try:
-            await self._post(method, chat_of(to) | {"message_id": number(message_id)} | params)
+            await self._post(method, chat_params(to) | {"message_id": numeric_id(message_id)} | params)
         except BadRequest as error:
-            if not (done and error.says(done)):
+            if not (already_done and error.says(already_done)):
                 raise

@@ -18,7 +18,8 @@ _FILES: dict[str, tuple[MediaKind, str | None]] = {
     "audio": ("audio", None),
     "document": ("document", None),
 }
-_OUT_OF_REACH = ("story", "paid_media", "game", "invoice", "checklist", "giveaway")
+_UNREADABLE = ("story", "paid_media", "game", "invoice", "checklist", "giveaway")
+_SPACE = " ".encode("utf-16-le")
 _RICH_PARTS = ("label", "summary", "text", "alternative_text", "expression", "caption", "credit")
 
 
@@ -29,13 +30,15 @@ def text_of(message: Json) -> str:
     match message:
         case {"rich_message": rich}:
             return _flatten(rich).strip()
-        case {"location": {"latitude": north, "longitude": east}}:
-            venue = message.get("venue")
-            return f"[Location: {north}, {east}" + (f"; {venue['title']}, {venue['address']}]" if venue else "]")
+        case {"location": {"latitude": latitude, "longitude": longitude}}:
+            if venue := message.get("venue"):
+                return f"[Location: {latitude}, {longitude}; {venue['title']}, {venue['address']}]"
+            return f"[Location: {latitude}, {longitude}]"
         case {"contact": contact}:
             return f"[Contact: {name_of(contact)}, {contact['phone_number']}]"
         case {"poll": poll}:
-            return f"[Poll: {poll['question']} ({' / '.join(option['text'] for option in poll['options'])})]"
+            options = " / ".join(option["text"] for option in poll["options"])
+            return f"[Poll: {poll['question']} ({options})]"
         case {"dice": dice}:
             return f"[{dice['emoji']} {dice['value']}]"
         case {"sticker": {"emoji": emoji}}:
@@ -43,10 +46,10 @@ def text_of(message: Json) -> str:
     return ""
 
 
-def name_of(who: Json) -> str | None:
-    if "last_name" in who:
-        return f"{who.get('first_name', '')} {who['last_name']}".strip()
-    return who.get("first_name") or who.get("title")
+def name_of(user_or_chat: Json) -> str | None:
+    if "last_name" in user_or_chat:
+        return f"{user_or_chat.get('first_name', '')} {user_or_chat['last_name']}".strip()
+    return user_or_chat.get("first_name") or user_or_chat.get("title")
 
 
 def attachments_of(message: Json) -> tuple[Attachment, ...]:
@@ -63,7 +66,7 @@ def attachments_of(message: Json) -> tuple[Attachment, ...]:
             return (Attachment(kind, file["file_id"], file.get("file_name"), mime_type, file.get("file_size")),)
     return tuple(
         Attachment("document", unavailable=f"this bot cannot open a Telegram {field.replace('_', ' ')}")
-        for field in _OUT_OF_REACH
+        for field in _UNREADABLE
         if field in message
     )
 
@@ -73,35 +76,45 @@ def apply_entities(text: str, entities: list[Json], me: Json | None) -> tuple[st
 
     The text is None for a command to another bot.
     """
-    units = text.encode("utf-16-le", "surrogatepass")
+    # Entities count UTF-16 units, so the work is done on that encoding, in which each unit is two bytes.
+    encoded = text.encode("utf-16-le", "surrogatepass")
     handle = f"@{me['username']}".lower() if me else None
-    changes: list[tuple[int, int, str]] = []
+    replacements: list[tuple[int, int, str]] = []
     addressed = False
     for entity in entities:
-        kind, start = entity["type"], entity["offset"] * 2
+        kind = entity["type"]
+        start = entity["offset"] * 2
         end = start + entity["length"] * 2
         if kind == "text_link":
-            changes.append((end, end, f" ({entity['url']})"))
+            replacements.append((end, end, f" ({entity['url']})"))
         elif me and kind in ("mention", "text_mention", "bot_command"):
-            _, at, name = units[start:end].decode("utf-16-le", "replace").lower().partition("@")
-            if entity["user"]["id"] == me["id"] if kind == "text_mention" else at + name == handle:
+            _, at_sign, name = _decode(encoded[start:end]).lower().partition("@")
+            names_me = entity["user"]["id"] == me["id"] if kind == "text_mention" else at_sign + name == handle
+            if names_me:
                 addressed = True
-                if kind == "bot_command":
-                    start = end - 2 * len(at + name)
-                elif units[end : end + 2] == b" \0":
+                if kind == "bot_command":  # of "/help@bot", only "@bot" goes
+                    start = end - 2 * len(at_sign + name)
+                elif encoded[end : end + 2] == _SPACE:
                     end += 2
-                changes.append((start, end, ""))
-            elif kind == "bot_command" and start == 0 and at:
+                replacements.append((start, end, ""))
+            elif kind == "bot_command" and start == 0 and at_sign:
                 return None, False
-    pieces, done = [], 0
-    for start, end, insert in sorted(changes):
-        pieces += [units[done:start].decode("utf-16-le", "replace"), insert]
-        done = max(done, end)
-    text = "".join(pieces) + units[done:].decode("utf-16-le", "replace")
-    return text.strip() if addressed else text, addressed
+
+    pieces = []
+    position = 0
+    for start, end, replacement in sorted(replacements):
+        pieces += [_decode(encoded[position:start]), replacement]
+        position = max(position, end)
+    text = "".join(pieces) + _decode(encoded[position:])
+    return (text.strip() if addressed else text), addressed
+
+
+def _decode(encoded: bytes) -> str:
+    return encoded.decode("utf-16-le", "replace")
 
 
 def _flatten(rich: Any) -> str:
+    """A rich message as plain text: a line for each block, list item and table row."""
     if isinstance(rich, str):
         return rich
     if isinstance(rich, list):

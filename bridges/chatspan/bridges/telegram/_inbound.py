@@ -31,44 +31,58 @@ def read_update(kind: str, body: Json, update_id: int, me: Json) -> list[Inbound
     if kind in ("edited_message", "edited_channel_post"):
         if "location" in body:
             return []  # a live location that moved
-        event = _message(body, me)
-        # Telegram also reports changes that are no edit, and these then count as repeats.
-        version = f"{body.get('edit_date')}:{zlib.crc32(event.content.encode(errors='replace'))}"
-        return [event.replace(kind="edit", event_id=f"{event.event_id}:{version}", group_id=None)]
+        return [_edit(body, me)]
     if kind == "callback_query":
-        message = body["message"]
-        press = InboundEvent(
-            kind="action",
-            event_id=f"{me['id']}:press:{body['id']}",
-            message_id=str(message["message_id"]),
-            sender=_sender(body["from"]),
-            chat=_chat(message["chat"]),
-            thread_id=_thread(message),
-            content=body["data"],
-            addressed=True,
-        )
-        return [press]
+        return [_button_press(body, me)]
     if kind == "message_reaction":
-        return [
-            InboundEvent(
-                kind="reaction",
-                event_id=f"{me['id']}:reaction:{update_id}:{index}",
-                message_id=str(body["message_id"]),
-                sender=_sender(body.get("actor_chat") or body["user"]),
-                chat=_chat(body["chat"]),
-                content=reaction.get("emoji") or f"[{reaction['type']}]",
-                sent_at=body["date"],
-            )
-            for index, reaction in enumerate(body["new_reaction"])
-            if reaction not in body["old_reaction"]
-        ]
+        return _reactions(body, update_id, me)
     raise Ignored(f"updates of the kind {kind} are not used")
+
+
+def _edit(message: Json, me: Json) -> InboundEvent:
+    event = _message(message, me)
+    # Telegram also reports changes that are no edit. Those get the same id, and so count as repeats.
+    checksum = zlib.crc32(event.content.encode(errors="replace"))
+    event_id = f"{event.event_id}:{message.get('edit_date')}:{checksum}"
+    return event.replace(kind="edit", event_id=event_id, group_id=None)
+
+
+def _button_press(query: Json, me: Json) -> InboundEvent:
+    message = query["message"]
+    return InboundEvent(
+        kind="action",
+        event_id=f"{me['id']}:press:{query['id']}",
+        message_id=str(message["message_id"]),
+        sender=_sender(query["from"]),
+        chat=_chat(message["chat"]),
+        thread_id=_thread(message),
+        content=query["data"],
+        addressed=True,
+    )
+
+
+def _reactions(change: Json, update_id: int, me: Json) -> list[InboundEvent]:
+    """An event for each reaction that was added. Telegram sends the whole list, before and after."""
+    return [
+        InboundEvent(
+            kind="reaction",
+            event_id=f"{me['id']}:reaction:{update_id}:{index}",
+            message_id=str(change["message_id"]),
+            sender=_sender(change.get("actor_chat") or change["user"]),
+            chat=_chat(change["chat"]),
+            content=reaction.get("emoji") or f"[{reaction['type']}]",
+            sent_at=change["date"],
+        )
+        for index, reaction in enumerate(change["new_reaction"])
+        if reaction not in change["old_reaction"]
+    ]
 
 
 def _message(message: Json, me: Json) -> InboundEvent:
     if not message["message_id"]:
         raise Ignored("it is seen by its sender only, and a reply would be seen by all")
-    text, attachments = text_of(message), attachments_of(message)
+    text = text_of(message)
+    attachments = attachments_of(message)
     if not text and not attachments:
         raise Ignored("it is a service message, or holds nothing that can be read")
     origin = message.get("forward_origin")
@@ -80,6 +94,7 @@ def _message(message: Json, me: Json) -> InboundEvent:
             raise Ignored("it is a command for another bot")
         text = applied
     reply_to = _reply_to(message) if "reply_to_message" in message or "quote" in message else None
+    replies_to_me = bool(reply_to and reply_to.sender and reply_to.sender.id == str(me["id"]))
     return InboundEvent(
         message_id=str(message["message_id"]),
         event_id=f"{me['id']}:{message['message_id']}",
@@ -90,9 +105,7 @@ def _message(message: Json, me: Json) -> InboundEvent:
         reply_to=reply_to,
         forwarded_from=origin and _origin_name(origin),
         attachments=attachments,
-        addressed=addressed
-        or "direct_messages_topic" in message
-        or bool(reply_to and reply_to.sender and reply_to.sender.id == str(me["id"])),
+        addressed=addressed or replies_to_me or "direct_messages_topic" in message,
         group_id=message.get("media_group_id"),
         sent_at=message["date"],
     )
@@ -104,10 +117,11 @@ def _reply_to(message: Json) -> ReplyTo | None:
     if target is None or "forum_topic_created" in target:  # in a topic, all else "replies" to its creation
         if quote is None:
             return None
-        elsewhere = message.get("external_reply", {})
-        author = _origin_author(elsewhere.get("origin", {}))
-        full = f"{elsewhere.get('chat', {}).get('id', '')}:{elsewhere.get('message_id', '')}"
-        return ReplyTo(full, full, quote, _sender(author) if author else None, is_quote=True)
+        # The quote is from a message in another chat or topic.
+        external = message.get("external_reply", {})
+        author = _origin_author(external.get("origin", {}))
+        full_id = f"{external.get('chat', {}).get('id', '')}:{external.get('message_id', '')}"
+        return ReplyTo(full_id, full_id, quote, _sender(author) if author else None, is_quote=True)
     return ReplyTo(
         id=str(target["message_id"]),
         id_full=f"{target['chat']['id']}:{target['message_id']}",
@@ -140,17 +154,17 @@ def _origin_name(origin: Json) -> str:
 
 # The extensions are `TelegramSender` and `TelegramChat` as stored. Building the models would double the
 # cost of reading an update.
-def _sender(who: Json) -> Sender:
+def _sender(user_or_chat: Json) -> Sender:
     fields = {
-        "language": who.get("language_code"),
-        "is_premium": who.get("is_premium", False),
-        "is_chat": "type" in who,
+        "language": user_or_chat.get("language_code"),
+        "is_premium": user_or_chat.get("is_premium", False),
+        "is_chat": "type" in user_or_chat,
     }
     return Sender(
-        id=str(who["id"]),
-        name=name_of(who),
-        username=who.get("username"),
-        is_bot=who.get("is_bot", False),
+        id=str(user_or_chat["id"]),
+        name=name_of(user_or_chat),
+        username=user_or_chat.get("username"),
+        is_bot=user_or_chat.get("is_bot", False),
         extensions={"telegram": fields},
     )
 

@@ -12,44 +12,46 @@ _PHOTO_BYTES = 10_000_000
 _PHOTO_TYPES = ("image/jpeg", "image/png", "image/webp")
 
 
-def number(id: str) -> int:
+def numeric_id(id: str) -> int:
     try:
         return int(id)
     except ValueError:
         raise Rejected(f"{id!r} is not a Telegram id, which is a number") from None
 
 
-def chat_id_of(id: str) -> int | str:
-    return id if id.startswith("@") else number(id)
+def chat_id_param(id: str) -> int | str:
+    return id if id.startswith("@") else numeric_id(id)
 
 
-def chat_of(to: Address) -> Json:
-    return {"chat_id": chat_id_of(to.chat_id)}
+def chat_params(to: Address) -> Json:
+    return {"chat_id": chat_id_param(to.chat_id)}
 
 
 def topic_name(title: str) -> str:
     return " ".join(title.split())[:128] or "Topic"
 
 
-def place_of(to: Address) -> Json:
-    params, thread = chat_of(to), to.thread_id
+def thread_params(to: Address) -> Json:
+    params = chat_params(to)
+    thread = to.thread_id
     if thread and thread.startswith(DIRECT_TOPIC):
-        params["direct_messages_topic_id"] = number(thread.removeprefix(DIRECT_TOPIC))
+        params["direct_messages_topic_id"] = numeric_id(thread.removeprefix(DIRECT_TOPIC))
     elif thread and thread != "1":  # the General topic can only be reached by leaving it out
-        params["message_thread_id"] = number(thread)
+        params["message_thread_id"] = numeric_id(thread)
     return params
 
 
-def envelope_of(to: Address, part: Part) -> Json:
-    params = place_of(to)
+def send_params(to: Address, part: Part) -> Json:
+    """What every kind of new message has: where it goes, what it quotes, and whether it is silent."""
+    params = thread_params(to)
     if part.quote_id:
-        params["reply_parameters"] = {"message_id": number(part.quote_id), "allow_sending_without_reply": True}
+        params["reply_parameters"] = {"message_id": numeric_id(part.quote_id), "allow_sending_without_reply": True}
     if part.silent:
         params["disable_notification"] = True
     return params
 
 
-def words_of(part: Part, text_key: str = "text", entities_key: str = "entities") -> Json:
+def text_params(part: Part, text_key: str = "text", entities_key: str = "entities") -> Json:
     text, spans = to_spans(part.tree)
     params: Json = {text_key: text}
     if spans:
@@ -57,8 +59,8 @@ def words_of(part: Part, text_key: str = "text", entities_key: str = "entities")
     return params
 
 
-def message_of(part: Part, link_previews: bool) -> Json:
-    params = words_of(part)
+def message_params(part: Part, link_previews: bool) -> Json:
+    params = text_params(part)
     if not link_previews:
         params["link_preview_options"] = {"is_disabled": True}
     if part.keys:
@@ -72,17 +74,19 @@ def media_types(part: Part) -> list[str]:
     return ["document"] * len(types) if "document" in types else types
 
 
-def files_of(part: Part, types: list[str], upload: Callable[[bytes, str], object]) -> tuple[str, Json]:
+def file_call(part: Part, types: list[str], upload: Callable[[bytes, str], object]) -> tuple[str, Json]:
     """The method that sends the files, and its parameters."""
-    caption = words_of(part, "caption", "caption_entities") if part.text else {}
+    caption = text_params(part, "caption", "caption_entities") if part.text else {}
     sources = [file.url if file.data is None else upload(file.data, file.filename) for file in part.files]
     if len(sources) == 1:
         return f"send{types[0].title()}", {types[0]: sources[0], **caption}
     params: Json = {"media": []}
-    for index, (type, source) in enumerate(zip(types, sources, strict=True)):
-        if not isinstance(source, str):
-            params[f"file{index}"], source = source, f"attach://file{index}"
-        params["media"].append({"type": type, "media": source, **(caption if index == 0 else {})})
+    for index, (media_type, source) in enumerate(zip(types, sources, strict=True)):
+        if not isinstance(source, str):  # an upload is a field of its own, to which the album refers
+            params[f"file{index}"] = source
+            source = f"attach://file{index}"
+        item = {"type": media_type, "media": source}
+        params["media"].append(item | caption if index == 0 else item)
     return "sendMediaGroup", params
 
 
@@ -92,7 +96,8 @@ def _media_type(file: File, *, alone: bool, captioned: bool) -> str:
     if file.kind in ("image", "sticker"):
         if file.mime_type == "image/gif" and alone:
             return "animation"
-        return "photo" if file.mime_type in _PHOTO_TYPES and len(file.data or b"") <= _PHOTO_BYTES else "document"
+        fits_a_photo = file.mime_type in _PHOTO_TYPES and len(file.data or b"") <= _PHOTO_BYTES
+        return "photo" if fits_a_photo else "document"
     return "audio" if file.kind == "voice" and not alone else file.kind
 
 
@@ -115,4 +120,6 @@ def _entity(span: Span) -> Json:
 
 
 def _button(key: Key) -> Json:
-    return {"text": key.label, **({"url": key.url} if key.url else {"callback_data": key.token})}
+    if key.url:
+        return {"text": key.label, "url": key.url}
+    return {"text": key.label, "callback_data": key.token}

@@ -41,12 +41,13 @@ class Terminal(Channel):
     limits = Limits(text=MAX_LINE)
     settings: TerminalSettings
     _input: io.TextIOWrapper | None = None
-    _reading: Future[str] | None = None
+    _pending_line: Future[str] | None = None
     _output_closed = False
 
     async def receive(self, inbox: Inbox) -> None:
         inbox.alive()
-        sender, chat = Sender(id=LOCAL), Chat(id=LOCAL, kind="direct")
+        sender = Sender(id=LOCAL)
+        chat = Chat(id=LOCAL, kind="direct")
         while sys.stdin and not self._output_closed and (line := await self._next_line(inbox)):
             if len(line.removesuffix("\n")) > MAX_LINE:
                 inbox.trouble(f"A line of more than {MAX_LINE:,} characters was left out. Split it.")
@@ -61,7 +62,7 @@ class Terminal(Channel):
 
     async def send(self, to: Address, part: Part) -> str:
         try:
-            _show(part.text)
+            _print(part.text)
         except OSError as error:
             self._output_closed = True  # as after `| head`: answering more lines would only cost tokens
             raise Rejected(f"standard output cannot be written: {error.strerror}") from None
@@ -73,28 +74,29 @@ class Terminal(Channel):
         if self._input is None:
             raw = io.FileIO(sys.stdin.fileno(), closefd=False)
             self._input = io.TextIOWrapper(raw, encoding="utf-8-sig", errors="replace")
-        if self._reading is None:
-            self._reading = Future()
-            self._reading.set_running_or_notify_cancel()  # a cancelled `receive` leaves its line to the next
-            threading.Thread(target=_read, args=(self._input, self._reading), daemon=True).start()
+        if self._pending_line is None:
+            self._pending_line = Future()
+            self._pending_line.set_running_or_notify_cancel()  # a cancelled `receive` leaves its line to the next
+            threading.Thread(target=_read_line, args=(self._input, self._pending_line), daemon=True).start()
         prompt = asyncio.create_task(_prompt(inbox))
         try:
-            line = await asyncio.wrap_future(self._reading)
+            line = await asyncio.wrap_future(self._pending_line)
         finally:
             prompt.cancel()
-        self._reading = None
+        self._pending_line = None
         return line
 
 
-def _show(text: str) -> None:
+def _print(text: str) -> None:
     if sys.stdout is None:
         raise OSError(errno.EBADF, "it is closed")
+    # Control characters are shown as escapes, so that a reply cannot command the terminal.
     text = _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
-def _read(stream: io.TextIOWrapper, into: Future[str]) -> None:
+def _read_line(stream: io.TextIOWrapper, into: Future[str]) -> None:
     try:
         into.set_result(stream.readline(MAX_LINE + 1))
     except OSError:  # the terminal has hung up

@@ -76,14 +76,14 @@ class Webhook(Channel):
         )
         # A replay that this has forgotten is still dropped by the inbox, as a repeat of its message id.
         self._accepted = TTLCache[str, bool](maxsize=50_000, ttl=2 * TOLERANCE_SECONDS)
-        self._failing = TTLCache[str, bool](maxsize=2, ttl=_RETRY_SECONDS)  # chats, since the last delivery
+        self._failing_chats = TTLCache[str, bool](maxsize=2, ttl=_RETRY_SECONDS)  # since the last delivery
 
     async def close(self) -> None:
         await self._replies.close()
 
     async def receive(self, inbox: Inbox) -> None:
         path = self.settings.route or f"/{self.account_id}"
-        async with inbox.route(path, partial(self._take, inbox), max_bytes=self.settings.max_body_bytes):
+        async with inbox.route(path, partial(self._handle_request, inbox), max_bytes=self.settings.max_body_bytes):
             inbox.alive()
             self._inbox = inbox
             try:
@@ -102,14 +102,15 @@ class Webhook(Channel):
                 self._report_outage(None)
                 raise
             self._report_outage(str(error))
-            # `NotSent` has an outage waited out. It hides no doubt from a part that is in doubt already.
+            # The outbox waits out only a `NotSent`, which claims that the reply did not arrive. That claim is harmless
+            # once an earlier attempt has marked the part as perhaps sent, since the mark stays.
             if part.maybe_sent_since:
                 raise NotSent(f"{error}, and no other reply gets through") from None
             raise
         except Rejected:
             self._report_outage(None)
             raise
-        self._failing.clear()
+        self._failing_chats.clear()
         self._report_outage(None)
         return message_id
 
@@ -120,9 +121,9 @@ class Webhook(Channel):
 
         A receiver that answers 500 is running, so it takes a second chat to show that the reply is not at fault.
         """
-        failed_before = chat_id in self._failing
-        self._failing[chat_id] = True
-        return len(self._failing) > 1 or (failed_before and isinstance(error, NoAnswer))
+        failed_before = chat_id in self._failing_chats
+        self._failing_chats[chat_id] = True
+        return len(self._failing_chats) > 1 or (failed_before and isinstance(error, NoAnswer))
 
     def _report_outage(self, problem: str | None) -> None:
         """Show the problem as the account's health. `None` ends an outage."""
@@ -132,7 +133,7 @@ class Webhook(Channel):
             self._inbox.alive()
         self._outage_reported = problem is not None
 
-    async def _take(self, inbox: Inbox, request: HttpRequest) -> HttpResponse:
+    async def _handle_request(self, inbox: Inbox, request: HttpRequest) -> HttpResponse:
         try:
             signature = verify(self.settings.secret.get_secret_value(), request.headers, request.body)
         except ValueError as error:

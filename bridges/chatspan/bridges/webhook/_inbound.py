@@ -9,8 +9,13 @@ from chatspan.sdk import Attachment, Chat, InboundEvent, InvalidEvent, Record, R
 
 MAX_DEPTH = 32
 _TOO_DEEP = f"The JSON is nested more than {MAX_DEPTH} levels deep. Flatten it."
-_IDS = frozenset({"id", "message_id", "event_id", "thread_id", "group_id", "parent_ids", "roles"})
-_NESTED: dict[str, type[Record]] = {"sender": Sender, "chat": Chat, "reply_to": ReplyTo, "attachments": Attachment}
+_ID_KEYS = frozenset({"id", "message_id", "event_id", "thread_id", "group_id", "parent_ids", "roles"})
+_NESTED_RECORDS: dict[str, type[Record]] = {
+    "sender": Sender,
+    "chat": Chat,
+    "reply_to": ReplyTo,
+    "attachments": Attachment,
+}
 
 
 def read_event(body: bytes) -> InboundEvent:
@@ -18,7 +23,7 @@ def read_event(body: bytes) -> InboundEvent:
     try:
         document = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8))
         _check_depth(document)
-        return msgspec.convert(_tidy(document, InboundEvent, "$"), InboundEvent)
+        return msgspec.convert(_normalize(document, InboundEvent, "$"), InboundEvent)
     except RecursionError:
         raise InvalidEvent(_TOO_DEEP) from None
     except (msgspec.DecodeError, UnicodeError) as error:
@@ -33,25 +38,25 @@ def _check_depth(value: object, depth: int = 1) -> None:
             _check_depth(item, depth + 1)
 
 
-def _tidy(value: Any, shape: type[Record], path: str) -> Any:
+def _normalize(value: Any, record_type: type[Record], path: str) -> Any:
     """Refuse a misspelt key, which would otherwise be lost in silence, and take whole numbers as ids."""
     if isinstance(value, list):
-        return [_tidy(item, shape, f"{path}[{index}]") for index, item in enumerate(value)]
+        return [_normalize(item, record_type, f"{path}[{index}]") for index, item in enumerate(value)]
     if not isinstance(value, dict):
         return value
-    tidied = {}
+    normalized = {}
     for key, item in value.items():
-        if key not in shape.__struct_fields__:
-            hint = nearest(key[:80], shape.__struct_fields__)
+        if key not in record_type.__struct_fields__:
+            hint = nearest(key[:80], record_type.__struct_fields__)
             raise InvalidEvent(f"Unknown key `{path}.{key[:80]}`. {hint}")
-        if key in _NESTED:
-            item = _tidy(item, _NESTED[key], f"{path}.{key}")
-        elif key in _IDS:
-            item = [_id(one) for one in item] if isinstance(item, list) else _id(item)
+        if key in _NESTED_RECORDS:
+            item = _normalize(item, _NESTED_RECORDS[key], f"{path}.{key}")
+        elif key in _ID_KEYS:
+            item = [_as_id(one) for one in item] if isinstance(item, list) else _as_id(item)
         if item is not None:
-            tidied[key] = item
-    return tidied
+            normalized[key] = item
+    return normalized
 
 
-def _id(value: object) -> object:
+def _as_id(value: object) -> object:
     return str(value) if type(value) is int else value

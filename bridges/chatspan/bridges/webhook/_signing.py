@@ -25,7 +25,9 @@ def sign(secret: str, id: str, body: bytes, *, at: float | None = None) -> dict[
 
 def verify(secret: str, headers: Mapping[str, str], body: bytes) -> str:
     """Return the signature that holds, or raise `ValueError`. `headers` is looked up in lower case."""
-    id, timestamp, offered = (headers.get(f"webhook-{name}", "") for name in ("id", "timestamp", "signature"))
+    id = headers.get("webhook-id", "")
+    timestamp = headers.get("webhook-timestamp", "")
+    offered = headers.get("webhook-signature", "")  # several, with spaces between, while a secret is being replaced
     if not (id and timestamp and offered and (id + offered).isascii()):
         raise ValueError("Send the headers webhook-id, webhook-timestamp and webhook-signature, in ASCII.")
     if not re.fullmatch(r"[0-9]{1,15}", timestamp) or abs(int(timestamp) - time.time()) > TOLERANCE_SECONDS:
