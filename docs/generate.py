@@ -12,6 +12,7 @@ from pydantic import BaseModel, SecretStr
 
 from chatspan.core.cli.schema import settings_schema
 from chatspan.core.config_parsing import config_model
+from chatspan.core.loading.extensions import find_provider
 from chatspan.core.plugins.importing import import_entry_point
 from chatspan.sdk import ChannelSettings, Id, hooks
 
@@ -96,6 +97,8 @@ def settings_sections(model, path, title=None, beyond=None):
         inner, (origin, arguments) = f"{path}.{key}".lstrip("."), parts_of(field.annotation)
         if inner == "channels":
             yield from account_sections()
+        elif inner == "providers":
+            yield from settings_sections(find_provider("chat", "api").settings_model(), "providers.*")
         elif is_model(origin):
             yield from settings_sections(origin, inner)
         elif origin is dict and is_model(arguments[1]):
@@ -181,7 +184,7 @@ def pages():
     return {
         "settings.md": below_mark("settings.md", settings_sections(CONFIG, "", "The top level")),
         "hooks.md": below_mark("hooks.md", hook_sections()),
-        "chatspan.schema.json": json.dumps(settings_schema(CONFIG, sorted(ADAPTERS)), indent=2) + "\n",
+        "chatspan.schema.json": json.dumps(settings_schema(CONFIG, sorted(ADAPTERS), ["chat"]), indent=2) + "\n",
     }
 
 

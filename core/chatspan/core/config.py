@@ -7,23 +7,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from chatspan.sdk import Address, BaseUrl, Id, Job, Schedule, Secret, Settings, SettingsError, hooks, nearest
+from chatspan.sdk.models import ProviderSettings
 
 from .config_types import BudgetMs, Command, Folder, JobId, Location, Port, TimeOfDay, TimeZone
 
 QueueMode = Literal["collect", "followup", "steer", "interrupt"]
-
-
-class ProviderSettings(Settings):
-    """An OpenAI-compatible server."""
-
-    base_url: BaseUrl = Field(default="https://api.openai.com/v1", description="The URL before `/chat/completions`.")
-    api_key: Secret | None = Field(default=None, description="Sent as a bearer token.")
-    headers: dict[str, Secret] = Field(default={}, description="More headers for every request.")
-    proxy: Secret | None = Field(default=None, description="An HTTP proxy's URL.")
-    context_window: int = Field(default=128_000, ge=256, description="The tokens that its models can take.")
-    timeout_seconds: float = Field(default=300, gt=0, description="The deadline of one call, retries included.")
-    stall_seconds: float = Field(default=120, gt=0, description="The longest silence within a call.")
-    retries: int = Field(default=2, ge=0, le=10, description="More tries after a failure that may pass.")
 
 
 class AgentSettings(Settings):

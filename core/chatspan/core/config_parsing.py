@@ -12,11 +12,12 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, Field, create_model
 
-from chatspan.sdk import validate_settings
+from chatspan.sdk import SettingsError, validate_settings
+from chatspan.sdk.models import ProviderSettings
 from chatspan.sdk.tools import ToolSource
 
 from .config import AgentSettings, Config
-from .loading.extensions import AGENT_TOOLS, TOOL_SOURCES, find_tool_source, installed_names
+from .loading.extensions import AGENT_TOOLS, TOOL_SOURCES, find_provider, find_tool_source, installed_names
 
 M = TypeVar("M", bound=BaseModel)
 Claims = tuple[tuple[str, type[ToolSource] | None], ...]
@@ -32,7 +33,31 @@ def parse_config(tables: Mapping[str, Any]) -> Config:
         _claims(TOOL_SOURCES, tables.keys() - Config.model_fields.keys(), ""),
         _claims(AGENT_TOOLS, agent_keys - AgentSettings.model_fields.keys(), "agents.*."),
     )
-    return validate_settings(model, tables)
+    problems = []
+    if isinstance(given := tables.get("providers"), Mapping):
+        # Each provider's table has the model that its `api` chooses, so it is checked apart from the rest.
+        providers = {}
+        for name, table in given.items():
+            try:
+                providers[name] = parse_provider(name, table) if isinstance(table, Mapping) else table
+            except SettingsError as error:
+                problems.append(str(error))
+                providers[name] = ProviderSettings()  # a stand-in, so that the other keys are still checked
+        tables = {**tables, "providers": providers}
+    try:
+        config = validate_settings(model, tables)
+    except SettingsError as error:
+        problems.append(str(error))
+    if problems:
+        raise SettingsError("\n".join(problems))
+    return config
+
+
+def parse_provider(name: str, table: Mapping[str, Any]) -> ProviderSettings:
+    key = f"providers.{name}"
+    api = table.get("api", ProviderSettings.model_fields["api"].default)
+    model = find_provider(api, f"{key}.api").settings_model() if isinstance(api, str) else ProviderSettings
+    return validate_settings(model, table, key)
 
 
 def config_model(tool_sources: Iterable[str], agent_tools: Iterable[str]) -> type[Config]:

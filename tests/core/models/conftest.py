@@ -1,8 +1,8 @@
 import pytest
 
-from chatspan.core.agent.models import provider as provider_module
-from chatspan.core.agent.models.provider import Provider
-from chatspan.core.config import ProviderSettings
+from chatspan.core.agent.models import client
+from chatspan.core.config_parsing import parse_provider
+from chatspan.core.loading.providers import load_provider
 from chatspan.testing.model import FakeModel
 
 
@@ -14,11 +14,11 @@ async def model():
 
 @pytest.fixture
 async def connect(model, monkeypatch):
-    monkeypatch.setattr(provider_module, "FIRST_WAIT_SECONDS", 0.001)
+    monkeypatch.setattr(client, "FIRST_WAIT_SECONDS", 0.001)
     made = []
 
     def connect(**settings):
-        made.append(Provider("main", ProviderSettings(**{"base_url": model.base_url, **settings})))
+        made.append(load_provider("main", parse_provider("main", {"base_url": model.base_url, **settings})))
         return made[-1]
 
     yield connect

@@ -7,8 +7,8 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from chatspan.core.agent.models.request import ModelError, ModelRequest
-from chatspan.sdk import File, Message
+from chatspan.sdk import File, Message, SettingsError
+from chatspan.sdk.models import ModelError, ModelRequest
 from chatspan.testing.model import Failure, Finish, Held
 from support.proxy import answering, proxy_to
 
@@ -87,13 +87,16 @@ async def test_a_wrong_key_is_named_but_not_shown(model, connect):
     assert (await connect(api_key="right-key\n").complete(HELLO)).text == "hello"
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [{"api_key": "sk-1\nsk-2"}, {"api_key": "sk-1…"}, {"proxy": "sk-1"}, {"proxy": "socks5://sk-1@127.0.0.1:1"}],
-)
+@pytest.mark.parametrize("settings", [{"api_key": "sk-1\nsk-2"}, {"api_key": "sk-1…"}])
 async def test_a_malformed_setting_is_a_model_error(connect, settings):
     message = str(await failure_of(connect(**settings)))
     assert "malformed" in message and "sk-1" not in message
+
+
+async def test_a_malformed_proxy_is_refused_with_the_settings(connect):
+    with pytest.raises(SettingsError, match=r"providers\.main\.proxy") as raised:
+        connect(proxy="ftp://me:sk-1@127.0.0.1")
+    assert "sk-1" not in str(raised.value)
 
 
 async def test_a_server_that_is_down_is_a_model_error(connect):
@@ -181,10 +184,11 @@ async def test_a_kept_connection_that_the_server_closes_costs_no_retry(connect):
     assert len(used) == 3
 
 
-async def test_the_proxy_carries_chat_and_every_other_request(model, connect):
+@pytest.mark.parametrize("scheme", ["http", "socks5"])
+async def test_the_proxy_carries_chat_and_every_other_request(model, connect, scheme):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
-        async with proxy_to(model.base_url, "http") as proxy:
+        async with proxy_to(model.base_url, scheme) as proxy:
             provider = connect(base_url=f"http://127.0.0.1:{unused.getsockname()[1]}/v1", proxy=proxy)
             model.script("Proxied")
             assert (await provider.complete(HELLO)).text == "Proxied"

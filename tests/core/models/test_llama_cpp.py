@@ -7,10 +7,10 @@ import subprocess
 
 import pytest
 
-from chatspan.core.agent.models.provider import Provider
-from chatspan.core.agent.models.request import ModelError, ModelRequest
-from chatspan.core.config import ProviderSettings
+from chatspan.core.config_parsing import parse_provider
+from chatspan.core.loading.providers import load_provider
 from chatspan.sdk import Message, hooks
+from chatspan.sdk.models import ModelError, ModelRequest
 from chatspan.testing.harness import Harness
 from support.programs import require
 
@@ -26,7 +26,7 @@ async def bot():
     argv = [require("llama-server"), "-m", GGUF, *f"--host 127.0.0.1 --port {port} -c {WINDOW} -np 1 --jinja".split()]
     server = subprocess.Popen(argv)
     settings = {"base_url": f"http://127.0.0.1:{port}/v1"}
-    probe = Provider("llama", ProviderSettings(**settings, retries=0))
+    probe = load_provider("llama", parse_provider("llama", settings | {"retries": 0}))
     try:
         while server.poll() is None:
             try:

@@ -3,9 +3,9 @@ import random
 import aiohttp
 import pytest
 
-from chatspan.core.agent.models.encoding import NO_RESULT
-from chatspan.core.agent.models.request import ModelRequest
+from chatspan.contrib.chat_completions.encoding import NO_RESULT
 from chatspan.sdk import File, Message, ToolRequest, ToolSpec
+from chatspan.sdk.models import ModelRequest
 
 
 def asks(*ids, name="look", arguments="{}"):

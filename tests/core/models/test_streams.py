@@ -2,13 +2,14 @@ import asyncio
 import itertools
 import json
 import random
+from functools import partial
+from unittest.mock import Mock
 
 import pytest
 
-from chatspan.core.agent.models.request import ModelError, ModelRequest
-from chatspan.core.agent.models.stream import Answer
-from chatspan.core.agent.models.thinking import VisibleText
+from chatspan.contrib.chat_completions.stream import AnswerReader
 from chatspan.sdk import Message, ToolRequest, Usage
+from chatspan.sdk.models import ModelError, ModelRequest
 from chatspan.testing.model import Cut, Failure, Finish, Held, Reasoning, ToolUse
 
 HELLO = ModelRequest("m", "Be brief.", [], [Message("user", "hello")])
@@ -39,10 +40,10 @@ def test_a_stream_reads_the_same_wherever_the_network_splits_it():
     stream = b": ping\r\n\r\nevent: x\n\ndata:\n\n" + event(content=None)
     stream += 'data:{"choices":[{"delta":{"content":"ü\u2028😀"}}]}\r\n\r\n'.encode() + event("stop")
     for size in range(1, 40):
-        answer = Answer(VisibleText(None), None)
+        answer = AnswerReader(Mock())
         for start in range(0, len(stream), size):
             answer.feed(stream[start : start + size])
-        assert answer.completion(HELLO, None).text == "ü\u2028😀"
+        assert answer.completion(None).text == "ü\u2028😀"
 
 
 @pytest.mark.parametrize(
@@ -77,10 +78,10 @@ async def test_a_thought_with_no_opening_tag_is_taken_back_and_then_expected(mod
         model.script(pieces, pieces, ["a long plan", Finish("length")], "No plan")
         answer = await provider.complete(HELLO, first.append)
         assert (answer.text, answer.opening) == ("Yes", "thought")
-        known = HELLO.replace(opening=answer.opening)
+        known = partial(provider.complete, HELLO, opening=answer.opening)
         assert "".join(first[first.index(None) + 1 :]) == "Yes"
-        assert (await provider.complete(known, second.append)).text == "".join(second) == "Yes"
-        assert [(await provider.complete(known)).text for _ in range(2)] == ["", "No plan"]
+        assert (await known(second.append)).text == "".join(second) == "Yes"
+        assert [(await known()).text for _ in range(2)] == ["", "No plan"]
 
 
 @pytest.mark.parametrize(
@@ -95,7 +96,7 @@ async def test_a_thought_with_no_opening_tag_is_taken_back_and_then_expected(mod
 async def test_an_expected_thought_is_left_out_however_it_ends(model, provider, written, visible):
     model.script(written)
     shown = []
-    answer = await provider.complete(HELLO.replace(opening="thought"), shown.append)
+    answer = await provider.complete(HELLO, shown.append, opening="thought")
     assert answer.text == "".join(shown) == visible
 
 

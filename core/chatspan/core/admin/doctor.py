@@ -8,13 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from chatspan.core.agent.models.provider import Provider
-from chatspan.core.agent.models.request import ModelError, ModelRequest
 from chatspan.core.agent.tools.toolbox import LoadedSource
-from chatspan.core.config import AgentSettings, Config, ProviderSettings
+from chatspan.core.config import AgentSettings, Config
 from chatspan.core.inbound.access import ALL_GRANTS, Access
 from chatspan.core.loading.adapters import build_channel
 from chatspan.core.loading.config_file import ConfigFile
+from chatspan.core.loading.providers import load_provider
 from chatspan.core.loading.setup import InCode, Setup
 from chatspan.core.loading.tool_sources import load_tool_sources
 from chatspan.core.plugins.registry import Registry
@@ -22,6 +21,7 @@ from chatspan.core.store import Store, store_at
 from chatspan.core.telemetry import exporters
 from chatspan.core.telemetry.redaction import Secrets
 from chatspan.sdk import Channel, Checks, Connects, Finding, Message, SettingsError, nearest
+from chatspan.sdk.models import ModelError, ModelRequest, ProviderSettings
 
 from . import risks, status
 
@@ -85,7 +85,7 @@ async def check_account(channel: Channel) -> Sequence[Finding]:
 
 async def check_model(name: str, settings: ProviderSettings, request: ModelRequest) -> list[Finding]:
     """One short call: a list of models proves neither the key nor the name."""
-    provider = Provider(name, settings.model_copy(update={"retries": 0}))
+    provider = load_provider(name, settings.model_copy(update={"retries": 0}))
     try:
         await provider.complete(request.replace(turn=[Message("user", "Reply with one word: ok")]))
     except ModelError as error:

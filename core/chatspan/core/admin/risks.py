@@ -27,7 +27,7 @@ def open_access(config: Config, channels: Mapping[str, Channel], sources: Iterab
 def exposed_secrets(config: Config, base_dir: Path) -> Iterator[Finding]:
     yield from readable_by_others(base_dir / ".env")
     for name, provider in config.providers.items():
-        url = urlsplit(provider.base_url)
+        url = urlsplit(provider.base_url or "")
         if provider.api_key and url.scheme == "http" and not _is_loopback(url.hostname or ""):
             yield Finding("warning", f"providers.{name} sends its key unencrypted.", "Use an https:// URL.")
     if config.admin and not _is_loopback(config.admin.host):

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from chatspan.core.config import VoiceSettings
 from chatspan.sdk import Attachment, AttachmentUnavailable, File, InboundEvent
+from chatspan.sdk.models import ModelError
 
-from .models.request import ModelError
 from .prompt import Prompt, escape, tag
 
 if TYPE_CHECKING:

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from chatspan.sdk import File, InboundEvent, Message
+from chatspan.sdk.models import Completion, ModelError, ModelRequest
 
 from . import attachments
 from .history.compaction import compact
-from .models.request import Completion, ModelError, ModelRequest
 from .prompt import escape_output
 
 if TYPE_CHECKING:

@@ -29,6 +29,7 @@ from chatspan.sdk import (
     ToolSpec,
     hooks,
 )
+from chatspan.sdk.models import ModelError
 
 from . import attachments, composing
 from .history import compaction, overheard
@@ -38,7 +39,6 @@ from .history.visibility import Viewer, is_summary
 from .history.writing import fit_for_history
 from .journal import Journal
 from .models.calls import ModelCalls
-from .models.request import ModelError
 from .prompt import OwnMessage, Prompt, authors_in, own_words
 from .screening import Screened, body_as_passed, screen
 from .thread_titles import name_thread

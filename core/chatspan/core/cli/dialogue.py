@@ -10,14 +10,14 @@ import click
 from pydantic import SecretStr
 
 from chatspan.core.admin.doctor import Check, attempt, check_account, check_model
-from chatspan.core.agent.models.provider import Provider
-from chatspan.core.agent.models.request import ModelError, ModelRequest
-from chatspan.core.config import ProviderSettings
+from chatspan.core.config_parsing import parse_provider
 from chatspan.core.loading.adapters import build_channel
 from chatspan.core.loading.config_file import ConfigFile
+from chatspan.core.loading.providers import load_provider
 from chatspan.core.plugins.importing import import_entry_point
 from chatspan.core.telemetry.redaction import Secrets
-from chatspan.sdk import Channel, Finding, SettingsError, validate_settings
+from chatspan.sdk import Channel, Finding, SettingsError
+from chatspan.sdk.models import ModelError, ModelRequest, ProviderSettings
 
 from .output import print_findings, say, with_progress
 
@@ -91,7 +91,7 @@ class Dialogue:
         self, url: str | None, key: str | None, name: str | None, first: bool
     ) -> tuple[dict[str, str], str] | None:
         """The provider's table and the model's name, unless the bot is to echo."""
-        usual = self.variables.get("OPENAI_BASE_URL") or ProviderSettings().base_url
+        usual = self.variables.get("OPENAI_BASE_URL") or str(parse_provider("default", {}).base_url)
         if name == NO_MODEL or not (self.asks or url or key or name):
             return None
         if self.asks and not (first and (url or key)):
@@ -110,7 +110,7 @@ class Dialogue:
             raise SettingsError("--model needs a server: pass --api-key or --base-url.")
         table |= {"api_key": key} if key else {}
         self.secrets.learn(table)
-        settings = validate_settings(ProviderSettings, table, "providers.default")
+        settings = parse_provider("default", table)
         name = name or self._choose_model(settings)
         self.passes(partial(check_model, "default", settings, ModelRequest(name, "", (), ())), "the model")
         return table, name
@@ -127,7 +127,7 @@ class Dialogue:
 
 
 async def _list_models(settings: ProviderSettings) -> list[str]:
-    provider = Provider("default", settings.model_copy(update={"retries": 0, "timeout_seconds": 30}))
+    provider = load_provider("default", settings.model_copy(update={"retries": 0, "timeout_seconds": 30}))
     try:
         return await provider.list_models()
     except ModelError as error:

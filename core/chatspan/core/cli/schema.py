@@ -8,22 +8,26 @@ from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from chatspan.core.config import Config
 from chatspan.core.config_parsing import config_model
-from chatspan.core.loading.extensions import AGENT_TOOLS, TOOL_SOURCES, installed_names
+from chatspan.core.loading.extensions import AGENT_TOOLS, PROVIDERS, TOOL_SOURCES, find_provider, installed_names
 from chatspan.core.plugins.importing import import_entry_point
 from chatspan.sdk import ChannelSettings
+from chatspan.sdk.models import ProviderSettings
 
 from .output import print_json
 
 _VARIABLE = {"type": "string", "pattern": r"\$\{"}
 
 
-def settings_schema(config: type[Config], adapters: Iterable[str]) -> dict[str, Any]:
+def settings_schema(config: type[Config], adapters: Iterable[str], apis: Iterable[str]) -> dict[str, Any]:
     """The JSON Schema of `chatspan.toml`. An account is judged by its adapter, if that is one of these."""
     models = {name: import_entry_point("chatspan.channels", name, name).settings_model() for name in adapters}
-    inputs = [(model, "validation") for model in (config, ChannelSettings, *models.values())]
+    providers = {api: find_provider(api, api).settings_model() for api in apis}
+    inputs = [(model, "validation") for model in (config, ChannelSettings, *models.values(), *providers.values())]
     refs, whole = models_json_schema(inputs, schema_generator=_AsTyped)  # type: ignore[arg-type]
     tables = whole["$defs"]
-    root, by_name, by_type = tables.pop("Config"), {}, []
+    root = tables.pop("Config")
+    by_name = {}
+    by_type = []
     for name, model in models.items():
         ref = refs[model, "validation"]
         tables[ref["$ref"].rpartition("/")[2]]["properties"]["type"] = {"type": "string"}
@@ -32,6 +36,13 @@ def settings_schema(config: type[Config], adapters: Iterable[str]) -> dict[str, 
         by_name[name] = {"if": is_own | {"properties": {"type": {"const": name}}}, "then": ref}
     any_account = {"type": "object", "allOf": by_type or [{}]}
     root["properties"]["channels"] |= {"properties": by_name, "patternProperties": {"": any_account}}
+    by_api = []
+    for api, provider_model in providers.items():
+        chosen: dict[str, Any] = {"properties": {"api": {"const": api}}}
+        if api != ProviderSettings.model_fields["api"].default:
+            chosen["required"] = ["api"]
+        by_api.append({"if": chosen, "then": refs[provider_model, "validation"]})
+    root["properties"]["providers"]["additionalProperties"] = {"type": "object", "allOf": by_api or [{}]}
     return {"$schema": GenerateJsonSchema.schema_dialect, **root, "title": "chatspan.toml", "$defs": tables}
 
 
@@ -59,4 +70,5 @@ class _AsTyped(GenerateJsonSchema):
 def schema() -> None:
     """Print the JSON Schema of chatspan.toml, with the keys of every installed adapter, provider and tool."""
     config = config_model(installed_names(TOOL_SOURCES), installed_names(AGENT_TOOLS))
-    print_json(settings_schema(config, sorted(installed_names("chatspan.channels"))))
+    adapters = sorted(installed_names("chatspan.channels"))
+    print_json(settings_schema(config, adapters, sorted(installed_names(PROVIDERS))))

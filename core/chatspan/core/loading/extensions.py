@@ -5,12 +5,15 @@ from typing import Any
 
 from chatspan.core.plugins.importing import import_entry_point
 from chatspan.sdk import SettingsError, nearest
+from chatspan.sdk.models import Provider
 from chatspan.sdk.tools import ToolSource
 
 AGENT_TOOLS = "chatspan.tools"
 """A name in an agent's `tools` turns one on. Its settings are the agent's table of that name."""
 TOOL_SOURCES = "chatspan.tool_sources"
 """A top-level table of the same name turns one on, for every agent."""
+PROVIDERS = "chatspan.providers"
+"""`api` in a `[providers.*]` table chooses one."""
 
 
 def installed_names(group: str) -> set[str]:
@@ -22,6 +25,11 @@ def installed_names(group: str) -> set[str]:
 
 def find_tool_source(group: str, name: str, key: str) -> type[ToolSource]:
     found: type[ToolSource] = _find(group, name, key, ToolSource, "tool")
+    return found
+
+
+def find_provider(api: str, key: str) -> type[Provider]:
+    found: type[Provider] = _find(PROVIDERS, api, key, Provider, "provider")
     return found
 
 

@@ -8,7 +8,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from chatspan.core.agent.models.provider import Provider
 from chatspan.core.agent.tools.toolbox import Toolbox
 from chatspan.core.config import AgentSettings, Config
 from chatspan.core.inbound.builtin_commands import command_tables
@@ -19,6 +18,7 @@ from chatspan.core.telemetry.redaction import Secrets
 from chatspan.sdk import Agent, Channel, InboundEvent, MenuEntry, Plugin, SettingsError, Turn, nearest
 
 from .adapters import load_channels, takes
+from .providers import load_provider
 from .tool_sources import load_tool_sources
 
 MAX_MENU = 100
@@ -64,7 +64,7 @@ class Setup:
         self.enrichers = Enrichers(self.registry, self.channels.values())
         self.commands, self.actions = command_tables(self.registry)
         self.links = {member: name for name, members in config.sessions.links.items() for member in members}
-        self.providers = {name: Provider(name, settings) for name, settings in config.providers.items()}
+        self.providers = {name: load_provider(name, settings) for name, settings in config.providers.items()}
         self.tool_sources = load_tool_sources(config, base_dir, self.registry.plugins.values(), secrets)
         self.agents: dict[str, LoadedAgent] = {}
         for name, settings in ({"default": AgentSettings()} | config.agents).items():

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-from chatspan.core.agent.models.request import ModelError
 from chatspan.core.telemetry.redaction import Secrets
 from chatspan.sdk import File, Limits, Media, MediaKind, Part, Suppression, markdown
+from chatspan.sdk.models import ModelError
 
 from .texts import name_of
 

@@ -4,9 +4,9 @@ import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from chatspan.core.agent.models.request import ModelError, ModelRequest
 from chatspan.core.agent.prompt import escape
 from chatspan.sdk import Compacted, Compaction, Context, Message, hooks
+from chatspan.sdk.models import ModelError, ModelRequest
 
 from .lifecycle import end_session, open_session
 from .recent import StoredTurn, tokens_in, tokens_of

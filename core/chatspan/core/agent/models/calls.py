@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, Literal
 from chatspan.core.agent.history.recent import SessionRecord
 from chatspan.core.config import AgentSettings
 from chatspan.sdk import Context, LlmInput, LlmOutput, ModelCallEnded, ModelCallStarted, UsageState, hooks, nearest
+from chatspan.sdk.models import Completion, ModelError, ModelRequest
 
 from .first_answer import FirstAnswer
-from .request import Completion, ModelError, ModelRequest
 
 if TYPE_CHECKING:
     from chatspan.core.scope import Scope
@@ -127,7 +127,7 @@ class ModelCalls:
         opening = await traits.opening(self.provider, self.name)
         provider = self._scope.setup.providers[self.provider]
         if opening:
-            completion = await provider.complete(request.replace(opening=opening), on_text, on_raw)
+            completion = await provider.complete(request, on_text, on_raw, opening)
         else:
             first = FirstAnswer(provider, request, on_text, direct=ctx.chat is not None and ctx.chat.kind == "direct")
             completion = await first.complete(on_raw)

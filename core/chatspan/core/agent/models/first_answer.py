@@ -9,9 +9,10 @@ import re
 from collections.abc import Callable
 
 from chatspan.sdk import Message, Usage
+from chatspan.sdk.models import ModelError, ModelRequest
 
-from .provider import Provider
-from .request import Completion, ModelError, ModelRequest, Opening
+from .client import Answer, ModelClient
+from .thinking import Opening
 
 PROBE_AFTER_SECONDS = 0.2
 """An answer that is finished sooner needs no preview."""
@@ -26,7 +27,12 @@ class FirstAnswer:
     """In a direct chat, text streams at once, unless the model's name suggests that it reasons."""
 
     def __init__(
-        self, provider: Provider, request: ModelRequest, on_text: Callable[[str | None], None] | None, *, direct: bool
+        self,
+        provider: ModelClient,
+        request: ModelRequest,
+        on_text: Callable[[str | None], None] | None,
+        *,
+        direct: bool,
     ) -> None:
         self._provider = provider
         self._request = request
@@ -37,7 +43,7 @@ class FirstAnswer:
         self._probed: Opening | None = None
         self.probe_usage: Usage | None = None
 
-    async def complete(self, on_raw: Callable[[str], None] | None) -> Completion:
+    async def complete(self, on_raw: Callable[[str], None] | None) -> Answer:
         try:
             completion = await self._provider.complete(self._request, self._take if self._on_text else None, on_raw)
             if completion.opening:

@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Callable
+from typing import Literal
 
-from .request import Opening
+Opening = Literal["answer", "thought"]
+"""How a model's text begins. Some chat templates write `<think>` themselves, so the text begins inside a thought."""
 
 OPEN, CLOSE = "<think>", "</think>"
 _TAG = re.compile("</?think>")

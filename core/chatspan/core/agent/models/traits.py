@@ -5,7 +5,7 @@ from typing import get_args
 
 from chatspan.core.store import Store
 
-from .request import Opening
+from .thinking import Opening
 
 ANSWERS_TO_UNLEARN = 20
 """A model that began with a thought is taken for a plain one again after this many plain answers in a row."""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 
-from .request import ModelError
+from chatspan.sdk.models import ModelError
 
 _OVERFLOW = (
     r"(?i)context_length_exceeded|exceed_context_size|maximum context length|prompt is too long"
@@ -14,14 +14,6 @@ _OVERFLOW = (
 )
 _WINDOW = r'"n_ctx":\s*(\d+)|maximum context length is (\d+)|> (\d+) maximum'
 _HINTS = {401: "check `api_key`", 403: "check `api_key`", 404: "check `base_url` and the model's name"}
-
-
-class Transient(ModelError):
-    """Another try may pass, after `wait` seconds if the server named a time."""
-
-    def __init__(self, message: str, wait: float | None = None) -> None:
-        super().__init__(message)
-        self.wait = wait
 
 
 def refusal(status: int, body: bytes, header: Callable[[str], str] = lambda name: "") -> ModelError:
@@ -40,7 +32,7 @@ def refusal(status: int, body: bytes, header: Callable[[str], str] = lambda name
     if advice == "false" or "insufficient_quota" in text:
         return ModelError(message)
     if advice == "true" or status in (200, 408, 409, 429) or status >= 500:
-        return Transient(message, _wait(header))
+        return ModelError(message, may_pass=True, retry_after=_wait(header))
     return ModelError(message)
 
 

@@ -1,16 +1,13 @@
 """Reading one streamed answer."""
 
-import secrets
-from collections.abc import Callable
 from typing import Any
 
 import msgspec
 
 from chatspan.sdk import ToolRequest, Usage
+from chatspan.sdk.models import AnswerStream, Completion, ModelError
 
-from .failures import Transient, refusal
-from .request import Completion, ModelError, ModelRequest
-from .thinking import VisibleText
+from .failures import refusal
 
 MAX_STREAM_BYTES = 128 << 20
 MAX_EVENT_BYTES = 8 << 20
@@ -68,16 +65,17 @@ class _Call(msgspec.Struct):
 _decode = msgspec.json.Decoder(_Chunk).decode
 
 
-class Answer:
+class AnswerReader:
     """Is fed a response's bytes, and builds the completion."""
 
-    def __init__(self, text: VisibleText, on_raw: Callable[[str], None] | None) -> None:
-        self.text = text
+    def __init__(self, stream: AnswerStream) -> None:
         self.done = False
         self.finish_reason: str | None = None
-        self._on_raw = on_raw
+        self._stream = stream
+        self._text: list[str] = []
         self._line = bytearray()
-        self._bytes = self._chars = 0
+        self._bytes = 0
+        self._chars = 0
         self._usage: Usage | None = None
         self._calls: list[_Call] = []
         self._call_at: dict[int | None, _Call] = {}
@@ -102,15 +100,14 @@ class Answer:
     def event(self, data: bytes) -> None:
         if not data or self.done:
             return
-        if self._on_raw:
-            self._on_raw(data.decode(errors="replace"))
+        self._stream.raw(data)
         if data == b"[DONE]":
             self.done = True
             return
         try:
             chunk = _decode(data)
         except (ValueError, msgspec.DecodeError, RecursionError) as error:
-            raise Transient(f"the stream was cut or is malformed: {error}") from None
+            raise ModelError(f"the stream was cut or is malformed: {error}", may_pass=True) from None
         if chunk.error:
             raise refusal(200, data)
         if chunk.usage:
@@ -121,43 +118,44 @@ class Answer:
                 self._take(delta)
             self.finish_reason = choice.finish_reason or self.finish_reason
 
-    def completion(self, request: ModelRequest, request_id: str | None) -> Completion:
+    def completion(self, request_id: str | None) -> Completion:
         reason = self.finish_reason
         if not (reason or self.done) or reason in ("error", "abort", "insufficient_system_resource"):
-            raise Transient("the stream was cut before the answer's end")
+            raise ModelError("the stream was cut before the answer's end", may_pass=True)
         if reason == "content_filter":
             raise ModelError("the provider's content filter stopped the answer")
+        text = "".join(self._text)
         truncated = reason == "length"
-        text = self.text.finish(truncated=truncated, calls_tools=bool(self._calls))
-        opening = self.text.opening
-        if truncated or not self._calls:
-            return Completion(text, (), self._usage, truncated, request_id=request_id, opening=opening)
+        if not self._calls:
+            return Completion(text, (), self._usage, truncated, request_id=request_id)
+        calls = tuple(
+            ToolRequest(call.id or "", call.name, "".join(call.arguments).strip() or "{}") for call in self._calls
+        )
         reasoning: dict[str, Any] = {key: "".join(pieces) for key, pieces in self._thoughts.items()}
         if self._signature:
             reasoning["extra_content"] = self._signature
-        return Completion(text, self._requests(request), self._usage, False, reasoning, request_id, opening)
+        return Completion(text, calls, self._usage, truncated, reasoning, request_id)
 
     def _take(self, delta: _Delta) -> None:
         if thought := delta.reasoning_content or delta.reasoning:
             self._chars += len(thought)
             key = "reasoning_content" if delta.reasoning_content else "reasoning"
             self._thoughts.setdefault(key, []).append(thought)
-            self.text.thoughts_come_apart()
+            self._stream.thinking()
         if text := delta.content or delta.refusal:
             if not isinstance(text, str):
                 text = "".join(part.text for part in text)
             self._chars += len(text)
-            self.text.feed(text)
+            self._text.append(text)
+            self._stream.text(text)
         for fragment in delta.tool_calls or ():
             self._join(fragment)
 
     def _join(self, fragment: _Fragment) -> None:
-        """Some servers omit `index` or always send 0, so a new id, or a second name, starts a new call."""
+        """Add a fragment to the tool call that it belongs to."""
         function = fragment.function or _Function()
         call = self._call_at.get(fragment.index)
-        if call is None or (
-            call.id not in (None, fragment.id) if fragment.id else function.name and call.name and not call.id
-        ):
+        if call is None or _starts_another(call, fragment.id, function.name):
             if len(self._calls) == MAX_TOOL_CALLS:
                 raise ModelError(f"the answer has more than {MAX_TOOL_CALLS} tool calls")
             self._calls.append(call := _Call(None))
@@ -169,12 +167,9 @@ class Answer:
             call.arguments.append(piece if isinstance(piece, str) else msgspec.json.encode(piece).decode())
             self._chars += len(call.arguments[-1])
 
-    def _requests(self, request: ModelRequest) -> tuple[ToolRequest, ...]:
-        """Results and the journal go by a call's id, so one that is missing or used in this turn is replaced."""
-        used = {call.id for message in request.turn for call in message.tool_calls}
-        requests = []
-        for call in self._calls:
-            call_id = call.id if call.id and call.id not in used else f"call_{secrets.token_hex(12)}"
-            used.add(call_id)
-            requests.append(ToolRequest(call_id, call.name, "".join(call.arguments).strip() or "{}"))
-        return tuple(requests)
+
+def _starts_another(call: _Call, call_id: str | None, name: str | None) -> bool:
+    """Some servers omit `index` or always send 0, so a new id, or a second name, starts a new call."""
+    if call_id:
+        return call.id not in (None, call_id)
+    return bool(name and call.name and not call.id)

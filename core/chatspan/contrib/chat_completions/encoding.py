@@ -9,8 +9,7 @@ from typing import Any
 import msgspec
 
 from chatspan.sdk import File, Message, ToolRequest
-
-from .request import ModelRequest
+from chatspan.sdk.models import ModelRequest
 
 NO_RESULT = "This call was interrupted, and left no result."
 
@@ -44,7 +43,8 @@ def _messages(request: ModelRequest) -> list[Any]:
     wire: list[Any] = [_WireMessage("system", request.system_prompt)] if request.system_prompt else []
     unanswered: dict[str, dict[str, Any]] = {}
     prompt = request.turn[0] if request.images else None
-    illustrated = last = None
+    with_images: _WireMessage | None = None
+    last: _WireMessage | None = None  # the latest plain message, which the next one of its role is joined to
     for message in chain(request.history, request.turn):
         role = message.role
         if role == "tool":
@@ -66,9 +66,9 @@ def _messages(request: ModelRequest) -> list[Any]:
             last = _WireMessage(role, message.content)
             wire.append(last)
         if message is prompt:
-            illustrated = last
-    if illustrated:
-        illustrated.content = [{"type": "text", "text": illustrated.content}, *map(_image, request.images)]
+            with_images = last
+    if with_images:
+        with_images.content = [{"type": "text", "text": with_images.content}, *map(_image, request.images)]
     return wire
 
 

@@ -1,0 +1,1 @@
+"""The provider for OpenAI's chat completions API, and the many servers that speak it."""
