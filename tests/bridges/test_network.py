@@ -1,6 +1,7 @@
 """Each network bridge in a gateway, behind the environment's proxy and a private certificate authority."""
 
 import asyncio
+from base64 import b64encode
 from contextlib import AsyncExitStack
 from types import SimpleNamespace
 
@@ -109,3 +110,12 @@ async def test_receiving_and_downloads_use_the_environments_proxy(platform, envi
             await answered.wait()
     assert downloaded == [b"pixels"]
     assert (b"GET /gateway" if platform.name == "discord" else b"getUpdates") in platform.seen
+
+
+@pytest.mark.parametrize("platform", ["webhook"], indirect=True)
+async def test_a_reply_url_is_sent_as_typed(platform, environment, authority):
+    environment.setenv("SSL_CERT_FILE", str(authority.file))
+    url = platform.front.replace("://", "://me:pass%40word@") + "/a%2Fb?sig=%2Fx%3D~"
+    await send(Webhook(secret=SECRET, reply_url=url), platform.to)
+    assert platform.seen.startswith(b"POST /a%2Fb?sig=%2Fx%3D~ ")
+    assert b64encode(b"me:pass@word") in platform.seen

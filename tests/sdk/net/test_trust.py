@@ -1,3 +1,4 @@
+import ssl
 import subprocess
 import sys
 
@@ -50,3 +51,14 @@ def test_importing_the_package_loads_no_client_library():
     script = "import sys, chatspan.sdk.net; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"aiohttp", "httpx", "truststore", "certifi"} & set(loaded)
+
+
+async def test_a_system_without_cas_falls_back_to_certifi(server, get, authority, environment, tmp_path):
+    nothing = str(tmp_path / "nothing")
+    paths = ssl.get_default_verify_paths()._replace(openssl_cafile=nothing, openssl_capath=nothing)
+    environment.setattr(ssl, "get_default_verify_paths", lambda: paths)
+    environment.setattr("certifi.where", lambda: str(authority.file))
+    environment.setattr(_trust, "_SYSTEM_VERIFIES", False)
+    environment.setenv("SSL_CERT_DIR", nothing)  # a value of its own, so that no earlier test's store is reused
+    async with tls_before(server.url, authority.server) as url:
+        assert await get(url) == "hello"
