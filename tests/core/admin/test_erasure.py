@@ -7,6 +7,7 @@ from contextlib import closing
 import pytest
 from pydantic import BaseModel
 
+from chatspan.core import admin
 from chatspan.sdk import (
     Button,
     Job,
@@ -194,16 +195,31 @@ async def test_a_linked_senders_key_names_the_shared_session(operator, running):
     assert [await kinds_stored(operator.store, word) for word in ("apple", "quince")] == [["said"], []]
 
 
-async def test_no_copy_stays_in_the_pages_of_a_busy_store(operator):
+async def test_no_copy_stays_in_the_unused_part_of_a_page(operator):
+    """SQLite leaves such copies when it moves rows between pages. Which pages get one depends on timing."""
     bot = await operator.start()
-    for index in range(150):
-        for sender, word in (("first", "apple"), ("second", "quince"), ("third", "pear")):
-            await bot.put(f"{word}-said {'.' * (index * 37 % 900)}", sender)
-        if index % 10 == 9:
-            await bot.settled()
-    for sender in ("third", "second"):
-        await operator.api("sessions.delete", key=f"test:{sender}")
-    assert [await kinds_stored(operator.store, word) for word in ("apple", "quince", "pear")] == [["said"], [], []]
+    await bot.say("apple-said", "first")
+    await bot.say("hello", "second")
+    await operator.stop()
+    ((size,),) = rows(operator.store, "PRAGMA page_size")
+    ((page,),) = rows(operator.store, "SELECT rootpage FROM sqlite_master WHERE name = 'pairing'")
+    with operator.store.open("r+b") as file:
+        file.seek((page - 1) * size + size // 2)
+        file.write(b"quince-said")
+    await operator.run("sessions", "delete", "test:second")
+    assert [await kinds_stored(operator.store, word) for word in ("apple", "quince")] == [["said"], []]
+
+
+async def test_a_deletion_that_waits_behind_a_turn_clears_the_files_too(operator, monkeypatch):
+    monkeypatch.setattr(admin, "WAIT_SECONDS", 0.05)
+    bot = await operator.start()
+    bot.model.script(held := Held("done"))
+    await bot.put("quince-said", "second")
+    await held.reached.wait()
+    assert "is queued behind" in (await operator.api("sessions.delete", key="test:second"))["message"]
+    held.release()
+    await bot.settled()
+    assert await kinds_stored(operator.store, "quince") == []
 
 
 async def test_a_session_whose_record_cannot_be_read_is_listed_and_deleted(operator):

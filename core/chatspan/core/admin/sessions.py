@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from chatspan.core.agent.history.recent import SessionRecord
 from chatspan.core.store import Batch, Store
+from chatspan.core.store.scrubbing import scrub
 from chatspan.sdk import Context, Message
 
 from . import Done, Limit, NotFound, wait_for_gateway
@@ -33,6 +34,7 @@ _HOLDS_SOMETHING = """SELECT 1 WHERE EXISTS (SELECT 1 FROM inbox WHERE state <> 
     OR EXISTS (SELECT 1 FROM injections WHERE session_key = ?) OR EXISTS (SELECT 1 FROM buttons WHERE session_key = ?)
     OR EXISTS (SELECT 1 FROM links WHERE session_key = ?)
     OR EXISTS (SELECT 1 FROM outbox WHERE state <> 'done' AND account_id || ':' || chat_id = ?)"""
+_OPEN_SESSIONS = "SELECT session_key FROM inbox WHERE state <> 'done' AND event_id = ?"
 _PARTS = "SELECT id FROM inbox WHERE state <> 'done' AND event_id = ? AND state = ? ORDER BY id"
 _OUTCOME = "SELECT outcome FROM inbox WHERE id = ?"
 _TURNS = "SELECT id, session_id, messages, stored_at FROM history WHERE session_key = ? AND id >= ? ORDER BY id"
@@ -111,13 +113,19 @@ async def end(store: Store, do: Callable[[int], Awaitable[None]] | None, ending:
         return not await store.query(_PARTS, name, "open")
 
     if not await wait_for_gateway(has_ended):
+        if ending == "delete":  # nobody is waiting any more, so the gateway must see to the files
+            parts = await store.query(_OPEN_SESSIONS, name)
+            commit = store.commit()
+            for (each,) in parts or [(key,)]:
+                add_task(store, commit, each, Task("scrub"))
+            await commit.apply()
         return Done(f"The {ending} of {key} is queued behind the session's running turn.")
     for (each,) in [(id,), *await store.query(_PARTS, name, "dead")]:
         if (outcome := (await store.query(_OUTCOME, each))[0][0]) != ending:
             raise ValueError(f"The {ending} of {key} has ended as: {outcome}. The log has the detail.")
     if ending == "reset":
         return Done(f"Reset {key}.")
-    await store.purge_deleted()
+    await scrub(store)
     return Done(f"Deleted {key}.")
 
 

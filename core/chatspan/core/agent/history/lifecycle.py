@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from chatspan.core.runtime import Runtime
 
 FAREWELL_SECONDS = 2
-TASK_KINDS = ("reset", "delete", "note", "stop", "link_out", "link_in")
+TASK_KINDS = ("reset", "delete", "note", "stop", "scrub", "link_out", "link_in")
 
 
 async def prepare(session: "Session", work: "Work") -> SessionRecord:
@@ -131,7 +131,8 @@ async def end_active_sessions(runtime: "Runtime", reason: SessionEndReason) -> N
 
 async def do_task(session: "Session", work: "Work", task: "Task", journal: "Journal") -> None:
     """`reset` and `delete` end the session, and `note` puts what the bot said elsewhere into its history.
-    `stop` has been acted on at its arrival. `link_out` and `link_in` are the two steps of `moving`."""
+    `stop` has been acted on at its arrival. `link_out` and `link_in` are the two steps of `moving`.
+    `scrub` follows a deletion for which the command did not wait."""
     from . import moving
 
     store = session.runtime.store
@@ -150,12 +151,16 @@ async def do_task(session: "Session", work: "Work", task: "Task", journal: "Jour
         if kept := await fit_for_history(work.scope, ctx, [Message("assistant", task.text)]):
             session.history.add(commit, kept)
         session.history.save(commit)
+    elif task.kind == "scrub":
+        from chatspan.core.store.scrubbing import scrub
+
+        await scrub(store)
     elif task.kind == moving.MOVE_OUT:
         await moving.move_out(session, work, task, commit)
     elif task.kind == moving.MOVE_IN:
         await moving.move_in(session, task.data["moves"], commit)
     await work.finish(commit, task.kind).apply()
-    if erases and store.serving:  # the command purges too, but may have given up waiting
+    if erases and store.serving:  # the command may have been interrupted
         await store.purge_deleted()
 
 
