@@ -201,6 +201,7 @@ async def test_every_provider_gets_the_stall_timer_the_fallback_and_masking(mode
         ({"providers": {"a": {"keep_alive": "1h"}}, "stroe": "x"}, "providers.a.keep_alive: unknown key"),
         ({"providers": {"a": {"keep_alive": "1h"}}, "stroe": "x"}, "stroe: unknown key"),
         ({"providers": {"a": {"api": ["chat"]}}}, "providers.a.api: should be a valid string"),
+        ({"plugins": {"built": {}}}, "plugins.built: it cannot be built: KeyError: 'command'"),
         ({"providers": {"a": 1}}, "providers.a: should be a table"),
     ],
 )
@@ -263,6 +264,17 @@ async def test_a_source_that_cannot_open_stops_the_start_and_is_closed():
         async with Harness(plugin):
             pass
     assert len(closed) == 1
+
+
+def test_a_source_that_cannot_be_built_is_named():
+    plugin = Plugin("shop")
+
+    @plugin.tool_source
+    class Unfinished(ToolSource):
+        pass
+
+    with pytest.raises(SettingsError, match=r"plugins\.shop: it cannot be built: .*tools"):
+        Gateway(plugins=[plugin])
 
 
 async def test_an_own_agents_tool_passes_the_hooks_and_keeps_its_limits():

@@ -15,8 +15,6 @@ from chatspan.core.telemetry.redaction import Secrets
 from chatspan.sdk import SettingsError
 from chatspan.sdk._text_files import read_text
 
-__all__ = ["DEFAULT_FILE", "ConfigFile", "read_text"]
-
 DEFAULT_FILE = Path("chatspan.toml")
 _VARIABLE = re.compile(r"\$(\$?)\{\s*([A-Za-z_]\w*)\s*\}")
 _SHELL_VARIABLE = re.compile(r"^\$([A-Z][A-Z0-9_]*_(?:TOKEN|KEY|SECRET|URL))$|(?<!\$)\$\{([A-Z][A-Z0-9_]*):[-?=]")

@@ -7,6 +7,7 @@ from typing import Any
 
 from chatspan.core.agent.tools.toolbox import LoadedSource
 from chatspan.core.config import AgentSettings, Config
+from chatspan.core.plugins.importing import building
 from chatspan.core.plugins.registry import LoadedPlugin
 from chatspan.core.telemetry.redaction import Secrets
 from chatspan.sdk import Settings, SettingsError, validate_settings
@@ -37,19 +38,24 @@ def load_tool_sources(
             key = f"agents.{agent_id}.{name}"
             table = _table(source_class, settings, name, key)
             own = context(name=name, key=key, settings=table, agents={agent_id: agents[agent_id]})
-            sources.append(LoadedSource(source_class(own), own))
+            sources.append(_build(source_class, own))
     for name in _shared_sources(config, skills_dir):
         source_class = find_tool_source(TOOL_SOURCES, name, name)
         shared = context(name=name, key=name, settings=_table(source_class, config, name, name), agents=agents)
-        sources.append(LoadedSource(source_class(shared), shared))
+        sources.append(_build(source_class, shared))
     for loaded in plugins:
         plugin = loaded.plugin
         given = context(name=plugin.id, key=f"plugins.{plugin.id}", settings=loaded.config, agents=agents)
         if plugin.declared.tools:
             sources.append(LoadedSource(_PluginFunctions(given, loaded), given, plugin.id))
         for source_class in plugin.declared.tool_sources:
-            sources.append(LoadedSource(source_class(given), given, plugin.id))
+            sources.append(_build(source_class, given, plugin.id))
     return sources
+
+
+def _build(source_class: type[ToolSource], context: SourceContext, plugin_id: str | None = None) -> LoadedSource:
+    with building(context.key):
+        return LoadedSource(source_class(context), context, plugin_id)
 
 
 def _shared_sources(config: Config, skills_dir: Path) -> Iterator[str]:

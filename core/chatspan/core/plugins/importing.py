@@ -32,6 +32,19 @@ def _blaming(key: str, source: object) -> Iterator[None]:
         raise SettingsError(problem) from None
 
 
+@contextmanager
+def building(key: str) -> Iterator[None]:
+    """Around the building of a plugin, a provider or a tool source: any failure becomes a `SettingsError`."""
+    try:
+        yield
+    except SettingsError:
+        raise
+    except (Exception, SystemExit) as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        place = f"{frame.filename}, line {frame.lineno}"
+        raise SettingsError(f"{key}: it cannot be built: {type(error).__name__}: {error} ({place})") from None
+
+
 def beside(base_dir: Path, given: Path | str) -> Path:
     """A path from the settings: relative to their file, or from `~`."""
     return base_dir / os.path.expanduser(given)

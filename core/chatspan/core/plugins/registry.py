@@ -9,7 +9,7 @@ from chatspan.core.config import Config, PluginSettings
 from chatspan.sdk import Hook, Plugin, SettingsError, hooks, validate_settings
 from chatspan.sdk._declarations import AnyHandler, HandlerDeclaration
 
-from .importing import import_entry_point, import_file
+from .importing import building, import_entry_point, import_file
 
 
 @dataclass(slots=True, eq=False)
@@ -113,7 +113,10 @@ def find_plugin(name: str, settings: PluginSettings, base_dir: Path) -> Plugin[A
     else:
         found = import_entry_point("chatspan.plugins", name, key)
         if callable(found):
-            found = found(settings.config, base_dir)
+            with building(key):
+                found = found(settings.config, base_dir)
+            if not isinstance(found, Plugin):
+                raise SettingsError(f"{key}: its entry point is a function, which must return a Plugin.")
     plugin = found if isinstance(found, Plugin) else getattr(found, "plugin", None)
     if not isinstance(plugin, Plugin):
         raise SettingsError(f'{key}: its module has no plugin. Add: plugin = Plugin("{name}")')

@@ -21,12 +21,13 @@ class LoadedSource:
         self.key = context.key
         self.agent_ids = context.agents.keys()
         self.plugin_id = plugin_id
+        self.system_prompts = {agent_id: source.system_prompt(agent_id) for agent_id in self.agent_ids}
         self._problem: str | None = None
         """Why its tools could not be listed the last time."""
 
     def tools(self, agent_id: str) -> Sequence[Tool]:
         try:
-            tools = self.source.tools(agent_id)
+            tools = list(self.source.tools(agent_id))
             for tool in tools:
                 if not isinstance(tool.spec, ToolSpec):
                     raise TypeError("a tool's `spec` is a ToolSpec")
@@ -80,7 +81,7 @@ class Toolbox:
 
     def system_prompt(self, base: str) -> str:
         """The agent's own system prompt, followed by what the sources add."""
-        additions = [text for each in self._sources if (text := each.source.system_prompt(self._agent_id))]
+        additions = [text for each in self._sources if (text := each.system_prompts[self._agent_id])]
         return "\n\n".join([base, *additions])
 
     def offered(self, ctx: Context) -> dict[str, Tool]:

@@ -10,8 +10,8 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
-from chatspan.core.loading.config_file import read_text
 from chatspan.sdk import SettingsError
+from chatspan.sdk._text_files import read_text
 
 from .installer import Package
 

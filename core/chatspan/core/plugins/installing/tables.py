@@ -12,8 +12,9 @@ from typing import Any
 
 import tomlkit
 
-from chatspan.core.loading.config_file import ConfigFile, read_text
+from chatspan.core.loading.config_file import ConfigFile
 from chatspan.sdk import SettingsError, nearest
+from chatspan.sdk._text_files import read_text
 
 
 def plugin_tables(source: ConfigFile) -> dict[str, dict[str, Any]]:

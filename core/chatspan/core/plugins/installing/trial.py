@@ -10,7 +10,7 @@ import msgspec
 from chatspan.core.config import PluginSettings
 from chatspan.core.loading.config_file import ConfigFile
 from chatspan.core.loading.setup import InCode, Setup
-from chatspan.core.plugins.importing import import_file
+from chatspan.core.plugins.importing import import_entry_point, import_file
 from chatspan.core.plugins.registry import find_plugin
 from chatspan.core.telemetry.redaction import Secrets
 from chatspan.sdk import Plugin, SettingsError
@@ -63,7 +63,9 @@ def obstacle(source: ConfigFile, name: str, **keys: object) -> str | None:
 def _load(source: ConfigFile, name: str) -> Trial:
     path = Path(name) if os.path.isabs(name) else None
     if path is None:
-        find_plugin(name, PluginSettings(), source.base_dir)
+        # One that is built from its settings may need some that are not written yet. `obstacle` tells of that.
+        if not callable(import_entry_point("chatspan.plugins", name, f"plugins.{name}")):
+            find_plugin(name, PluginSettings(), source.base_dir)
     elif isinstance(plugin := getattr(import_file(path, source.base_dir, path.name), "plugin", None), Plugin):
         name = plugin.id
     else:
