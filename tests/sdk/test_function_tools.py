@@ -1,3 +1,4 @@
+import asyncio
 import datetime
 import threading
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from pydantic import BaseModel, Field, SecretStr
 
 from chatspan.core import Gateway
 from chatspan.sdk import Context, Plugin, Sender, SettingsError, ToolResult
-from chatspan.sdk.tools import FunctionTool, ToolError
+from chatspan.sdk.tools import FunctionTool, ThreadLimiter, ToolError
 
 
 class Place(BaseModel):
@@ -92,3 +93,29 @@ def test_a_bad_signature_names_the_plugin_and_the_tool(function):
     plugin.tool(function)
     with pytest.raises(SettingsError, match=f'plugin "trips": tool "{function.__name__}"'):
         Gateway(plugins=[plugin])
+
+
+async def test_a_thread_keeps_its_place_when_its_caller_gives_up_and_a_waiting_call_never_starts():
+    threads = ThreadLimiter(1)
+    began = asyncio.Event()
+    release = threading.Event()
+    ran = []
+    loop = asyncio.get_running_loop()
+
+    def hang():
+        loop.call_soon_threadsafe(began.set)
+        release.wait(30)
+        ran.append("first")
+
+    first = asyncio.create_task(threads.run(hang))
+    await began.wait()
+    second = asyncio.create_task(threads.run(lambda: ran.append("second")))
+    await asyncio.sleep(0)
+    for task in (first, second):
+        task.cancel()
+    await asyncio.wait([first, second])
+    third = asyncio.create_task(threads.run(lambda: ran.append("third")))
+    await asyncio.wait([third], timeout=0.05)
+    release.set()
+    await third
+    assert ran == ["first", "third"]
