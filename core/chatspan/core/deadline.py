@@ -3,7 +3,7 @@
 import asyncio
 import sys
 import types
-from collections.abc import Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -24,8 +24,13 @@ class Stalled(Overdue):
 
 
 @types.coroutine
-def within(seconds: float, work: Coroutine[Any, Any, T], longest_wait: float = 0) -> Generator[Any, Any, T]:
+def within(
+    seconds: float, work: Coroutine[Any, Any, T], longest_wait: float = 0, silence: Callable[[], float] | None = None
+) -> Generator[Any, Any, T]:
     """Await `work` in this task, or raise `Overdue`. `longest_wait` also bounds each single wait in it.
+
+    Work that reports its own signs of life passes `silence`, which gives the seconds since the last one. Then
+    `longest_wait` bounds that instead.
 
     `asyncio.timeout` sets a timer even for work that never waits, and it hangs with a library that swallows
     its cancellation. Here such work is cancelled once more, then closed. Other people's code needs `isolated`.
@@ -34,7 +39,7 @@ def within(seconds: float, work: Coroutine[Any, Any, T], longest_wait: float = 0
         awaited = work.send(None)
     except StopIteration as finished:
         return finished.value  # type: ignore[no-any-return]
-    alarm = _Alarm(seconds, longest_wait)
+    alarm = _Alarm(seconds, longest_wait, silence)
     try:
         while alarm.strikes < 2:
             try:
@@ -43,7 +48,7 @@ def within(seconds: float, work: Coroutine[Any, Any, T], longest_wait: float = 0
                 awaited = work.throw(error)
             else:
                 awaited = work.send(None)
-            if longest_wait:
+            if longest_wait and not silence:
                 alarm.waiting_since = alarm.now()
         with suppress(RuntimeError):
             work.close()
@@ -92,7 +97,8 @@ class _Alarm:
     strikes = 0
     _stalled = False
 
-    def __init__(self, seconds: float, longest_wait: float) -> None:
+    def __init__(self, seconds: float, longest_wait: float, silence: Callable[[], float] | None) -> None:
+        self._silence = silence
         task = asyncio.current_task()
         assert task is not None
         self._task, self._cancelled_before, self._seconds = task, task.cancelling(), seconds
@@ -116,6 +122,8 @@ class _Alarm:
 
     def _check(self) -> None:
         """One timer serves all the waits: it is moved only when it comes due."""
+        if self._silence:
+            self.waiting_since = self.now() - self._silence()
         overdue_at, stalled_at = self._began + self._seconds, self.waiting_since + self._longest_wait
         if (left := min(overdue_at, stalled_at) - self.now()) > _TIMER_SLACK:
             self.timer = self._task.get_loop().call_later(left, self._check)

@@ -22,7 +22,6 @@ FIRST_WAIT_SECONDS = 0.5
 LONGEST_WAIT_SECONDS = 8
 CLOSE_SECONDS = 5
 MAX_MESSAGE_CHARS = 600
-_TIMER_SLACK = 0.002
 
 
 class Answer(Completion):
@@ -53,14 +52,19 @@ class ModelClient:
         if it is cut.
         """
         text: VisibleText | None = None
+        life = _SignsOfLife()
 
         async def attempt() -> Answer:
             nonlocal text
             if text and text.pieces and on_text:
                 on_text(None)
             text = VisibleText(on_text, opening)
-            stream = _Stream(text, on_raw)
-            completion = await stream.watch(self._provider.complete(request, stream), self.settings.stall_seconds)
+            stream = _Stream(text, on_raw, life)
+            stream.alive()
+            try:
+                completion = await self._provider.complete(request, stream)
+            finally:
+                stream.is_over = True
             if not (isinstance(completion, Completion) and isinstance(completion.text, str)):
                 raise ModelError("the provider's `complete` must return a Completion whose text is a string")
             if stream.characters != len(completion.text):
@@ -74,24 +78,24 @@ class ModelClient:
             return _as_answer(completion, text, request)
 
         try:
-            return await self._with_retries(attempt)
+            return await self._with_retries(attempt, life.silence)
         except ModelError as error:
             if error.kind == "images" and not request.images:
                 error.kind = "other"
             raise
 
     async def transcribe(self, model: str, file: File) -> str:
-        return await self._with_retries(lambda: self._provider.transcribe(model, file), self.settings.stall_seconds)
+        return await self._with_retries(lambda: self._provider.transcribe(model, file))
 
     async def speak(self, model: str, voice: str, text: str) -> bytes:
         """The text as speech: Opus in an Ogg file."""
-        audio = await self._with_retries(lambda: self._provider.speak(model, voice, text), self.settings.stall_seconds)
+        audio = await self._with_retries(lambda: self._provider.speak(model, voice, text))
         if not audio.startswith(b"OggS"):
             raise self._explain(ModelError("its speech is not an Ogg file"))
         return audio
 
     async def list_models(self) -> list[str]:
-        return await self._with_retries(self._provider.list_models, self.settings.stall_seconds)
+        return await self._with_retries(self._provider.list_models)
 
     async def close(self) -> None:
         try:
@@ -99,14 +103,16 @@ class ModelClient:
         except Exception:
             log.exception("providers.%s: it did not close cleanly", self.name)
 
-    async def _with_retries(self, attempt: Callable[[], Coroutine[Any, Any, T]], longest_wait: float = 0) -> T:
-        """`longest_wait` is the stall limit of a call that has no stream to give signs of life through."""
+    async def _with_retries(
+        self, attempt: Callable[[], Coroutine[Any, Any, T]], silence: Callable[[], float] | None = None
+    ) -> T:
+        """Without `silence`, a call has stalled when any one wait in it is too long."""
         settings = self.settings
         deadline = time.monotonic() + settings.timeout_seconds
         failures = 0
         while True:
             try:
-                return await within(deadline - time.monotonic(), attempt(), longest_wait)
+                return await within(deadline - time.monotonic(), attempt(), settings.stall_seconds, silence)
             except ModelError as error:
                 failure = error
             except Stalled:
@@ -141,61 +147,43 @@ class ModelClient:
         )
 
 
+class _SignsOfLife:
+    """When the attempts of one call were last heard from."""
+
+    last_at = 0.0
+
+    def silence(self) -> float:
+        return time.monotonic() - self.last_at
+
+
 class _Stream:
     """The `AnswerStream` of one attempt."""
 
-    def __init__(self, text: VisibleText, on_raw: Callable[[str], None] | None) -> None:
+    def __init__(self, text: VisibleText, on_raw: Callable[[str], None] | None, life: _SignsOfLife) -> None:
         self.characters = 0
         self.has_thought = False
         self._text = text
         self._on_raw = on_raw
-        self._alive_at = time.monotonic()
-        self._is_over = False
+        self._life = life
+        self.is_over = False
 
     def text(self, piece: str) -> None:
-        if not self._is_over:  # a task that the provider has left running must not write into the next attempt
-            self._alive_at = time.monotonic()
+        if not self.is_over:  # a task that the provider has left running must not write into the next attempt
+            self._life.last_at = time.monotonic()
             self.characters += len(piece)
             self._text.feed(piece)
 
     def thinking(self) -> None:
-        self._alive_at = time.monotonic()
+        self._life.last_at = time.monotonic()
         self.has_thought = True
         self._text.thoughts_come_apart()
 
     def alive(self) -> None:
-        self._alive_at = time.monotonic()
+        self._life.last_at = time.monotonic()
 
     def raw(self, event: bytes | str) -> None:
         if self._on_raw:
             self._on_raw(event if isinstance(event, str) else event.decode(errors="replace"))
-
-    async def watch(self, attempt: Coroutine[Any, Any, Completion], stall_seconds: float) -> Completion:
-        """Await the attempt, or raise `Stalled` once it has given no sign of life for so long."""
-        loop = asyncio.get_running_loop()
-        timeout = asyncio.timeout(None)
-        timer: asyncio.TimerHandle
-
-        def check() -> None:
-            """One timer serves all the signs of life: it is moved only when it comes due."""
-            nonlocal timer
-            left = self._alive_at + stall_seconds - time.monotonic()
-            if left > _TIMER_SLACK:
-                timer = loop.call_later(left, check)
-            else:
-                timeout.reschedule(loop.time())
-
-        timer = loop.call_later(stall_seconds, check)
-        try:
-            async with timeout:
-                return await attempt
-        except TimeoutError:
-            if timeout.expired():
-                raise Stalled from None
-            raise
-        finally:
-            timer.cancel()
-            self._is_over = True
 
 
 def _as_answer(completion: Completion, text: VisibleText, request: ModelRequest) -> Answer:
