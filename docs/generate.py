@@ -11,9 +11,9 @@ import tomlkit
 from pydantic import BaseModel, SecretStr
 
 from chatspan.core.cli.schema import settings_schema
-from chatspan.core.config_parsing import config_model
-from chatspan.core.loading.extensions import find_provider
-from chatspan.core.plugins.importing import import_entry_point
+from chatspan.core.config.extensions import find_provider
+from chatspan.core.config.importing import import_entry_point
+from chatspan.core.config.parsing import config_model
 from chatspan.sdk import ChannelSettings, Id, hooks
 
 DOCS = Path(__file__).parent

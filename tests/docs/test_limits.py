@@ -3,7 +3,7 @@ from functools import reduce
 from pathlib import Path
 
 from chatspan.core.config import LimitSettings
-from chatspan.core.config_parsing import parse_config
+from chatspan.core.config.parsing import parse_config
 
 PAGE = (Path(__file__).parents[2] / "docs/limits.md").read_text()
 

@@ -12,16 +12,16 @@ import anyio
 
 from chatspan.sdk import Address, Agent, Channel, Plugin, Reply, SendResult, SettingsError
 
-from .config_parsing import parse_config
-from .isolation import new_baseline, using_baseline
-from .loading.config_file import ConfigFile
-from .loading.setup import InCode, Setup
-from .process import run_as_program
-from .runtime import Runtime
+from .app.process import run_as_program
+from .app.runtime import Runtime
+from .app.setup import InCode, Setup
+from .base.isolation import new_baseline, using_baseline
+from .base.redaction import Secrets
+from .base.tasks import Tasks, back_off, on_each
+from .config.file import ConfigFile
+from .config.parsing import parse_config
 from .store import store_at
-from .tasks import Tasks, back_off, on_each
 from .telemetry.logs import show_logs
-from .telemetry.redaction import Secrets
 
 log = logging.getLogger("chatspan")
 

@@ -1,8 +1,8 @@
 import pytest
 
 from chatspan.core.agent.models import client
-from chatspan.core.config_parsing import parse_provider
-from chatspan.core.loading.providers import load_provider
+from chatspan.core.app.providers import load_provider
+from chatspan.core.config.parsing import parse_provider
 from chatspan.testing.model import FakeModel
 
 

@@ -7,8 +7,8 @@ import subprocess
 
 import pytest
 
-from chatspan.core.config_parsing import parse_provider
-from chatspan.core.loading.providers import load_provider
+from chatspan.core.app.providers import load_provider
+from chatspan.core.config.parsing import parse_provider
 from chatspan.sdk import Message, hooks
 from chatspan.sdk.models import ModelError, ModelRequest
 from chatspan.testing.harness import Harness

@@ -134,4 +134,4 @@ async def test_a_command_that_reads_loads_no_gateway(operator):
     for command in (["why"], ["sessions", "list"]):
         code, output, modules = await chatspan(operator.folder, *command, PYTHONPATH=str(operator.folder))
         assert code == 0 and "test:user" in output and "chatspan.core.store" in modules
-        assert not {"chatspan.core.runtime", "aiohttp", "httpx", "jinja2"} & set(modules.split())
+        assert not {"chatspan.core.app.runtime", "aiohttp", "httpx", "jinja2"} & set(modules.split())

@@ -14,7 +14,7 @@ from click.testing import CliRunner
 
 from chatspan.core import Gateway
 from chatspan.core.cli import main
-from chatspan.core.loading.config_file import ConfigFile
+from chatspan.core.config.file import ConfigFile
 from chatspan.testing.discord import FakeDiscord
 from chatspan.testing.model import Failure, FakeModel
 from chatspan.testing.telegram import FakeTelegram

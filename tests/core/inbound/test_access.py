@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from chatspan.core.inbound.access import grant
+from chatspan.core.accounts.access import grant
 from chatspan.sdk import Chat, ReplyTo, Sender
 from chatspan.testing.harness import Harness
 from chatspan.testing.model import Held

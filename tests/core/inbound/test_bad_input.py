@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from chatspan.core import Gateway
-from chatspan.core.admin import letters, why
+from chatspan.core.admin import dead_letters, why
 from chatspan.sdk import Chat, InboundEvent, NotSent, Plugin, Sender, hooks
 from chatspan.testing.harness import OWNER, Harness, MemoryChannel
 from chatspan.testing.model import Held
@@ -62,12 +62,12 @@ async def test_a_row_that_cannot_be_decoded_is_a_dead_letter_and_the_rest_go_on(
     async with Harness(store=path) as bot:
         store = bot.gateway.runtime.store
         assert sorted(bot.replies) == ["other chat", "same chat"]
-        (letter,) = await letters.listing(store)
-        assert "cannot be read" in (await letters.show(store, letter.id)).reason
+        (letter,) = await dead_letters.listing(store)
+        assert "cannot be read" in (await dead_letters.show(store, letter.id)).reason
         assert "dead letter" in (await why.why(store, message="bad"))[0].advice
 
         await store.write("UPDATE inbox SET body = ? WHERE message_id = 'bad'", original)
-        await letters.retry(store, letter.id)
+        await dead_letters.retry(store, letter.id)
         await bot.settled()
         assert bot.replies[-1] == "bad"
 
@@ -86,7 +86,7 @@ async def test_a_task_of_an_unknown_kind_is_a_dead_letter_that_names_it(tmp_path
     change(path, "UPDATE inbox SET account_id = '', body = ? WHERE message_id = 'bad'", b'{"kind": "broadcast"}')
     async with Harness(store=path) as bot:
         assert bot.replies == ["good"]
-        (letter,) = await letters.listing(bot.gateway.runtime.store)
+        (letter,) = await dead_letters.listing(bot.gateway.runtime.store)
         assert '"broadcast"' in letter.reason
 
 
@@ -98,7 +98,7 @@ async def test_a_journal_that_cannot_be_decoded_ends_its_own_turn_only(tmp_path,
     async with Harness(store=path) as bot:
         assert "kept for my operator" in bot.replies[-2]
         assert bot.replies[-1] == "Started a new conversation."
-        (letter,) = await letters.listing(bot.gateway.runtime.store)
+        (letter,) = await dead_letters.listing(bot.gateway.runtime.store)
         assert "its journal cannot be read" in letter.reason
 
 
@@ -139,7 +139,7 @@ async def test_a_stray_cancellation_of_a_sessions_loop_silences_no_chat(hook):
         await bot.put("second")
         await bot.settled(5)
         assert bot.replies[-1] == "second"
-        assert len(await letters.listing(bot.gateway.runtime.store)) == 1
+        assert len(await dead_letters.listing(bot.gateway.runtime.store)) == 1
 
 
 async def test_malformed_events_are_set_aside_and_the_rest_are_stored_with_the_cursor(caplog):

@@ -7,8 +7,8 @@ from unittest import mock
 
 import pytest
 
-from chatspan.core.admin import letters, status, why
-from chatspan.core.store import retention
+from chatspan.core.admin import dead_letters, status, why
+from chatspan.core.app import retention
 from chatspan.testing.harness import Harness
 from chatspan.testing.model import Held
 from support.gateway import rows
@@ -66,7 +66,7 @@ async def test_a_message_that_is_stored_or_recovered_during_a_jump_is_answered(t
 
 
 async def test_a_process_that_starts_during_a_jump_waits_before_it_calls_a_message_old(monkeypatch):
-    from chatspan.core import clock
+    from chatspan.core.base import clock
 
     monkeypatch.setattr(clock, "SETTLE_SECONDS", 60)
     now = time.time()
@@ -74,13 +74,13 @@ async def test_a_process_that_starts_during_a_jump_waits_before_it_calls_a_messa
         with clock_off_by(3 * DAY):
             monkeypatch.setattr(clock, "_watch", clock._Watch())
             await bot.put("hello", sent_at=now)
-            assert await letters.listing(bot.gateway.runtime.store) == []
+            assert await dead_letters.listing(bot.gateway.runtime.store) == []
         await bot.advance(60)
     assert bot.replies == ["hello"]
 
 
 async def test_a_clock_that_stays_ahead_is_believed_and_its_return_at_once(monkeypatch):
-    from chatspan.core import clock
+    from chatspan.core.base import clock
 
     monkeypatch.setattr(clock, "_watch", clock._Watch())
     async with Harness() as bot:
@@ -122,11 +122,11 @@ async def test_a_message_that_is_too_old_is_a_dead_letter_and_a_retry_answers_it
         store = bot.gateway.runtime.store
         await asyncio.gather(*(bot.put(name, name, sent_at=time.time() - 3 * DAY) for name in ("first", "second")))
         await bot.settled()
-        dead = {letter.place: letter for letter in await letters.listing(store)}
+        dead = {letter.place: letter for letter in await dead_letters.listing(store)}
         assert [letter.reason for letter in dead.values()] == ["skipped: too old"] * 2
 
         with clock_off_by(-3 * DAY):
-            await letters.retry(store, dead["test:second"].id)
+            await dead_letters.retry(store, dead["test:second"].id)
         await bot.settled()
     assert bot.replies == ["hello", "second"]
 

@@ -3,7 +3,7 @@
 import pytest
 
 from chatspan.core.admin import approvals
-from chatspan.core.agent.tools.approvals import decide
+from chatspan.core.agent.approvals import decide
 from chatspan.sdk import hooks
 from chatspan.testing.harness import Harness
 from chatspan.testing.model import Held, ToolUse

@@ -157,7 +157,7 @@ def test_a_source_archive_is_never_built_before_the_gates(site, environment):
 def test_a_wheel_that_is_no_plugin_is_refused_without_an_installer(
     site, monkeypatch, name, version, entry_points, problem
 ):
-    monkeypatch.delattr("chatspan.core.plugins.installing.installer.Installer._run")
+    monkeypatch.delattr("chatspan.core.install.installer.Installer._run")
     assert problem in site.refused("plugins", "install", wheel(site.sources, name, version, "", (), entry_points))
 
 

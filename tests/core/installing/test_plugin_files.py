@@ -294,7 +294,7 @@ def test_a_fault_elsewhere_is_not_blamed_on_the_plugin(site):
 
 
 def test_a_files_bare_name_is_not_fetched_as_a_package(site, monkeypatch):
-    monkeypatch.delattr("chatspan.core.plugins.installing.installer.Installer._run")
+    monkeypatch.delattr("chatspan.core.install.installer.Installer._run")
     monkeypatch.chdir(site.source("greeter.py", GREETER).parent)
     assert "Write ./greeter.py for the path" in site.refused("plugins", "install", "greeter")
 

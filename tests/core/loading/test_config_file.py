@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from chatspan.core import Gateway
-from chatspan.core.loading.config_file import ConfigFile
+from chatspan.core.config.file import ConfigFile
 from chatspan.sdk import SettingsError
 from chatspan.testing.telegram import FakeTelegram
 from support.gateway import chatspan, clean_environment, write_config

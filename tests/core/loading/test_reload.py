@@ -10,8 +10,8 @@ from contextlib import asynccontextmanager
 import pytest
 
 from chatspan.core import Gateway
-from chatspan.core.loading.config_file import ConfigFile
-from chatspan.core.plugins.installing.plugins import remove
+from chatspan.core.config.file import ConfigFile
+from chatspan.core.install.plugins import remove
 from chatspan.sdk import Chat, InboundEvent, Plugin, Sender, SettingsError, hooks
 from chatspan.testing.discord import FakeDiscord
 from chatspan.testing.harness import Harness, MemoryChannel

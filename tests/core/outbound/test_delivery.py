@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from chatspan.core.admin import letters
+from chatspan.core.admin import dead_letters
 from chatspan.sdk import (
     Address,
     Attachment,
@@ -283,7 +283,7 @@ async def test_more_held_back_replies_than_a_chats_outbox_takes_can_be_retried_a
         for text in "abc":
             await bot.gateway.send(Address("test", "user"), text)
         broken.clear()
-        await letters.retry(bot.gateway.runtime.store, "all")
+        await dead_letters.retry(bot.gateway.runtime.store, "all")
         await bot.settled()
     assert bot.replies == ["a", "b", "c"]
 
@@ -299,7 +299,7 @@ async def test_a_dead_letter_keeps_the_receipts_of_the_parts_that_arrived(tmp_pa
 
 @pytest.mark.parametrize("is_outage", [True, False])
 async def test_unclear_answers_end_a_delivery_unless_the_whole_platform_is_down(is_outage, monkeypatch):
-    monkeypatch.setattr("chatspan.core.outbound.courier.back_off", lambda *_: 0)
+    monkeypatch.setattr("chatspan.core.outbound.send_job.back_off", lambda *_: 0)
     channel = Flaky(*[ConnectionError("502")] * 30)
     async with Harness(channel=channel) as bot:
         await bot.put("hi")

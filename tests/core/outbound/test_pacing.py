@@ -1,6 +1,6 @@
 import asyncio
 
-from chatspan.core.outbound.pacing import Pacer
+from chatspan.core.accounts.pacing import Pacer
 from chatspan.sdk import Limits, Rate
 
 

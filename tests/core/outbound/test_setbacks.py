@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 
 from chatspan.bridges.telegram import Telegram
-from chatspan.core.admin import letters
+from chatspan.core.admin import dead_letters
 from chatspan.sdk import Address, Button, Limits, Media, NotSent, Plugin, Presentation, Rejected, ReplyPayload, hooks
 from chatspan.testing.harness import Harness, MemoryChannel
 from chatspan.testing.telegram import FakeTelegram
@@ -87,7 +87,7 @@ async def test_a_reply_that_is_refused_as_a_whole_keeps_its_files_for_a_retry():
     async with Harness(agent=saying(ReplyPayload("See", media)), channel=channel) as bot:
         assert await bot.say("hi") == []
         channel.blocked = False
-        await letters.retry(bot.gateway.runtime.store, "all")
+        await dead_letters.retry(bot.gateway.runtime.store, "all")
         await bot.settled()
     assert channel.shown() == [("See", [b"a.txt", b"b.txt"])]
 

@@ -112,7 +112,7 @@ async def test_the_cap_holds_for_calls_made_at_once():
 )
 async def test_a_job_has_its_makers_tools(sender, tools):
     async with Harness(guarded_tools(), config=WITH_CRON) as bot:
-        await add(bot, sender, prompt="Work")
+        await add(bot, sender, prompt="InboxItem")
         await bot.advance(3601)
         assert set(bot.model.requests[-1].tool_names) == tools
         ctx = bot.fired(hooks.before_agent_run)[-1].ctx
@@ -127,7 +127,7 @@ async def test_a_tool_that_a_hook_took_from_the_maker_is_not_the_jobs():
         return event.replace(tools=tuple(t for t in event.tools if t.name == "cron")) if ctx.sender else None
 
     async with Harness(plugin, config=WITH_CRON) as bot:
-        await add(bot, prompt="Work")
+        await add(bot, prompt="InboxItem")
         bot.model.script(ToolUse("anyones"))
         await bot.advance(3601)
         assert 'There is no tool "anyones"' in bot.replies[0]
@@ -135,7 +135,7 @@ async def test_a_tool_that_a_hook_took_from_the_maker_is_not_the_jobs():
 
 async def test_a_former_owners_job_loses_the_owners_tools(tmp_path):
     async with Harness(guarded_tools(), config=WITH_CRON, store=tmp_path / "db") as bot:
-        await add(bot, "owner", prompt="Work")
+        await add(bot, "owner", prompt="InboxItem")
         bot.channel = MemoryChannel(dm_policy="open", owners=["another"])
         await bot.restart()
         await bot.advance(3601)
@@ -210,7 +210,7 @@ async def test_a_bad_schedule_reaches_the_model_with_an_example():
 async def test_a_job_loses_a_role_once_its_maker_is_seen_there_without_it(tmp_path, chat, keeps_it):
     async with Harness(guarded_tools(), config=WITH_CRON, store=tmp_path / "db") as bot:
         office = Chat("office", "group", parent_ids=("category", "server"))
-        await add(bot, Sender("ann", roles=("staff",)), office, prompt="Work")
+        await add(bot, Sender("ann", roles=("staff",)), office, prompt="InboxItem")
         await bot.say("Hi", Sender("ann", roles=("guest",)), chat)
         await bot.restart()
         await bot.advance(3601)

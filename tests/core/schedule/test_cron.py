@@ -5,7 +5,7 @@ from datetime import datetime
 import pytest
 
 from chatspan.core import Gateway
-from chatspan.core.admin import letters
+from chatspan.core.admin import dead_letters
 from chatspan.sdk import Address, Cancel, Chat, Job, NotSent, Plugin, Rejected, Schedule, SettingsError, hooks
 from chatspan.testing.harness import Harness, MemoryChannel
 from chatspan.testing.model import Failure, Held, ToolUse
@@ -337,7 +337,7 @@ async def test_a_run_that_becomes_a_dead_letter_finishes_and_does_so_again_when_
         (job,) = await cron_of(bot).list()
         assert (job.state.last_run_status, job.state.last_error) == ("error", "failed: AttributeError")
         await bot.advance(1)
-        await letters.retry(bot.gateway.runtime.store, "all")
+        await dead_letters.retry(bot.gateway.runtime.store, "all")
         await bot.settled()
         assert [end.delivery_status for end in finished(bot)] == ["not-delivered", "delivered"]
         assert await cron_of(bot).list() == []

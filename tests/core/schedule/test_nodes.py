@@ -4,7 +4,7 @@ import asyncio
 import time
 from datetime import UTC, datetime
 
-from chatspan.core.store import retention
+from chatspan.core.app import retention
 from chatspan.sdk import Address, Job, Schedule, Sender, hooks
 from chatspan.testing.harness import Harness
 from support.postgres import eventually, postgres
@@ -51,7 +51,7 @@ async def test_a_role_seen_lost_on_one_node_is_lost_on_all_and_the_jobs_session_
 
     async def agent(turn):
         if turn.prompt == "Add":
-            await turn.ctx.cron.add(Job(id="work", schedule=Schedule(every_seconds=3600), prompt="Work"))
+            await turn.ctx.cron.add(Job(id="work", schedule=Schedule(every_seconds=3600), prompt="InboxItem"))
         elif turn.ctx.job_id:
             roles.append(turn.ctx.on_behalf_of.roles)
 

@@ -92,7 +92,7 @@ async def test_a_group_is_not_shown_text_that_was_written_elsewhere():
 
 async def test_an_owners_job_does_not_make_a_members_job_an_owners():
     async with Harness(config=CONFIG) as bot:
-        id = await add(bot, BOB, prompt="Work")
+        id = await add(bot, BOB, prompt="InboxItem")
         assert "edited" in await use(bot, "owner", "club", action="edit", id=id, prompt="Other work")
         await bot.advance(3601)
         ctx = bot.fired(hooks.before_agent_run)[-1].ctx

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from chatspan.core.inbound.work import Task, add_task
+from chatspan.core.inbound.item import Task, add_task
 from chatspan.sdk import Address, Plugin, Rejected, SenderFields, hooks
 from chatspan.testing.harness import Harness, MemoryChannel
 from chatspan.testing.model import Failure, Held, ToolUse

@@ -2,7 +2,7 @@ from datetime import datetime
 
 import pytest
 
-from chatspan.core.schedule.times import next_due, written
+from chatspan.core.config.times import next_due, written
 from chatspan.sdk import Schedule
 
 

@@ -5,9 +5,9 @@ from datetime import datetime
 
 import pytest
 
-from chatspan.core.admin import letters
+from chatspan.core.admin import dead_letters
 from chatspan.core.agent.history.recent import History
-from chatspan.core.store import retention
+from chatspan.core.app import retention
 from chatspan.sdk import (
     Chat,
     File,
@@ -83,7 +83,7 @@ async def test_a_dead_letter_that_is_retried_late_repeats_no_send(monkeypatch):
         await sweep(bot, 30)
         store = bot.gateway.runtime.store
         await store.write("UPDATE inbox SET claims = 2")
-        await letters.retry(store, "all")
+        await dead_letters.retry(store, "all")
         await bot.settled()
 
         assert bot.replies.count("Noted.") == 1

@@ -12,7 +12,7 @@ from typing import Annotated, TypeVar
 import msgspec
 from pydantic import Field
 
-from chatspan.core.telemetry.trace import Step
+from chatspan.core.base.trace import Step
 
 T = TypeVar("T")
 

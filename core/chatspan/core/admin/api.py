@@ -11,10 +11,10 @@ from pydantic import create_model
 from chatspan.core.store import StoreUnavailable
 from chatspan.sdk import Settings, SettingsError, nearest, validate_settings
 
-from . import NotFound, approvals, cron, letters, pairing, plugins, sessions, status, why
+from . import NotFound, approvals, cron, dead_letters, pairing, plugins, sessions, status, why
 
 if TYPE_CHECKING:
-    from chatspan.core.runtime import Runtime
+    from chatspan.core.app.runtime import Runtime
 
 Operation = Callable[..., Awaitable[object]]
 
@@ -34,8 +34,8 @@ class Api:
             "sessions.list": partial(sessions.listing, store),
             "sessions.show": partial(sessions.show, store),
             "sessions.export": partial(sessions.export, store),
-            "outbox.list": partial(letters.listing, store),
-            "outbox.show": partial(letters.show, store),
+            "outbox.list": partial(dead_letters.listing, store),
+            "outbox.show": partial(dead_letters.show, store),
             "cron.list": partial(cron.listing, store),
             "plugins.list": partial(plugins.listing, runtime),
         }
@@ -47,8 +47,8 @@ class Api:
             "sessions.reset": partial(sessions.end, store, None, "reset"),
             "sessions.delete": partial(sessions.end, store, None, "delete"),
             "sessions.plugin_patch": self._plugin_patch,
-            "outbox.retry": partial(letters.retry, store),
-            "outbox.drop": partial(letters.drop, store),
+            "outbox.retry": partial(dead_letters.retry, store),
+            "outbox.drop": partial(dead_letters.drop, store),
             "cron.add": partial(cron.save, runtime, True),
             "cron.edit": partial(cron.save, runtime, False),
             "cron.run": partial(cron.run, store),

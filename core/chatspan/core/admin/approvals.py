@@ -6,8 +6,8 @@ from typing import Literal
 import msgspec
 from msgspec.structs import astuple
 
-from chatspan.core import clock
-from chatspan.core.agent.tools import approvals
+from chatspan.core.agent import approvals
+from chatspan.core.base import clock
 from chatspan.core.store import Store
 
 from . import MAX_LIMIT, Done, Limit, NotFound

@@ -9,7 +9,7 @@ from chatspan.sdk import Job, Schedule
 from . import Done
 
 if TYPE_CHECKING:
-    from chatspan.core.runtime import Runtime
+    from chatspan.core.app.runtime import Runtime
 
 
 async def listing(store: Store) -> list[Job]:

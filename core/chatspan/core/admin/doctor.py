@@ -8,18 +8,18 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from chatspan.core.accounts.access import ALL_GRANTS, Access
 from chatspan.core.agent.tools.toolbox import LoadedSource
+from chatspan.core.app.adapters import build_channel
+from chatspan.core.app.providers import load_provider
+from chatspan.core.app.setup import InCode, Setup
+from chatspan.core.app.tool_sources import load_tool_sources
+from chatspan.core.base.redaction import Secrets
 from chatspan.core.config import AgentSettings, Config
-from chatspan.core.inbound.access import ALL_GRANTS, Access
-from chatspan.core.loading.adapters import build_channel
-from chatspan.core.loading.config_file import ConfigFile
-from chatspan.core.loading.providers import load_provider
-from chatspan.core.loading.setup import InCode, Setup
-from chatspan.core.loading.tool_sources import load_tool_sources
+from chatspan.core.config.file import ConfigFile
 from chatspan.core.plugins.registry import Registry
 from chatspan.core.store import Store, store_at
 from chatspan.core.telemetry import exporters
-from chatspan.core.telemetry.redaction import Secrets
 from chatspan.sdk import Channel, Checks, Connects, Finding, Message, SettingsError, nearest
 from chatspan.sdk.models import ModelError, ModelRequest, ProviderSettings
 

@@ -6,7 +6,7 @@ from statistics import mode
 import msgspec
 
 from chatspan.core.agent.history.recent import SessionRecord
-from chatspan.core.checks import MALFORMED
+from chatspan.core.base.checks import MALFORMED
 from chatspan.core.store import Store
 
 _RECENT_ROWS = 10_000

@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from chatspan.core.base.tasks import on_each
+from chatspan.core.base.trace import Step
 from chatspan.core.store import Commit, Store
-from chatspan.core.tasks import on_each
-from chatspan.core.telemetry.trace import Step
 
 from . import wait_for_gateway
 
 if TYPE_CHECKING:
-    from chatspan.core.runtime import Runtime
+    from chatspan.core.app.runtime import Runtime
 
 REPORT_SECONDS = 5
 STALE_SECONDS = 3 * REPORT_SECONDS

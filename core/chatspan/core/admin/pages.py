@@ -12,9 +12,9 @@ import msgspec
 from aiohttp import web
 from cachetools import TTLCache
 
-from chatspan.core.caches import expiring
+from chatspan.core.base import readable
+from chatspan.core.base.caches import expiring
 from chatspan.core.store import StoreUnavailable
-from chatspan.core.telemetry import readable
 
 from . import Done, NotFound
 from .api import Api

@@ -5,7 +5,7 @@ from typing import Literal
 
 import msgspec
 
-from chatspan.core.inbound.access import grant
+from chatspan.core.accounts.access import grant
 from chatspan.core.store import Commit, Store
 
 from . import MAX_LIMIT, Done, Limit, NotFound

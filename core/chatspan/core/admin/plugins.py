@@ -4,13 +4,13 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from chatspan.core.plugins import catalog
+from chatspan.core.install import catalog
 from chatspan.sdk import SettingsError
 
 from . import Done
 
 if TYPE_CHECKING:
-    from chatspan.core.runtime import Runtime
+    from chatspan.core.app.runtime import Runtime
 
 
 async def listing(runtime: "Runtime") -> list[dict[str, Any]]:

@@ -19,7 +19,7 @@ from .api import Api
 from .pages import Pages, as_json, status_of
 
 if TYPE_CHECKING:
-    from chatspan.core.runtime import Runtime
+    from chatspan.core.app.runtime import Runtime
 
 log = logging.getLogger("chatspan")
 

@@ -92,7 +92,7 @@ async def export(store: Store, key: str) -> Session:
 
 async def end(store: Store, do: Callable[[int], Awaitable[None]] | None, ending: Ending, key: str) -> Done:
     """Queue a reset or a deletion in the session's turn, for `do` or else for a running gateway."""
-    from chatspan.core.inbound.work import Task, add_task
+    from chatspan.core.inbound.item import Task, add_task
 
     key = await _live_key(store, key)
     found = await _load(store, key)
@@ -167,7 +167,7 @@ async def _existing(store: Store, key: str) -> tuple[Session, SessionRecord]:
 
 async def _live_key(store: Store, key: str) -> str:
     """The key of a linked sender's direct chat names the session that they share."""
-    from chatspan.core.agent.history.links import live_key
+    from chatspan.core.inbound.links import live_key
 
     return await live_key(store, key)
 

@@ -5,13 +5,13 @@ from typing import Literal
 
 import msgspec
 
+from chatspan.core.base.readable import ago
 from chatspan.core.store import Store
-from chatspan.core.telemetry.readable import ago
 from chatspan.sdk import SettingsError
 
 from . import steps_of
+from .dead_letters import TABLES, Kind
 from .health import Node, nodes
-from .letters import TABLES, Kind
 
 _SPANS = {"hour": (30, 120), "day": (48, 1800)}
 """How many buckets, of how many seconds."""

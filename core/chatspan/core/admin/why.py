@@ -2,9 +2,9 @@
 
 import msgspec
 
+from chatspan.core.base.readable import ago
+from chatspan.core.base.trace import Step, Trace
 from chatspan.core.store import Row, Store
-from chatspan.core.telemetry.readable import ago
-from chatspan.core.telemetry.trace import Step, Trace
 
 from . import Limit, approvals, events, row_id, steps_of, unfinished
 from .causes import RETRY, Tone, meaning, tone_of_step

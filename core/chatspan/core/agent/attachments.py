@@ -13,7 +13,7 @@ from chatspan.sdk.models import ModelError
 from .prompt import Prompt, escape, tag
 
 if TYPE_CHECKING:
-    from chatspan.core.loading.setup import Setup
+    from chatspan.core.app.setup import Setup
 
 log = logging.getLogger("chatspan")
 

@@ -11,12 +11,12 @@ from .history.blocking import without_blocked_quote
 from .prompt import OwnMessage, Piece, Prompt, escape, quote_in
 
 if TYPE_CHECKING:
-    from chatspan.core.inbound.work import Work
+    from chatspan.core.inbound.item import InboxItem
 
     from .run import Run
 
 
-async def own_message(run: "Run", work: "Work") -> OwnMessage:
+async def own_message(run: "Run", work: "InboxItem") -> OwnMessage:
     """Its attachments are only named, until `read_attachments`."""
     event = work.body
     if not isinstance(event, InboundEvent):

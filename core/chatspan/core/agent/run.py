@@ -7,12 +7,13 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import TYPE_CHECKING
 
-from chatspan.core.checks import as_payload
-from chatspan.core.deadline import FAILURES, Overdue, within
+from chatspan.core.base.checks import as_payload
+from chatspan.core.base.deadline import FAILURES, Overdue, within
 from chatspan.core.outbound.dispatch import Sent, dispatch
 from chatspan.core.outbound.preview import Preview
 from chatspan.core.plugins.runner import Refused, Verdict
 from chatspan.core.store import Commit
+from chatspan.core.store.journal import Journal
 from chatspan.sdk import (
     AgentEnd,
     AgentReply,
@@ -37,7 +38,6 @@ from .history.blocking import mark_blocked
 from .history.lifecycle import open_session
 from .history.visibility import Viewer, is_summary
 from .history.writing import fit_for_history
-from .journal import Journal
 from .models.calls import ModelCalls
 from .prompt import OwnMessage, Prompt, authors_in, own_words
 from .screening import Screened, body_as_passed, screen
@@ -45,8 +45,8 @@ from .thread_titles import name_thread
 from .turn import AgentTurn
 
 if TYPE_CHECKING:
+    from chatspan.core.inbound.item import InboxItem
     from chatspan.core.inbound.session import Session
-    from chatspan.core.inbound.work import Work
 
 log = logging.getLogger("chatspan")
 
@@ -60,7 +60,7 @@ _PASSING_STATUSES = (408, 429, 502, 503, 504)
 class Run:
     """`answer` leaves `reply` and `outcome`; a task may change them before `conclude` stores and sends."""
 
-    def __init__(self, session: "Session", work: "Work", journal: Journal, origin: Origin = "agent") -> None:
+    def __init__(self, session: "Session", work: "InboxItem", journal: Journal, origin: Origin = "agent") -> None:
         self.session, self.work, self.journal, self.origin = session, work, journal, origin
         self.scope, self.ctx, self.works = work.scope, work.ctx, [work]
         setup = work.scope.setup
@@ -127,7 +127,7 @@ class Run:
         prompts = [rendered.body, *self._steered, *(each.content for each in history if each.role == "user")]
         return any(author is None or author not in trusted for text in prompts for author in authors_in(text))
 
-    def may_join(self, work: "Work") -> bool:
+    def may_join(self, work: "InboxItem") -> bool:
         """It is plain talk from this turn's sender, to the same place and agent."""
         mine, theirs = self.ctx, work.ctx
         return (
@@ -138,7 +138,7 @@ class Run:
             and (mine.sender_id, mine.address, mine.agent_id) == (theirs.sender_id, theirs.address, theirs.agent_id)
         )
 
-    def join(self, work: "Work") -> None:
+    def join(self, work: "InboxItem") -> None:
         self.works.append(work)
         self.work.merged += (work,)
 
@@ -343,7 +343,7 @@ class Run:
         gap = self._gap()
         return [gap, gap.replace(role="assistant", content=_notice(self._first_block()).text)]
 
-    async def steer(self, work: "Work") -> list[Message] | None:
+    async def steer(self, work: "InboxItem") -> list[Message] | None:
         """Take the next waiting message into the running turn, through the same guards as a prompt.
 
         Gives what the model is to read of it, or `None` if it must wait for a turn of its own.

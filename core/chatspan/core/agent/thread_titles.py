@@ -4,13 +4,13 @@ import logging
 import re
 from typing import TYPE_CHECKING
 
-from chatspan.core.deadline import isolated
+from chatspan.core.base.deadline import isolated
 from chatspan.core.outbound.dispatch import guard
-from chatspan.core.scope import Scope
+from chatspan.core.plugins.scope import Scope
 from chatspan.sdk import Address, Context, Dispatch, ReplyPayload
 
 if TYPE_CHECKING:
-    from chatspan.core.account import Account
+    from chatspan.core.accounts.account import Account
 
 log = logging.getLogger("chatspan")
 

@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import aclosing
 from typing import TYPE_CHECKING, Any
 
-from chatspan.core.checks import MAX_REPLY_CHARS, as_payload
-from chatspan.core.deadline import isolated
+from chatspan.core.base.checks import MAX_REPLY_CHARS, as_payload
+from chatspan.core.base.deadline import isolated
 from chatspan.sdk import (
     Agent,
     AgentFinalize,

@@ -43,7 +43,7 @@ class _Commands(click.Group):
         return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
-        from chatspan.core.telemetry.readable import as_text
+        from chatspan.core.base.readable import as_text
         from chatspan.sdk import SettingsError
 
         try:

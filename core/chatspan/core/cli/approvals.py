@@ -7,8 +7,8 @@ import msgspec
 
 from chatspan.core.admin import Done
 from chatspan.core.admin.approvals import Approval, decide, listing, revoke
+from chatspan.core.base.readable import ago, visible
 from chatspan.core.store import Store
-from chatspan.core.telemetry.readable import ago, visible
 
 from .options import action, limit_option, shows
 from .output import print_fields, say

@@ -5,12 +5,12 @@ import logging
 
 import click
 
-from chatspan.core.loading.config_file import ConfigFile
-from chatspan.core.loading.setup import InCode, Setup
-from chatspan.core.runtime import Runtime
+from chatspan.core.app.runtime import Runtime
+from chatspan.core.app.setup import InCode, Setup
+from chatspan.core.base.redaction import Secrets
+from chatspan.core.config.file import ConfigFile
 from chatspan.core.store import store_at
 from chatspan.core.telemetry.logs import show_logs
-from chatspan.core.telemetry.redaction import Secrets
 from chatspan.sdk import Address, Channel, Chat, InboundEvent, Inbox, Limits, Part, Sender
 
 from .options import config_option

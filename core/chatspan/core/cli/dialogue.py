@@ -10,12 +10,12 @@ import click
 from pydantic import SecretStr
 
 from chatspan.core.admin.doctor import Check, attempt, check_account, check_model
-from chatspan.core.config_parsing import parse_provider
-from chatspan.core.loading.adapters import build_channel
-from chatspan.core.loading.config_file import ConfigFile
-from chatspan.core.loading.providers import load_provider
-from chatspan.core.plugins.importing import import_entry_point
-from chatspan.core.telemetry.redaction import Secrets
+from chatspan.core.app.adapters import build_channel
+from chatspan.core.app.providers import load_provider
+from chatspan.core.base.redaction import Secrets
+from chatspan.core.config.file import ConfigFile
+from chatspan.core.config.importing import import_entry_point
+from chatspan.core.config.parsing import parse_provider
 from chatspan.sdk import Channel, Finding, SettingsError
 from chatspan.sdk.models import ModelError, ModelRequest, ProviderSettings
 

@@ -3,8 +3,8 @@
 import click
 
 from chatspan.core.admin.doctor import examine
-from chatspan.core.loading.config_file import ConfigFile
-from chatspan.core.telemetry.readable import as_text
+from chatspan.core.base.readable import as_text
+from chatspan.core.config.file import ConfigFile
 
 from .options import config_option
 from .output import json_option, print_findings, print_json, say, with_progress

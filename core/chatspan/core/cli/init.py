@@ -12,8 +12,8 @@ import tomlkit
 from pydantic import SecretStr
 
 from chatspan.core.admin.doctor import without_owner
+from chatspan.core.config.file import DEFAULT_FILE, ConfigFile
 from chatspan.core.inbound.pairing import issue_owner_code
-from chatspan.core.loading.config_file import DEFAULT_FILE, ConfigFile
 from chatspan.core.store import store_at
 from chatspan.sdk import Channel, Finding, SettingsError
 

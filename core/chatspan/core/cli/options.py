@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import click
 
 from chatspan.core.admin import MAX_LIMIT, Done
-from chatspan.core.loading.config_file import ConfigFile
+from chatspan.core.base.readable import as_text
+from chatspan.core.config.file import ConfigFile
 from chatspan.core.store import Store, store_at
-from chatspan.core.telemetry.readable import as_text
 
 from .output import json_option, print_json, say
 

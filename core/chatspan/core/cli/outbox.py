@@ -6,9 +6,9 @@ from typing import get_args
 
 import click
 
-from chatspan.core.admin import Done, letters
+from chatspan.core.admin import Done, dead_letters
+from chatspan.core.base.readable import ago, clock
 from chatspan.core.store import Store
-from chatspan.core.telemetry.readable import ago, clock
 
 from .options import action, limit_option, shows
 from .output import print_fields, print_table, say
@@ -17,11 +17,11 @@ outbox = click.Group(help="Look at dead letters, inbound, outbound and injected,
 
 
 @outbox.command("list")
-@click.option("--kind", type=click.Choice(get_args(letters.Kind)), help="Only this kind.")
+@click.option("--kind", type=click.Choice(get_args(dead_letters.Kind)), help="Only this kind.")
 @click.option("--waiting", is_flag=True, help="Show what is still on its way instead.")
 @limit_option(100)
-@shows(letters.listing)
-def list_(found: list[letters.Letter]) -> None:
+@shows(dead_letters.listing)
+def list_(found: list[dead_letters.Letter]) -> None:
     """Show the dead letters, newest first."""
     rows = [(each.id, each.kind, ago(each.at), each.place, each.reason) for each in found]
     waiting = click.get_current_context().params["waiting"]
@@ -31,8 +31,8 @@ def list_(found: list[letters.Letter]) -> None:
 
 @outbox.command()
 @click.argument("id")
-@shows(letters.show)
-def show(letter: letters.Letter) -> None:
+@shows(dead_letters.show)
+def show(letter: dead_letters.Letter) -> None:
     """Show one, with its text."""
     title = f"{letter.id} ({letter.kind}, {letter.state})"
     print_fields({"Id": title, "When": clock(letter.at), "Where": letter.place, "Reason": letter.reason})
@@ -48,5 +48,5 @@ async def _for_ids(
 
 
 _ids = click.Argument(["ids"], nargs=-1), click.Option(["--all", "every"], is_flag=True, help="Every one.")
-action(outbox, "retry", partial(_for_ids, letters.retry), "Queue dead letters again.", *_ids)
-action(outbox, "drop", partial(_for_ids, letters.drop), "Give dead letters up, and remove their content.", *_ids)
+action(outbox, "retry", partial(_for_ids, dead_letters.retry), "Queue dead letters again.", *_ids)
+action(outbox, "drop", partial(_for_ids, dead_letters.drop), "Give dead letters up, and remove their content.", *_ids)

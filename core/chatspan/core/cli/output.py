@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 import msgspec
 
-from chatspan.core.telemetry.readable import as_text
+from chatspan.core.base.readable import as_text
 from chatspan.sdk import Finding
 
 if TYPE_CHECKING:

@@ -4,8 +4,8 @@ import asyncio
 
 import click
 
-from chatspan.core.loading.config_file import ConfigFile
-from chatspan.core.plugins import catalog
+from chatspan.core.config.file import ConfigFile
+from chatspan.core.install import catalog
 from chatspan.sdk import SettingsError
 
 from .options import config_option
@@ -70,7 +70,7 @@ def update(source: ConfigFile, name: str, origin: str | None) -> None:
 @click.argument("name")
 def remove(source: ConfigFile, name: str) -> None:
     """Take a plugin out of the settings, and delete its code if `install` put it there."""
-    from chatspan.core.plugins.installing.plugins import remove
+    from chatspan.core.install.plugins import remove
 
     deleted = asyncio.run(remove(source, name))
     say(f"Removed {name}{'' if deleted else ' from the settings; its code was left in place'}. {RELOAD}")
@@ -81,7 +81,7 @@ def remove(source: ConfigFile, name: str) -> None:
 @click.argument("name")
 def enable(source: ConfigFile, name: str) -> None:
     """Switch a plugin on, if it loads beside the others."""
-    from chatspan.core.plugins.installing.trial import obstacle
+    from chatspan.core.install.trial import obstacle
 
     if name in (each.name for each in catalog.list_plugins(source)) and (problem := obstacle(source, name)):
         raise SettingsError(problem)
@@ -99,7 +99,7 @@ def disable(source: ConfigFile, name: str) -> None:
 
 
 def _bring(source: ConfigFile, origin: str | None, updating: str | None) -> None:
-    from chatspan.core.plugins.installing.plugins import install
+    from chatspan.core.install.plugins import install
 
     for trial in asyncio.run(install(source, origin, say, updating)):
         done = f"{'Updated' if updating else 'Installed'} {trial.name}"

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import click
 
+from chatspan.core.config.file import ConfigFile
 from chatspan.core.gateway import Gateway
-from chatspan.core.loading.config_file import ConfigFile
 from chatspan.core.telemetry.logs import show_logs
 
 from .options import config_option

@@ -7,9 +7,9 @@ import click
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from chatspan.core.config import Config
-from chatspan.core.config_parsing import config_model
-from chatspan.core.loading.extensions import AGENT_TOOLS, PROVIDERS, TOOL_SOURCES, find_provider, installed_names
-from chatspan.core.plugins.importing import import_entry_point
+from chatspan.core.config.extensions import AGENT_TOOLS, PROVIDERS, TOOL_SOURCES, find_provider, installed_names
+from chatspan.core.config.importing import import_entry_point
+from chatspan.core.config.parsing import config_model
 from chatspan.sdk import ChannelSettings
 from chatspan.sdk.models import ProviderSettings
 

@@ -4,7 +4,7 @@ import asyncio
 
 import click
 
-from chatspan.core.loading.config_file import ConfigFile
+from chatspan.core.config.file import ConfigFile
 from chatspan.sdk.skills import load_skills
 
 from .options import config_option
@@ -33,7 +33,7 @@ def list_(source: ConfigFile, as_json: bool) -> None:
 @click.argument("origin", metavar="SOURCE")
 def install(source: ConfigFile, origin: str) -> None:
     """Install or update from a folder, an archive or a git URL, if the policy and `before_install` allow it."""
-    from chatspan.core.plugins.installing.skills import install
+    from chatspan.core.install.skills import install
 
     name, mode = asyncio.run(install(source, origin, say))
     say(f"{'Updated' if mode == 'update' else 'Installed'} {name}. {RELOAD}")
@@ -44,7 +44,7 @@ def install(source: ConfigFile, origin: str) -> None:
 @click.argument("name")
 def remove(source: ConfigFile, name: str) -> None:
     """Delete a skill's folder."""
-    from chatspan.core.plugins.installing.skills import remove
+    from chatspan.core.install.skills import remove
 
     remove(source, name)
     say(f"Removed {name}. {RELOAD}")

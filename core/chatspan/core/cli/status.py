@@ -3,8 +3,8 @@
 import click
 
 from chatspan.core.admin import status as operations
+from chatspan.core.base.readable import ago
 from chatspan.core.store import Store
-from chatspan.core.telemetry.readable import ago
 
 from .options import with_store
 from .output import json_option, print_json, print_table, say, styled

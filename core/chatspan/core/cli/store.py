@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, cast
 
 import click
 
-from chatspan.core.loading.config_file import ConfigFile
+from chatspan.core.config.file import ConfigFile
 from chatspan.core.store import copying, store_at
 from chatspan.core.store.sqlite import SqliteStore
 

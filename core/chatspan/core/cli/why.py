@@ -6,8 +6,8 @@ import click
 
 from chatspan.core.admin import causes, health, status
 from chatspan.core.admin import why as stories
+from chatspan.core.base.readable import ago, clock, duration
 from chatspan.core.store import Store
-from chatspan.core.telemetry.readable import ago, clock, duration
 
 from .options import limit_option, with_store
 from .output import json_option, print_fields, print_json, print_table, say, styled

@@ -1,10 +1,10 @@
 """The commands that every bot has, and the table that joins them with the plugins' own."""
 
+from chatspan.core.accounts.access import grant
 from chatspan.core.agent.history.lifecycle import end_session
 from chatspan.core.plugins.registry import Registry
 from chatspan.sdk import SettingsError, markdown
 
-from .access import grant
 from .commands import Call, Command
 
 

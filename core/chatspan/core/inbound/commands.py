@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from chatspan.core.account import MembershipUnknown
-from chatspan.core.checks import as_payload
+from chatspan.core.accounts.account import MembershipUnknown
+from chatspan.core.base.checks import as_payload
 from chatspan.core.outbound import buttons
 from chatspan.core.outbound.dispatch import dispatch
 from chatspan.core.plugins.registry import Handler
@@ -14,7 +14,7 @@ from chatspan.core.plugins.runner import Failure
 from chatspan.core.store import Commit
 from chatspan.sdk import Address, Context, Dispatch, InboundEvent, Origin, Reply
 
-from .work import Task, Work
+from .item import InboxItem, Task
 
 if TYPE_CHECKING:
     from .session import Session
@@ -27,7 +27,7 @@ class Call:
     """What a built-in command is given. Its writes go into `commit`, with its reply."""
 
     session: "Session"
-    work: Work
+    work: InboxItem
     ctx: Context
     arguments: str
     commit: Commit
@@ -52,7 +52,7 @@ def _words(event: InboundEvent) -> tuple[str, str]:
     return (match[1].lower(), event.content[match.end() :].strip()) if match else ("", "")
 
 
-def find(work: Work, event: InboundEvent) -> tuple[Command, str] | None:
+def find(work: InboxItem, event: InboundEvent) -> tuple[Command, str] | None:
     """The command that an event asks for, with its arguments. An unknown one is a message like any other."""
     known = work.scope.setup.commands
     name, arguments = _words(event)
@@ -61,7 +61,7 @@ def find(work: Work, event: InboundEvent) -> tuple[Command, str] | None:
     return (known[name], arguments) if name in known else None
 
 
-def act_at_once(session: "Session", work: Work) -> bool:
+def act_at_once(session: "Session", work: InboxItem) -> bool:
     """Stops and approvals wait for nothing. They are then taken in like any event, which sends the answer."""
     runtime, event = session.runtime, work.body
     if isinstance(event, Task):
@@ -89,7 +89,7 @@ async def _stopped(session: "Session", here: Address, sender_id: str | None, fou
     return "Stopped." if found or dropped or children else "Nothing of yours is running."
 
 
-async def reset_refusal(work: Work, event: InboundEvent) -> str | None:
+async def reset_refusal(work: InboxItem, event: InboundEvent) -> str | None:
     """What to tell a sender who may not end this chat's conversation."""
     account = work.scope.runtime.accounts.get(work.account_id)
     if event.chat.kind == "direct":
@@ -108,7 +108,7 @@ async def reset_refusal(work: Work, event: InboundEvent) -> str | None:
     return None if membership and membership.is_admin else refusal
 
 
-async def answer(session: "Session", work: Work, command: Command, arguments: str) -> None:
+async def answer(session: "Session", work: InboxItem, command: Command, arguments: str) -> None:
     """Run the command, and finish its row together with the reply."""
     commit, ctx = session.runtime.store.commit(), work.ctx
     origin: Origin = "command"

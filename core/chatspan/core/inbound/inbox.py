@@ -9,17 +9,17 @@ from urllib.parse import quote
 
 import msgspec
 
-from chatspan.core import clock
-from chatspan.core.checks import MALFORMED
+from chatspan.core.accounts.access import NOT_PAIRED, grant
+from chatspan.core.base import clock
+from chatspan.core.base.checks import MALFORMED
 from chatspan.core.store import Batch, Commit
 from chatspan.sdk import InboundEvent, InvalidEvent, RouteHandler
 
-from .access import NOT_PAIRED, grant
-from .work import ADD, Work
+from .item import ADD, InboxItem
 
 if TYPE_CHECKING:
-    from chatspan.core.account import Account
-    from chatspan.core.runtime import Runtime
+    from chatspan.core.accounts.account import Account
+    from chatspan.core.app.runtime import Runtime
 
 log = logging.getLogger("chatspan")
 
@@ -88,7 +88,7 @@ class AccountInbox:
             body = body if admitted is event else _encode(admitted)
             event_id = event.event_id or event.message_id
             commit.add(ADD, id, account.id, chat_id, event_id, event.message_id, key, holder, claims, body, stored_at)
-            works.append(Work(runtime, id, account.id, key, admitted, stored_at))
+            works.append(InboxItem(runtime, id, account.id, key, admitted, stored_at))
             if marks:
                 for place in (chat_id, event.thread_id):
                     if place and place in marks:
@@ -115,7 +115,7 @@ class AccountInbox:
             self._account.id, f"set aside: it is malformed: {problem}", chat_id, sender_id, message_id, each=True
         )
 
-    def _stored(self, commit: Commit, works: Sequence[Work]) -> None:
+    def _stored(self, commit: Commit, works: Sequence[InboxItem]) -> None:
         for work in works:
             if work.id not in commit.skipped:
                 self._runtime.sessions.add(work)

@@ -6,21 +6,21 @@ from typing import TYPE_CHECKING
 from chatspan.core.agent.history import lifecycle, overheard
 from chatspan.core.agent.history.blocking import without_blocked_quote
 from chatspan.core.agent.history.recent import SessionRecord
-from chatspan.core.checks import MALFORMED
+from chatspan.core.base.checks import MALFORMED
 from chatspan.core.outbound.dispatch import dispatch
 from chatspan.sdk import Context, Dispatch, Handled, InboundEvent, ReplyPayload, hooks
 
 from . import commands, pieces
+from .item import InboxItem, Task
 from .recovery import Unreadable
-from .work import Task, Work
 
 if TYPE_CHECKING:
-    from chatspan.core.account import Account
+    from chatspan.core.accounts.account import Account
 
     from .session import Session
 
 
-async def take_in(session: "Session", work: Work) -> bool:
+async def take_in(session: "Session", work: InboxItem) -> bool:
     """True if it now needs a turn; otherwise it has been finished."""
     runtime, scope, event = session.runtime, work.scope, work.body
     if work.unreadable:
@@ -77,7 +77,7 @@ async def take_in(session: "Session", work: Work) -> bool:
     return await _pass_gates(session, work, event, account, ctx)
 
 
-async def _load_record(session: "Session", work: Work) -> SessionRecord:
+async def _load_record(session: "Session", work: InboxItem) -> SessionRecord:
     """A record that cannot be decoded is left as it is, for a version that can, until someone resets the session."""
     try:
         return await session.history.load_record()
@@ -89,14 +89,16 @@ async def _load_record(session: "Session", work: Work) -> SessionRecord:
     return session.history.record
 
 
-async def _is_reset(work: Work) -> bool:
+async def _is_reset(work: InboxItem) -> bool:
     if isinstance(work.body, Task):
         return work.body.kind in ("reset", "delete")
     command = commands.find(work, work.body)
     return bool(command and command[0].resets and not await commands.reset_refusal(work, work.body))
 
 
-async def _pass_gates(session: "Session", work: Work, event: InboundEvent, account: "Account", ctx: Context) -> bool:
+async def _pass_gates(
+    session: "Session", work: InboxItem, event: InboundEvent, account: "Account", ctx: Context
+) -> bool:
     runtime = session.runtime
     command = commands.find(work, event)
     if command is None and event.kind == "message" and event.chat.kind != "direct":

@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING
 
 from cachetools import TTLCache
 
-from chatspan.core.caches import expiring
+from chatspan.core.base.caches import expiring
 from chatspan.core.store import Batch, Commit, Store
 from chatspan.sdk import ChannelSettings
 
 if TYPE_CHECKING:
-    from chatspan.core.account import Account
+    from chatspan.core.accounts.account import Account
 
+    from .item import InboxItem
     from .session import Session
-    from .work import Work
 
 OPEN_MESSAGES_PER_MINUTE = 30
 _SENDERS = 50_000
@@ -35,7 +35,7 @@ class SenderLimits:
         self._minute_began = float("-inf")
         self._told: TTLCache[str, bool] = expiring(_SENDERS, 60)
 
-    async def refusal(self, session: "Session", account: "Account", work: "Work") -> tuple[str, str | None] | None:
+    async def refusal(self, session: "Session", account: "Account", work: "InboxItem") -> tuple[str, str | None] | None:
         """The outcome of a message past a limit, and a notice unless the sender has just had one."""
         settings, record = account.settings, session.history.record
         ctx = work.ctx

@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING
 
 from cachetools import TTLCache
 
-from chatspan.core import clock
-from chatspan.core.caches import expiring
-from chatspan.core.scope import Scope
+from chatspan.core.accounts.access import grant
+from chatspan.core.base import clock
+from chatspan.core.base.caches import expiring
+from chatspan.core.plugins.scope import Scope
 from chatspan.core.store import Commit, Store
 from chatspan.sdk import Context, InboundEvent, PairingRequested, Sender, hooks
 
-from .access import grant
-from .work import context_of
+from .item import context_of
 
 if TYPE_CHECKING:
-    from chatspan.core.account import Account
-    from chatspan.core.runtime import Runtime
+    from chatspan.core.accounts.account import Account
+    from chatspan.core.app.runtime import Runtime
 
 log = logging.getLogger("chatspan")
 

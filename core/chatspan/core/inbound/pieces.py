@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 from chatspan.sdk import InboundEvent
 
-from .work import Work
+from .item import InboxItem
 
 if TYPE_CHECKING:
-    from chatspan.core.account import Account
+    from chatspan.core.accounts.account import Account
 
     from .session import Session
 
@@ -28,7 +28,7 @@ def quiet_needed(piece: InboundEvent, account: "Account") -> float:
     return PASTE_QUIET_SECONDS if paste and len(piece.content) >= paste else 0
 
 
-async def merge(session: "Session", work: Work, first: InboundEvent, account: "Account") -> InboundEvent:
+async def merge(session: "Session", work: InboxItem, first: InboundEvent, account: "Account") -> InboundEvent:
     """Each piece stays stored until all are done."""
     pieces, last = [first], work
     while len(pieces) < MAX_PIECES and (quiet := quiet_needed(pieces[-1], account)):
@@ -52,7 +52,7 @@ async def merge(session: "Session", work: Work, first: InboundEvent, account: "A
     )
 
 
-def _same_sender(work: Work, first: InboundEvent) -> bool:
+def _same_sender(work: InboxItem, first: InboundEvent) -> bool:
     event = work.body
     if not isinstance(event, InboundEvent) or work.control or event.kind != "message":
         return False

@@ -2,15 +2,15 @@
 
 from typing import TYPE_CHECKING, TypeVar
 
-from chatspan.core.agent.journal import Journal
-from chatspan.core.checks import MALFORMED
+from chatspan.core.base.checks import MALFORMED
 from chatspan.core.outbound.preview import Preview
 from chatspan.core.store import Commit
+from chatspan.core.store.journal import Journal
 
-from .work import Work
+from .item import InboxItem
 
 if TYPE_CHECKING:
-    from chatspan.core.account import Account
+    from chatspan.core.accounts.account import Account
 
 T = TypeVar("T")
 
@@ -32,7 +32,7 @@ class RecoveredJournal(Journal):
             raise self.unreadable from None
 
 
-async def take_rest_of_turn(work: Work, arrivals: list[Work]) -> tuple[Work, ...]:
+async def take_rest_of_turn(work: InboxItem, arrivals: list[InboxItem]) -> tuple[InboxItem, ...]:
     """Once a turn has called tools its messages stay together: apart, each would have them called again."""
     members = (await _journal_of(work)).get("members", list[int]) or ()
     rest = tuple(other for other in arrivals[1:] if other.id in members)
@@ -40,7 +40,7 @@ async def take_rest_of_turn(work: Work, arrivals: list[Work]) -> tuple[Work, ...
     return rest
 
 
-async def withdraw_preview(work: Work, account: "Account", commit: Commit) -> None:
+async def withdraw_preview(work: InboxItem, account: "Account", commit: Commit) -> None:
     """Half a reply may be showing in the chat."""
     ctx = work.context()
     assert ctx.address
@@ -49,7 +49,7 @@ async def withdraw_preview(work: Work, account: "Account", commit: Commit) -> No
     preview.withdraw(commit)
 
 
-async def _journal_of(work: Work) -> Journal:
+async def _journal_of(work: InboxItem) -> Journal:
     journal = RecoveredJournal(work.scope.runtime.store, work.id)
     await journal.load()
     return journal

@@ -7,18 +7,18 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from chatspan.core.agent.history.recent import History
-from chatspan.core.agent.journal import Journal
 from chatspan.core.agent.run import Run
-from chatspan.core.deadline import FAILURES
+from chatspan.core.base.deadline import FAILURES
+from chatspan.core.store.journal import Journal
 from chatspan.sdk import InboundEvent
 
 from . import commands
 from .intake import take_in
+from .item import MAX_ATTEMPTS, InboxItem, Task
 from .recovery import RecoveredJournal, Unreadable, take_rest_of_turn, withdraw_preview
-from .work import MAX_ATTEMPTS, Task, Work
 
 if TYPE_CHECKING:
-    from chatspan.core.runtime import Runtime
+    from chatspan.core.app.runtime import Runtime
 
 log = logging.getLogger("chatspan")
 
@@ -35,8 +35,8 @@ class Session:
         self.runtime, self.key = runtime, key
         self.history = History(runtime.store, key)
         self.open = 0
-        self.arrivals: list[Work] = []
-        self.waiting: list[Work] = []
+        self.arrivals: list[InboxItem] = []
+        self.waiting: list[InboxItem] = []
         """Taken in, and in line for a turn."""
         self.run: Run | None = None
         self.parked = 0
@@ -61,7 +61,7 @@ class Session:
         """A turn is running or in line."""
         return bool(self.waiting or self._turns)
 
-    def arrive(self, work: Work) -> None:
+    def arrive(self, work: InboxItem) -> None:
         limits = self.runtime.setup.config.limits
         # A stop or an approval always acts. Its answer has more room than a message, but not without end.
         room = limits.session_backlog * (2 if commands.act_at_once(self, work) else 1)
@@ -71,7 +71,7 @@ class Session:
         else:
             self._turn_away(work, work.body)
 
-    def _has_share(self, work: Work, event: InboundEvent) -> bool:
+    def _has_share(self, work: InboxItem, event: InboundEvent) -> bool:
         """One member's flood must not shut the others out. Many members' floods end somewhere, but for owners."""
         account = self.runtime.accounts.get(work.account_id)
         if account is None or event.chat.kind == "direct":
@@ -83,7 +83,7 @@ class Session:
         theirs = sum(isinstance(body, InboundEvent) and body.sender.id == event.sender.id for body in held)
         return theirs < max(1, backlog // _SHARES)
 
-    def _turn_away(self, work: Work, event: InboundEvent) -> None:
+    def _turn_away(self, work: InboxItem, event: InboundEvent) -> None:
         """Someone who expects an answer is told, but not more than once a minute."""
         account, notice = self.runtime.accounts.get(work.account_id), None
         aside = not event.addressed and account and account.access.needs_mention(event.chat, event.thread_id)
@@ -93,7 +93,7 @@ class Session:
             notice = "Too many messages are waiting here, so I am skipping new ones. Please try again later."
         self.runtime.sessions.tasks.spawn(self.refuse(work, "refused: the backlog is full", notice))
 
-    def _queue(self, work: Work) -> None:
+    def _queue(self, work: InboxItem) -> None:
         """Put a row in line for its turn."""
         self.waiting.append(work)
         if self.run and self.run.mode == "interrupt" and self.run.may_join(work):
@@ -113,7 +113,7 @@ class Session:
             found = True
         return found
 
-    async def refuse(self, work: Work, outcome: str, notice: str | None, *, dead: bool = False) -> None:
+    async def refuse(self, work: InboxItem, outcome: str, notice: str | None, *, dead: bool = False) -> None:
         commit = self.runtime.store.commit()
         if notice and isinstance(work.body, InboundEvent) and work.account_id in self.runtime.accounts:
             await self.runtime.notify(work.context(), notice, commit)
@@ -141,7 +141,7 @@ class Session:
             self._turns = task  # it is free now, which saves starting another
             await self._take_turns()
 
-    async def _take_in_first(self, work: Work) -> None:
+    async def _take_in_first(self, work: InboxItem) -> None:
         turnstile = self.runtime.sessions.turnstile
         if work.attempt > MAX_ATTEMPTS:
             work.merged += await take_rest_of_turn(work, self.arrivals)
@@ -156,7 +156,7 @@ class Session:
             if await take_in(self, work):
                 self._queue(work)
 
-    async def _last_attempt(self, work: Work) -> None:
+    async def _last_attempt(self, work: InboxItem) -> None:
         """Alone in the process, so that a message that kills it takes no other along."""
         if self._turns:
             await asyncio.wait([self._turns])
@@ -187,7 +187,7 @@ class Session:
     def _is_recovering(self) -> bool:
         return bool(self.arrivals) and self.arrivals[0].recovered and self.arrivals[0].attempt < MAX_ATTEMPTS
 
-    async def _take_in(self, work: Work) -> bool:
+    async def _take_in(self, work: InboxItem) -> bool:
         try:
             return await take_in(self, work)
         except _ANY_FAILURE as error:
@@ -213,7 +213,7 @@ class Session:
         self._turns = None
         self.runtime.progressed()
 
-    async def _take_turn(self, work: Work, *, waited: bool = False) -> None:
+    async def _take_turn(self, work: InboxItem, *, waited: bool = False) -> None:
         try:
             if waited and (outcome := work.lost_access()):
                 await self.refuse(work, outcome, None)
@@ -261,7 +261,7 @@ class Session:
         while task and task.uncancel():
             pass
 
-    async def _survive(self, work: Work, error: BaseException) -> None:
+    async def _survive(self, work: InboxItem, error: BaseException) -> None:
         """Whatever went wrong ends this row alone. It raises only at a shutdown."""
         self._end_if_shut_down()
         if not isinstance(error, Unreadable):
@@ -280,8 +280,8 @@ class Session:
         for each in (work, *work.merged):  # they stay open in the store, for the next start
             self.runtime.sessions.finished(each, f"failed: {why}")
 
-    async def _bury(self, work: Work, why: str) -> None:
+    async def _bury(self, work: InboxItem, why: str) -> None:
         await self.refuse(work, f"failed: {why}", _KEPT, dead=True)
 
-    async def _bury_plainly(self, work: Work, why: str) -> None:
+    async def _bury_plainly(self, work: InboxItem, why: str) -> None:
         await work.finish(self.runtime.store.commit(), f"failed: {why}", dead=True).apply()

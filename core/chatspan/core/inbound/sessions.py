@@ -6,15 +6,15 @@ from itertools import chain
 from typing import TYPE_CHECKING
 
 from chatspan.core.agent.history.recent import History
+from chatspan.core.base.tasks import Tasks
 from chatspan.core.store import Row
-from chatspan.core.tasks import Tasks
 
+from .item import InboxItem
+from .limiter import TurnLimiter
 from .session import Session
-from .turnstile import Turnstile
-from .work import Work
 
 if TYPE_CHECKING:
-    from chatspan.core.runtime import Runtime
+    from chatspan.core.app.runtime import Runtime
 
 _TURN_BYTES = 550  # a turn's objects, which in small talk far outweigh its text
 
@@ -26,7 +26,7 @@ class Sessions:
         self._idle: OrderedDict[str, tuple[Session, int]] = OrderedDict()
         self._idle_bytes = 0
         self.tasks = Tasks(runtime.progressed)
-        self.turnstile = Turnstile(
+        self.turnstile = TurnLimiter(
             lambda: runtime.setup.config.limits.concurrent_turns, lambda: runtime.approvals.parked_turns()
         )
         self.open = 0
@@ -37,7 +37,7 @@ class Sessions:
     def __iter__(self) -> Iterator[Session]:
         return chain(self.busy.values(), (session for session, _ in self._idle.values()))
 
-    def add(self, work: Work) -> None:
+    def add(self, work: InboxItem) -> None:
         """Take on a row that is stored and held by this process."""
         key = work.session_key
         session = self.busy.get(key)
@@ -52,9 +52,9 @@ class Sessions:
         """Take over rows, as `work.CLAIMED_COLUMNS`, that another process stored or left unfinished."""
         for row in sorted(rows):
             self._runtime.store.ids.follow(row[0])
-            self.add(Work.claimed(self._runtime, row))
+            self.add(InboxItem.claimed(self._runtime, row))
 
-    def finished(self, work: Work, outcome: str) -> None:
+    def finished(self, work: InboxItem, outcome: str) -> None:
         if work.ended:
             return
         work.ended = True

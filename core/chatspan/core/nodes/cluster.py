@@ -10,19 +10,19 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from chatspan.core.inbound import work
+from chatspan.core.base.tasks import on_each
+from chatspan.core.inbound import item as work
 from chatspan.core.outbound import outbox
 from chatspan.core.store import Commit, Row
 from chatspan.core.store.postgres import DISCONNECT_EXPIRED, PostgresStore
-from chatspan.core.tasks import on_each
 from chatspan.sdk import Address
 
 from .placement import Placement
 
 if TYPE_CHECKING:
-    from chatspan.core.account import Account
+    from chatspan.core.accounts.account import Account
+    from chatspan.core.app.runtime import Runtime
     from chatspan.core.inbound.session import Session
-    from chatspan.core.runtime import Runtime
 
 log = logging.getLogger("chatspan")
 

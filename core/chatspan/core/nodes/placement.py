@@ -5,15 +5,15 @@ import secrets
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from chatspan.core.inbound import work
+from chatspan.core.base.tasks import on_each
+from chatspan.core.inbound import item as work
 from chatspan.core.outbound import outbox
-from chatspan.core.tasks import on_each
 from chatspan.sdk import Address
 
 if TYPE_CHECKING:
-    from chatspan.core.account import Account
+    from chatspan.core.accounts.account import Account
+    from chatspan.core.app.runtime import Runtime
     from chatspan.core.inbound.session import Session
-    from chatspan.core.runtime import Runtime
 
 _CLAIM = "UPDATE {table} SET holder = ?, claims = claims + 1 WHERE {unclaimed} RETURNING {columns}"
 _UNCLAIMED = "state <> 'done' AND state = 'open' AND holder <> ?"  # the first test picks the partial index

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
 
-from chatspan.core import clock
+from chatspan.core.base import clock
 from chatspan.core.store import Commit, Store
 from chatspan.sdk import Address, Button, Context, Key, Limits, Part, Presentation, Suppression, markdown, nearest
 
 if TYPE_CHECKING:
-    from chatspan.core.scope import Scope
+    from chatspan.core.plugins.scope import Scope
 
 log = logging.getLogger("chatspan")
 

@@ -8,11 +8,11 @@ from chatspan.sdk import Context, Dispatch, MessageSent, Suppression, UsageState
 
 from .dropping import STOPPED
 from .guards import Guards, Sent, guard
-from .parcel import Parcel, content_of
+from .item import OutboxItem, content_of
 from .parts import pack
 
 if TYPE_CHECKING:
-    from chatspan.core.scope import Scope
+    from chatspan.core.plugins.scope import Scope
 
     from .preview import Preview
 
@@ -34,7 +34,7 @@ async def dispatch(
     preview: "Preview | None" = None,
     speak: bool = False,
     history_key: str | None = None,
-    retry: Parcel | None = None,
+    retry: OutboxItem | None = None,
 ) -> Sent:
     """Run the hooks and add what passes to `commit`. A second dispatch with the same `key` adds nothing.
 
@@ -103,7 +103,7 @@ def _keep_refused(
         scope.trace.add("suppressed", suppression.outcome, _short_reason(scope, suppression))
     for index, (held, why, passed) in enumerate(sent.refused):
         facts = ctx.replace(host=None)
-        letter = Parcel(held.to, held.origin, facts, unguarded=held, passed=passed, history_key=history_key)
+        letter = OutboxItem(held.to, held.origin, facts, unguarded=held, passed=passed, history_key=history_key)
         letter_id = scope.runtime.outbox.add_dead(commit, letter, why, key and f"{key}!{index}")
         scope.trace.add("outbox", held.origin, str(letter_id))
     return sent

@@ -7,7 +7,7 @@ and announces the topic. A delivery reads its row again before its next send, bu
 from chatspan.core.store import Store
 from chatspan.sdk import Address
 
-from .parcel import UNREADABLE, Parcel, decode_parcel
+from .item import UNREADABLE, OutboxItem, decode_item
 
 STOPPED = "stopped by /stop"
 DELETED = "its session was deleted"
@@ -46,7 +46,7 @@ class Drops:
         ids = []
         for id, body in await self._store.query(_WAITING, at.account_id, at.chat_id):
             try:
-                parcel = decode_parcel(body)
+                parcel = decode_item(body)
             except UNREADABLE:
                 continue
             if parcel.to == at and is_reply_to(parcel, sender_id):
@@ -60,7 +60,7 @@ class Drops:
         return ids
 
 
-def is_reply_to(parcel: Parcel, sender_id: str | None) -> bool:
+def is_reply_to(parcel: OutboxItem, sender_id: str | None) -> bool:
     """Reminders, notices and a command's short answer, such as that to an earlier `/stop`, are not stopped."""
     person = parcel.ctx.on_behalf_of
     if person is None or parcel.origin in ("notice", "cron", "heartbeat"):

@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-from chatspan.core.telemetry.redaction import Secrets
+from chatspan.core.base.redaction import Secrets
 from chatspan.sdk import File, Limits, Media, MediaKind, Part, Suppression, markdown
 from chatspan.sdk.models import ModelError
 
 from .texts import name_of
 
 if TYPE_CHECKING:
-    from chatspan.core.account import Account
-    from chatspan.core.scope import Scope
+    from chatspan.core.accounts.account import Account
+    from chatspan.core.plugins.scope import Scope
 
 log = logging.getLogger("chatspan")
 

@@ -24,10 +24,10 @@ from chatspan.sdk import (
 )
 
 from . import texts
-from .parcel import content_of
+from .item import content_of
 
 if TYPE_CHECKING:
-    from chatspan.core.scope import Scope
+    from chatspan.core.plugins.scope import Scope
 
 _HOOKS_IN_ORDER = (hooks.before_dispatch, hooks.reply_payload_sending, hooks.message_sending, hooks.reply_dispatch)
 

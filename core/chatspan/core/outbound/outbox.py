@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from chatspan.core import clock
+from chatspan.core.base import clock
+from chatspan.core.base.tasks import Tasks
 from chatspan.core.store import Batch, Commit, Row
-from chatspan.core.tasks import Tasks
 from chatspan.sdk import Address
 
-from .courier import Courier
 from .dropping import DELETED, STOP_MARK, STOPPED, Drops, is_reply_to
-from .parcel import UNREADABLE, Parcel, decode_parcel
+from .item import UNREADABLE, OutboxItem, decode_item
+from .send_job import SendJob
 
 if TYPE_CHECKING:
-    from chatspan.core.runtime import Runtime
+    from chatspan.core.app.runtime import Runtime
 
 log = logging.getLogger("chatspan")
 
@@ -43,7 +43,7 @@ _encode = msgspec.json.Encoder().encode
 class Outbox:
     def __init__(self, runtime: "Runtime") -> None:
         self._runtime = runtime
-        self._lanes: dict[Address, deque[Courier]] = {}
+        self._lanes: dict[Address, deque[SendJob]] = {}
         self.tasks = Tasks()
         self.open = 0
         """Deliveries in memory that have not ended."""
@@ -53,11 +53,11 @@ class Outbox:
         self.drops = Drops(runtime.store)
         self.stop_count = 0
         self._latest_stops: deque[tuple[int, Address, str | None]] = deque(maxlen=_STOPS_KEPT)
-        self.corrections: list[Callable[[Commit, Parcel, str, str], object]] = []
+        self.corrections: list[Callable[[Commit, OutboxItem, str, str], object]] = []
         """Told when a chat got other words than its history holds, with the commit that ends the delivery, the
         parcel, the text that the history holds for it, and the text that has arrived."""
 
-    def add(self, commit: Commit, parcel: Parcel, key: str | None) -> int:
+    def add(self, commit: Commit, parcel: OutboxItem, key: str | None) -> int:
         """Store the parcel with this commit, and then send it."""
         runtime, to = self._runtime, parcel.to
         id = runtime.store.ids.next()
@@ -73,13 +73,13 @@ class Outbox:
             runtime.store.announce(commit, "outbox")
         return id
 
-    def add_dead(self, commit: Commit, parcel: Parcel, why: str, key: str | None) -> int:
+    def add_dead(self, commit: Commit, parcel: OutboxItem, why: str, key: str | None) -> int:
         id = self._runtime.store.ids.next()
         log.error("A reply to %s:%s is a dead letter (%s): %s", parcel.to.account_id, parcel.to.chat_id, id, why)
         commit.add(_ADD_DEAD, id, parcel.to.account_id, parcel.to.chat_id, key, _encode(parcel), clock.stamp(), why)
         return id
 
-    def correct_history(self, commit: Commit, parcel: Parcel, delivered: str) -> None:
+    def correct_history(self, commit: Commit, parcel: OutboxItem, delivered: str) -> None:
         before = parcel.content if parcel.remembered is None else parcel.remembered
         if parcel.history_key is None or delivered == before:
             return
@@ -94,14 +94,14 @@ class Outbox:
         for id, claims, stored_at, retried_at, error, body, stored_receipts in sorted(rows):
             self._runtime.store.ids.follow(id)
             try:
-                parcel = decode_parcel(body).replace(stored_at=stored_at or clock.stamp())
+                parcel = decode_item(body).replace(stored_at=stored_at or clock.stamp())
                 receipts = msgspec.json.decode(stored_receipts or b"[]", type=list[str])
             except UNREADABLE as problem:
                 why = f"its stored form cannot be read: {self._runtime.secrets.describe(problem)}"
                 log.error("A reply is a dead letter (%s): %s", id, why)
                 self._runtime.store.write(_UNREADABLE, why, id)
                 continue
-            courier = Courier(self._runtime, id, parcel)
+            courier = SendJob(self._runtime, id, parcel)
             # Only a lane's first unsent parcel can have been on its way when its holder died.
             lane = self._lanes.get(parcel.to)
             in_doubt = claims > 1 and (not lane or lane[-1].is_sent)
@@ -120,7 +120,7 @@ class Outbox:
             courier.drop(STOPPED)
         return bool(await self.drops.mark_stopped(at, sender_id) or here)
 
-    def is_stopped_since(self, stop_count: int, parcel: Parcel) -> bool:
+    def is_stopped_since(self, stop_count: int, parcel: OutboxItem) -> bool:
         """For a reply that was still in the hooks, where `stop` could not find it."""
         return any(
             number > stop_count and at == parcel.to and is_reply_to(parcel, sender_id)
@@ -149,11 +149,11 @@ class Outbox:
     async def room(self, to: Address) -> None:
         await self._runtime.until(lambda: not self.is_full(to))
 
-    def _stored(self, commit: Commit, id: int, parcel: Parcel) -> None:
+    def _stored(self, commit: Commit, id: int, parcel: OutboxItem) -> None:
         if id not in commit.skipped:
-            self._enqueue(Courier(self._runtime, id, parcel))
+            self._enqueue(SendJob(self._runtime, id, parcel))
 
-    def _enqueue(self, courier: Courier) -> None:
+    def _enqueue(self, courier: SendJob) -> None:
         self.open += 1
         key = courier.parcel.to
         self.open_by_account[key.account_id] += 1
@@ -193,7 +193,7 @@ class Outbox:
             self._runtime.progressed()
 
 
-def _put_files_aside(commit: Commit, id: int, parcel: Parcel) -> Parcel:
+def _put_files_aside(commit: Commit, id: int, parcel: OutboxItem) -> OutboxItem:
     """A waiting parcel must not keep megabytes in memory."""
     for position, file in enumerate(file for part in parcel.parts for file in part.files):
         if file.data:

@@ -19,12 +19,12 @@ from chatspan.sdk import (
 )
 
 from . import buttons, files
-from .parcel import Parcel, content_of
+from .item import OutboxItem, content_of
 from .texts import LONG_TEXT
 
 if TYPE_CHECKING:
-    from chatspan.core.account import Account
-    from chatspan.core.scope import Scope
+    from chatspan.core.accounts.account import Account
+    from chatspan.core.plugins.scope import Scope
 
 _AS_USUAL = Delivery()
 
@@ -47,7 +47,7 @@ async def pack(
     refusals: list[Suppression],
     *,
     speak: bool,
-) -> Parcel | None:
+) -> OutboxItem | None:
     """`None` if there is nothing to send. A `ValueError` says why it cannot be sent."""
     to, how, text = message.to, payload.delivery or _AS_USUAL, payload.text
     account = scope.runtime.accounts.get(to.account_id)
@@ -92,4 +92,4 @@ async def pack(
     if parts and cause and (not direct if how.quote is None else how.quote):
         parts[0] = parts[0].replace(quote_id=cause)
     facts, content = ctx.replace(host=None), content_of(payload)
-    return Parcel(to, message.origin, facts, content, tuple(parts), bool(attached), direct, how.pin, reaction)
+    return OutboxItem(to, message.origin, facts, content, tuple(parts), bool(attached), direct, how.pin, reaction)

@@ -5,21 +5,21 @@ import re
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from chatspan.core.checks import whole_characters
-from chatspan.core.scope import Scope
+from chatspan.core.accounts.pacing import Places
+from chatspan.core.base.checks import whole_characters
+from chatspan.core.plugins.scope import Scope
 from chatspan.core.store import Commit
 from chatspan.sdk import Address, Context, Dispatch, NotSent, Part, Record, Rejected, ReplyPayload, markdown
 
 from .guards import guard
-from .pacing import Places
-from .parcel import Parcel
+from .item import OutboxItem
 from .parts import text_parts
 from .texts import without_secrets
 from .typing import keep_typing
 
 if TYPE_CHECKING:
-    from chatspan.core.account import Account
-    from chatspan.core.agent.journal import Journal
+    from chatspan.core.accounts.account import Account
+    from chatspan.core.store.journal import Journal
 
 
 _QUIET_SECONDS = 0.25  # a turn this quick needs neither typing nor a preview
@@ -91,7 +91,7 @@ class Preview:
         if self._shown.unanswered and not self._account.channel.limits.idempotent:
             self._shown = Shown(self._shown.message_ids)  # there is no way to find it
 
-    def hand_over(self, parcel: Parcel) -> Parcel:
+    def hand_over(self, parcel: OutboxItem) -> OutboxItem:
         """Give the preview's messages to the final reply, to replace."""
         if self._shown.unanswered:
             parcel = parcel.replace(unanswered=self._as_next(Part(text="…", tree=markdown.literal("…"))))
@@ -101,7 +101,7 @@ class Preview:
     def withdraw(self, commit: Commit) -> None:
         """Delete the messages that no reply has taken over."""
         if self._shown.message_ids or self._shown.unanswered:
-            nothing = Parcel(self.to, "notice", self._ctx.replace(host=None), direct=self._direct)
+            nothing = OutboxItem(self.to, "notice", self._ctx.replace(host=None), direct=self._direct)
             self._scope.runtime.outbox.add(commit, self.hand_over(nothing), None)
 
     def _begin(self) -> None:

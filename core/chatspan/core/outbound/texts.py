@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import PurePosixPath
 from urllib.parse import urlsplit
 
-from chatspan.core.telemetry.redaction import MASK, Secrets
+from chatspan.core.base.redaction import MASK, Secrets
 from chatspan.sdk import Button, Dispatch, Media, Presentation, ReplyPayload, markdown
 
 LONG_TEXT = 50_000

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from chatspan.sdk import Address, Typing
 
 if TYPE_CHECKING:
-    from chatspan.core.account import Account
+    from chatspan.core.accounts.account import Account
 
 _REPEAT_SECONDS = 4
 _MAX_ERRORS = 3

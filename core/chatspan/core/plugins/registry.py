@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from chatspan.core.config import Config, PluginSettings
+from chatspan.core.config.importing import building, import_entry_point, import_file
 from chatspan.sdk import Hook, Plugin, SettingsError, hooks, validate_settings
 from chatspan.sdk._declarations import AnyHandler, HandlerDeclaration
-
-from .importing import building, import_entry_point, import_file
 
 
 @dataclass(slots=True, eq=False)

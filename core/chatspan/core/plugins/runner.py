@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import msgspec
 
-from chatspan.core.checks import MALFORMED, as_payload, checked
-from chatspan.core.deadline import Overdue, isolated
-from chatspan.core.isolation import Aborted
-from chatspan.core.telemetry.trace import Trace
+from chatspan.core.base.checks import MALFORMED, as_payload, checked
+from chatspan.core.base.deadline import Overdue, isolated
+from chatspan.core.base.isolation import Aborted
+from chatspan.core.base.trace import Trace
 from chatspan.sdk import Block, Cancel, Context, Dispatch, Handled, Hook, PayloadSending, RequireApproval, ToolCall
 
 from .registry import Handler
 
 if TYPE_CHECKING:
-    from chatspan.core.loading.setup import Setup
-    from chatspan.core.runtime import Runtime
+    from chatspan.core.app.runtime import Runtime
+    from chatspan.core.app.setup import Setup
 
 log = logging.getLogger("chatspan")
 

@@ -6,17 +6,17 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
-from chatspan.core.deadline import isolated
+from chatspan.core.base.deadline import isolated
+from chatspan.core.base.tasks import back_off
 from chatspan.core.store import Store
-from chatspan.core.tasks import back_off
 from chatspan.sdk import Context, SettingsError
 
 from .registry import Registry
 from .state import clean_up
 
 if TYPE_CHECKING:
-    from chatspan.core.loading.setup import Setup
-    from chatspan.core.runtime import Runtime
+    from chatspan.core.app.runtime import Runtime
+    from chatspan.core.app.setup import Setup
 
 log = logging.getLogger("chatspan")
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from pydantic import BaseModel
 
-from chatspan.core import clock
+from chatspan.core.base import clock
 from chatspan.core.store import Batch, Commit, Store
 from chatspan.sdk import Cleanup, CleanupReason, Context, Injection, nearest
 from chatspan.sdk._context import State
@@ -14,7 +14,7 @@ from chatspan.sdk._context import State
 from .registry import Registry
 
 if TYPE_CHECKING:
-    from chatspan.core.scope import Scope
+    from .scope import Scope
 
 MAX_EXTENSION_BYTES = 256 * 1024
 MAX_INJECTION_CHARS = 32_000

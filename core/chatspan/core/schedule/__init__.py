@@ -17,14 +17,14 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Final
 from weakref import WeakValueDictionary
 
-from chatspan.core import clock
-from chatspan.core.inbound.work import Task, Work
+from chatspan.core.base import clock
+from chatspan.core.base.tasks import on_each
+from chatspan.core.inbound.item import InboxItem, Task
 from chatspan.core.store import Commit
-from chatspan.core.tasks import on_each
 from chatspan.sdk import SubagentOutcome
 
 if TYPE_CHECKING:
-    from chatspan.core.runtime import Runtime
+    from chatspan.core.app.runtime import Runtime
 
     from .background import Commands
     from .timer import Timer
@@ -48,7 +48,7 @@ def _load_handler(name: str) -> Any:
     return pkgutil.resolve_name(f"{__name__}.{name}")
 
 
-async def _handle_task(session: object, work: Work, task: Task, journal: object) -> None:
+async def _handle_task(session: object, work: InboxItem, task: Task, journal: object) -> None:
     await _load_handler(_TASK_HANDLERS[task.kind])(session, work, task, journal)
 
 
@@ -108,7 +108,7 @@ class Schedule:
         ended = await subagents.end(self._runtime.store, session_key, outcome, sender_id)
         return ended + await self.commands.end(session_key, sender_id)
 
-    async def bury(self, work: Work, task: Task, commit: Commit, why: str) -> None:
+    async def bury(self, work: InboxItem, task: Task, commit: Commit, why: str) -> None:
         """The task becomes a dead letter with this commit, so whoever awaits its end must be told."""
         if handler := _DEAD_LETTER_HANDLERS.get(task.kind):
             try:

@@ -11,21 +11,21 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
 from chatspan.core.agent.history.writing import WITHHELD
-from chatspan.core.agent.journal import Journal
-from chatspan.core.inbound.work import Task, Work, add_task
-from chatspan.core.scope import Scope
+from chatspan.core.config.times import now_ms
+from chatspan.core.inbound.item import InboxItem, Task, add_task
+from chatspan.core.plugins.scope import Scope
 from chatspan.core.store import Commit
+from chatspan.core.store.journal import Journal
 from chatspan.sdk import Context, Job, Message, MessageWrite, ReplyPayload, Schedule, ToolResult, hooks
 from chatspan.sdk.tools import ToolError
 
 from . import rights, runs
 from .entry import Entry
 from .jobs import DELETE, jobs_of
-from .times import now_ms
 
 if TYPE_CHECKING:
+    from chatspan.core.app.runtime import Runtime
     from chatspan.core.inbound.session import Session
-    from chatspan.core.runtime import Runtime
 
 MAX_PER_SESSION = 8
 MAX_WAKES = 20
@@ -121,7 +121,7 @@ class Commands:
             del self._running[id]
 
 
-async def wake(session: "Session", work: Work, task: Task, journal: Journal) -> None:
+async def wake(session: "Session", work: InboxItem, task: Task, journal: Journal) -> None:
     """Run the agent on a command's result."""
     if refusal := await rights.check(work):
         commit = session.runtime.store.commit()
@@ -136,7 +136,7 @@ async def wake(session: "Session", work: Work, task: Task, journal: Journal) -> 
     await runs.conclude(run)
 
 
-def _retry_later(commit: Commit, work: Work, task: Task) -> None:
+def _retry_later(commit: Commit, work: InboxItem, task: Task) -> None:
     """Keep the result in a new row among the jobs, where it holds up no turn and `/stop` still reaches it."""
     ctx = task.ctx
     now = now_ms()

@@ -3,17 +3,17 @@
 import logging
 from typing import TYPE_CHECKING, Literal
 
-from chatspan.core.agent.journal import Journal
 from chatspan.core.agent.run import Run
-from chatspan.core.inbound.work import Task, Work
+from chatspan.core.config.times import is_within, now_ms
+from chatspan.core.inbound.item import InboxItem, Task
 from chatspan.core.outbound.dispatch import Sent, dispatch
 from chatspan.core.store import Commit
+from chatspan.core.store.journal import Journal
 from chatspan.sdk import Address, Context, Dispatch, JobState, ReplyPayload
 
 from . import reports, rights, runs
 from .entry import SETTINGS, Entry
 from .jobs import Jobs, jobs_of
-from .times import is_within, now_ms
 
 if TYPE_CHECKING:
     from chatspan.core.inbound.session import Session
@@ -27,7 +27,7 @@ _GONE = "the job was removed or disabled"
 _RETRY = "UPDATE jobs SET due = ?, scheduled_at = ? WHERE id = ? AND run_id = ? AND (due IS NULL OR due > ?)"
 
 
-async def run_job(session: "Session", work: Work, task: Task, journal: Journal) -> None:
+async def run_job(session: "Session", work: InboxItem, task: Task, journal: Journal) -> None:
     jobs = jobs_of(session.runtime)
     began = now_ms()
     entry = await _runnable(jobs, task)
@@ -60,7 +60,7 @@ async def _runnable(jobs: Jobs, task: Task) -> Entry | None:
     return entry if entry and (entry.job.enabled or task.data["asked"]) else None
 
 
-async def _refuse(work: Work, journal: Journal, entry: Entry, refusal: str) -> None:
+async def _refuse(work: InboxItem, journal: Journal, entry: Entry, refusal: str) -> None:
     """Skip this run. Depending on the cause, the job is tried again soon, waits for its next time, or is disabled."""
     jobs = jobs_of(work.scope.runtime)
     commit = jobs.store.commit()
@@ -80,7 +80,7 @@ async def _refuse(work: Work, journal: Journal, entry: Entry, refusal: str) -> N
     await runs.skip(work, journal, refusal, commit)
 
 
-async def _send_message(work: Work, entry: Entry, to: Address, text: str) -> None:
+async def _send_message(work: InboxItem, entry: Entry, to: Address, text: str) -> None:
     commit = work.scope.runtime.store.commit()
     message = Dispatch(to, (ReplyPayload(text),), "cron")
     sent = await dispatch(work.scope, work.ctx, message, commit, history_key=work.session_key)
@@ -89,7 +89,7 @@ async def _send_message(work: Work, entry: Entry, to: Address, text: str) -> Non
     await work.finish(commit, "sent" if sent.delivery_ids else "withheld").apply()
 
 
-async def _run_prompt(session: "Session", work: Work, journal: Journal, entry: Entry, began: int) -> None:
+async def _run_prompt(session: "Session", work: InboxItem, journal: Journal, entry: Entry, began: int) -> None:
     job = entry.job
     run = await _answer(session, work, journal, job.prompt or "")
     problem = runs.problem_of(run)
@@ -104,12 +104,12 @@ async def _run_prompt(session: "Session", work: Work, journal: Journal, entry: E
     await runs.conclude(run, report)
 
 
-async def on_dead_letter(work: Work, task: Task, commit: Commit, why: str) -> None:
+async def on_dead_letter(work: InboxItem, task: Task, commit: Commit, why: str) -> None:
     if entry := await jobs_of(work.scope.runtime).find(task.data["job"], task.data["revision"]):
         reports.add(work, commit, _after_run(entry, now_ms(), "error", why), lost=bool(entry.job.to))
 
 
-async def run_heartbeat(session: "Session", work: Work, task: Task, journal: Journal) -> None:
+async def run_heartbeat(session: "Session", work: InboxItem, task: Task, journal: Journal) -> None:
     agent_id = task.data["job"].partition(":")[2]
     config = work.scope.setup.config
     beat = config.heartbeat.get(agent_id)
@@ -129,13 +129,13 @@ def _after_run(entry: Entry, began: int, status: Literal["ok", "error", "skipped
     return entry.changed(state=JobState(last_run_at_ms=began, last_run_status=status, last_error=error))
 
 
-def _set_context(work: Work, task: Task, facts: Context) -> None:
+def _set_context(work: InboxItem, task: Task, facts: Context) -> None:
     """A queued run holds only its job's id. Its chat, agent and rights are filled in here."""
     work.body = task.replace(ctx=facts)
     work.ctx = work.context(work.ctx.session_id)
 
 
-async def _answer(session: "Session", work: Work, journal: Journal, prompt: str) -> Run:
+async def _answer(session: "Session", work: InboxItem, journal: Journal, prompt: str) -> Run:
     await session.history.load()
     session.history.trim(REMEMBERED_TOKENS)
     run = runs.begin(session, work, journal, "cron" if work.ctx.job_id else "heartbeat", prompt)

@@ -9,8 +9,8 @@ from typing import Any, Literal, TypeVar
 
 import msgspec
 
-from chatspan.core.checks import MALFORMED
-from chatspan.core.inbound.work import Task
+from chatspan.core.base.checks import MALFORMED
+from chatspan.core.inbound.item import Task
 from chatspan.core.store import Row
 from chatspan.sdk import Context, Job, JobState, Record, Requester, Schedule
 

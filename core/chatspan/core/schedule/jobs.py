@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
-from chatspan.core.checks import MALFORMED, checked
-from chatspan.core.inbound.work import Task, add_task
+from chatspan.core.base.checks import MALFORMED, checked
+from chatspan.core.config.times import next_due, now_ms, written
+from chatspan.core.inbound.item import Task, add_task
 from chatspan.core.store import Commit, Store
 from chatspan.sdk import (
     Address,
@@ -25,10 +26,9 @@ from chatspan.sdk import (
 )
 
 from .entry import SELECT, SETTINGS, Entry, Unreadable
-from .times import next_due, now_ms, written
 
 if TYPE_CHECKING:
-    from chatspan.core.runtime import Runtime
+    from chatspan.core.app.runtime import Runtime
 
 MAX_TEXT_CHARS = 20_000
 MAX_NAME_CHARS = 200

@@ -4,16 +4,16 @@ import hashlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from chatspan.core.scope import Scope
+from chatspan.core.config.times import now_ms
+from chatspan.core.plugins.scope import Scope
 from chatspan.sdk import Context, Job, hooks
 
 from .entry import Entry
 from .jobs import Jobs
 from .rights import need_gateway, requester_of
-from .times import now_ms
 
 if TYPE_CHECKING:
-    from chatspan.core.runtime import Runtime
+    from chatspan.core.app.runtime import Runtime
 
 MIN_INTERVAL_SECONDS = 60
 _TOO_OFTEN = f"a job that is made in a chat runs at most every {MIN_INTERVAL_SECONDS} seconds"

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from chatspan.core.checks import MALFORMED
-from chatspan.core.inbound.work import Work
+from chatspan.core.base.checks import MALFORMED
+from chatspan.core.inbound.item import InboxItem
 from chatspan.core.outbound.dispatch import Sent
 from chatspan.core.store import Commit
 from chatspan.sdk import DeliveryStatus, Record
@@ -15,7 +15,7 @@ from .entry import SETTINGS, Entry
 from .jobs import Action, jobs_of
 
 if TYPE_CHECKING:
-    from chatspan.core.runtime import Runtime
+    from chatspan.core.app.runtime import Runtime
 
 log = logging.getLogger("chatspan")
 
@@ -36,7 +36,7 @@ class Report(Record):
     """Something should have been sent, but a hook held it back or the run was lost."""
 
 
-def add(work: Work, commit: Commit, entry: Entry, sent: Sent | None = None, *, lost: bool = False) -> None:
+def add(work: InboxItem, commit: Commit, entry: Entry, sent: Sent | None = None, *, lost: bool = False) -> None:
     """`lost` says that the run never came to send what it should have."""
     runtime = work.scope.runtime
     ids = tuple(map(int, sent.delivery_ids)) if sent else ()

@@ -2,13 +2,13 @@
 
 from typing import TYPE_CHECKING
 
-from chatspan.core.account import Account, MembershipUnknown
-from chatspan.core.inbound.work import Work
-from chatspan.core.scope import Scope
+from chatspan.core.accounts.account import Account, MembershipUnknown
+from chatspan.core.inbound.item import InboxItem
+from chatspan.core.plugins.scope import Scope
 from chatspan.sdk import Chat, Context, Requester, Sender
 
 if TYPE_CHECKING:
-    from chatspan.core.runtime import Runtime
+    from chatspan.core.app.runtime import Runtime
 
 LOST_ACCESS = "its maker has lost access"
 OVER_ALLOWANCE = "its maker has used the day's tokens"
@@ -43,7 +43,7 @@ def requester_of(ctx: Context) -> Requester:
     return (ctx.requester or first).replace(tools=tools, heard_others=heard_others)
 
 
-async def check(work: Work, *, spends: bool = True, just_asked: bool = False) -> str | None:
+async def check(work: InboxItem, *, spends: bool = True, just_asked: bool = False) -> str | None:
     """Return why the run may not start, or else narrow `work.ctx` to the rights that its maker has today.
 
     `spends` says that it calls a model. `just_asked` says that the run which asked for it had these rights a

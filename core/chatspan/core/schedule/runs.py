@@ -5,18 +5,18 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from chatspan.core.agent.journal import Journal
 from chatspan.core.agent.run import Run
 from chatspan.core.inbound.inbox import session_key
-from chatspan.core.inbound.work import Task, Work, add_task
+from chatspan.core.inbound.item import InboxItem, Task, add_task
 from chatspan.core.outbound.dispatch import Sent
-from chatspan.core.scope import Scope
+from chatspan.core.plugins.scope import Scope
 from chatspan.core.store import Commit
+from chatspan.core.store.journal import Journal
 from chatspan.sdk import Address, Context, Origin, Requester, Trigger, hooks
 
 if TYPE_CHECKING:
+    from chatspan.core.app.runtime import Runtime
     from chatspan.core.inbound.session import Session
-    from chatspan.core.runtime import Runtime
 
 MAY_BE_SILENT = "If there is nothing worth saying, answer NO_REPLY and nothing else."
 _MARKERS = ("NO_REPLY", "HEARTBEAT_OK")
@@ -38,7 +38,7 @@ def facts(
     )
 
 
-def begin(session: "Session", work: Work, journal: Journal, origin: Origin, prompt: str) -> Run:
+def begin(session: "Session", work: InboxItem, journal: Journal, origin: Origin, prompt: str) -> Run:
     assert isinstance(work.body, Task)
     work.body = work.body.replace(text=prompt)
     return Run(session, work, journal, origin)
@@ -110,7 +110,7 @@ def session_at(runtime: "Runtime", to: Address) -> str:
     return session_key(account.id, account.access.first_id.get(to.chat_id, to.chat_id), to.thread_id)
 
 
-async def fire_hook(session: "Session", work: Work, task: Task, journal: Journal) -> None:
+async def fire_hook(session: "Session", work: InboxItem, task: Task, journal: Journal) -> None:
     """Fire the hook that the task is named for. Stored with the change that it tells of, no crash loses it."""
     hook: Any = hooks.find(task.kind)
     for event in task.data["events"]:
@@ -118,7 +118,7 @@ async def fire_hook(session: "Session", work: Work, task: Task, journal: Journal
     await work.finish(session.runtime.store.commit(), task.kind).apply()
 
 
-async def skip(work: Work, journal: Journal, why: str, commit: Commit | None = None) -> None:
+async def skip(work: InboxItem, journal: Journal, why: str, commit: Commit | None = None) -> None:
     commit = commit or work.scope.runtime.store.commit()
     journal.clear(commit)
     await work.finish(commit, f"skipped: {why}").apply()

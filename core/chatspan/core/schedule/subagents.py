@@ -11,13 +11,14 @@ import secrets
 import time
 from typing import TYPE_CHECKING
 
-from chatspan.core.agent.journal import Journal
 from chatspan.core.agent.run import Run
-from chatspan.core.deadline import within
-from chatspan.core.inbound.work import Task, Work, add_task
+from chatspan.core.base.deadline import within
+from chatspan.core.config.times import now_ms
+from chatspan.core.inbound.item import InboxItem, Task, add_task
 from chatspan.core.plugins.runner import Refused
-from chatspan.core.scope import Scope
+from chatspan.core.plugins.scope import Scope
 from chatspan.core.store import Commit, Store
+from chatspan.core.store.journal import Journal
 from chatspan.sdk import (
     Address,
     Context,
@@ -31,11 +32,10 @@ from chatspan.sdk import (
 )
 
 from . import rights, runs
-from .times import now_ms
 
 if TYPE_CHECKING:
+    from chatspan.core.app.runtime import Runtime
     from chatspan.core.inbound.session import Session
-    from chatspan.core.runtime import Runtime
 
 log = logging.getLogger("chatspan")
 
@@ -107,7 +107,7 @@ async def end(store: Store, session_key: str, outcome: SubagentOutcome, sender_i
     return len(alive)
 
 
-async def run_child(session: "Session", work: Work, task: Task, journal: Journal) -> None:
+async def run_child(session: "Session", work: InboxItem, task: Task, journal: Journal) -> None:
     runtime = session.runtime
     scope = work.scope
     bound = task.data["bound"]
@@ -149,7 +149,7 @@ async def run_child(session: "Session", work: Work, task: Task, journal: Journal
     await runs.conclude(run, report)
 
 
-async def on_dead_letter(work: Work, task: Task, commit: Commit, why: str) -> None:
+async def on_dead_letter(work: InboxItem, task: Task, commit: Commit, why: str) -> None:
     runtime = work.scope.runtime
     ctx = work.context()
     notice = _end_notice("error", task.data["bound"])

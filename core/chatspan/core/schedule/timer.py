@@ -12,21 +12,21 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from chatspan.core import clock
-from chatspan.core.caches import expiring
-from chatspan.core.inbound.work import Work, add_task
-from chatspan.core.outbound.parcel import Parcel
+from chatspan.core.base import clock
+from chatspan.core.base.caches import expiring
+from chatspan.core.base.trace import Trace
+from chatspan.core.config.times import next_due, now_ms
+from chatspan.core.inbound.item import InboxItem, add_task
+from chatspan.core.outbound.item import OutboxItem
 from chatspan.core.store import Commit
-from chatspan.core.telemetry.trace import Trace
 from chatspan.sdk import InboundEvent, Job, Schedule
 
 from . import reports
 from .entry import SELECT, SETTINGS, Entry, Unreadable
 from .jobs import IS_IDLE, LATE_MS, jobs_of, member_key
-from .times import next_due, now_ms
 
 if TYPE_CHECKING:
-    from chatspan.core.runtime import Runtime
+    from chatspan.core.app.runtime import Runtime
 
 log = logging.getLogger("chatspan")
 
@@ -215,12 +215,12 @@ class Timer:
                 self._stored_roles[key] = roles
                 commit.add(_STORE_ROLES, msgspec.json.encode(roles), key)
 
-    def _on_run_finished(self, work: Work, outcome: str) -> None:
+    def _on_run_finished(self, work: InboxItem, outcome: str) -> None:
         """A job that came due again while it was running can start now."""
         if work.session_key.startswith(("@cron:", "@heartbeat:")):
             self.poll()
 
-    def _on_delivered(self, id: int, parcel: Parcel, trace: Trace, error: str | None) -> None:
+    def _on_delivered(self, id: int, parcel: OutboxItem, trace: Trace, error: str | None) -> None:
         if parcel.ctx.trigger == "cron" and (run_id := int(parcel.ctx.run_id or 0)):
             self._runtime.in_background(reports.close(self._runtime, run_id, run_id))
 

@@ -6,12 +6,11 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from chatspan.core.base.trace import Step, Trace
 from chatspan.sdk import SettingsError
 
-from .trace import Step, Trace
-
 if TYPE_CHECKING:
-    from chatspan.core.runtime import Runtime
+    from chatspan.core.app.runtime import Runtime
 
 
 def load(name: str) -> ModuleType:

@@ -6,7 +6,7 @@ import os
 import sys
 from datetime import UTC, datetime
 
-from .readable import as_text
+from chatspan.core.base.readable import as_text
 
 _DIM, _YELLOW, _RED, _PLAIN = "\x1b[2m", "\x1b[33m", "\x1b[31m", "\x1b[0m"
 

@@ -10,16 +10,16 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 
 from chatspan.core.admin.causes import tone_of_step
 from chatspan.core.admin.status import status
-from chatspan.core.inbound.work import Work
+from chatspan.core.base.trace import Trace
+from chatspan.core.inbound.item import InboxItem
 from chatspan.core.outbound import dropping
-from chatspan.core.outbound.parcel import Parcel
+from chatspan.core.outbound.item import OutboxItem
 from chatspan.sdk import Context
 
 from .exporters import own_steps
-from .trace import Trace
 
 if TYPE_CHECKING:
-    from chatspan.core.runtime import Runtime
+    from chatspan.core.app.runtime import Runtime
 
 MAX_LABEL_VALUES = 200
 _FORMAT = "text/plain; version=0.0.4; charset=utf-8"
@@ -69,12 +69,12 @@ class Metrics:
                 self._account_up.labels(account.id).set(is_up)
         return web.Response(body=generate_latest(self._registry), headers={"Content-Type": _FORMAT})
 
-    def _finished(self, work: Work, outcome: str) -> None:
+    def _finished(self, work: InboxItem, outcome: str) -> None:
         self._events.labels(work.account_id, self._bounded("outcome", _DETAIL.split(outcome)[0])).inc()
         self._event_time.labels(work.account_id).observe(time.monotonic() - work.arrived)
         self._count_steps(work.scope.trace)
 
-    def _delivered(self, id: int, parcel: Parcel, trace: Trace, error: str | None) -> None:
+    def _delivered(self, id: int, parcel: OutboxItem, trace: Trace, error: str | None) -> None:
         account_id = parcel.to.account_id if parcel.to.account_id in self._runtime.accounts else "other"
         outcome = "dropped" if error in (dropping.STOPPED, dropping.DELETED) else "dead" if error else "sent"
         self._deliveries.labels(account_id, outcome).inc()

@@ -14,15 +14,15 @@ from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext, Status, StatusCode, TraceFlags
 
 from chatspan.core.admin.causes import meaning, tone_of_step
-from chatspan.core.inbound.work import Work
-from chatspan.core.outbound.parcel import Parcel
+from chatspan.core.base.trace import Trace
+from chatspan.core.inbound.item import InboxItem
+from chatspan.core.outbound.item import OutboxItem
 from chatspan.sdk import Context
 
 from .exporters import own_steps
-from .trace import Trace
 
 if TYPE_CHECKING:
-    from chatspan.core.runtime import Runtime
+    from chatspan.core.app.runtime import Runtime
 
 FLUSH_SECONDS = 2
 _Ids = tuple[str | None, str | None, str | None]
@@ -48,11 +48,11 @@ class Spans:
         flush.start()
         await asyncio.to_thread(flush.join, FLUSH_SECONDS)
 
-    def _finished(self, work: Work, outcome: str) -> None:
+    def _finished(self, work: InboxItem, outcome: str) -> None:
         facts = {"id": str(work.id), "account": work.account_id, "kind": work.body.kind}
         self._export_trace("event", work.scope.trace, None, outcome, facts)
 
-    def _delivered(self, id: int, parcel: Parcel, trace: Trace, error: str | None) -> None:
+    def _delivered(self, id: int, parcel: OutboxItem, trace: Trace, error: str | None) -> None:
         facts = {"id": str(id), "account": parcel.to.account_id, "origin": parcel.origin}
         self._export_trace("delivery", trace, parcel.ctx.span_id, f"failed: {error}" if error else "sent", facts)
 

@@ -10,7 +10,7 @@ from time import perf_counter
 from types import FrameType
 
 from chatspan.core.agent.turn import AgentTurn
-from chatspan.core.isolation import IsolatedTask
+from chatspan.core.base.isolation import IsolatedTask
 from chatspan.core.plugins.runner import HookRunner
 from chatspan.sdk import Plugin
 

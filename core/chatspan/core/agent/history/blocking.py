@@ -6,13 +6,13 @@ from chatspan.core.store import Batch, Commit, Store
 from chatspan.sdk import InboundEvent
 
 if TYPE_CHECKING:
-    from chatspan.core.inbound.work import Work
+    from chatspan.core.inbound.item import InboxItem
 
 _MARK = "INSERT INTO blocked VALUES (?) ON CONFLICT DO NOTHING"
 _IS_MARKED = Batch("SELECT message_key FROM blocked WHERE message_key IN ({rows})")
 
 
-def mark_blocked(commit: Commit, work: "Work") -> None:
+def mark_blocked(commit: Commit, work: "InboxItem") -> None:
     """With the pieces of its album or paste."""
     if isinstance(event := work.body, InboundEvent):
         commit.add(_MARK, repr((work.account_id, event.chat.id, event.message_id)))

@@ -13,15 +13,15 @@ from .recent import History
 from .writing import fit_for_history
 
 if TYPE_CHECKING:
-    from chatspan.core.agent.journal import Journal
+    from chatspan.core.app.runtime import Runtime
+    from chatspan.core.inbound.item import InboxItem, Task
     from chatspan.core.inbound.session import Session
-    from chatspan.core.inbound.work import Task, Work
-    from chatspan.core.outbound.parcel import Parcel
-    from chatspan.core.runtime import Runtime
+    from chatspan.core.outbound.item import OutboxItem
+    from chatspan.core.store.journal import Journal
 
 
-def ask_for_correction(runtime: "Runtime", commit: Commit, parcel: "Parcel", before: str, delivered: str) -> None:
-    from chatspan.core.inbound.work import Task, add_task
+def ask_for_correction(runtime: "Runtime", commit: Commit, parcel: "OutboxItem", before: str, delivered: str) -> None:
+    from chatspan.core.inbound.item import Task, add_task
     from chatspan.core.schedule.runs import session_at
 
     keys = {parcel.history_key}
@@ -31,7 +31,7 @@ def ask_for_correction(runtime: "Runtime", commit: Commit, parcel: "Parcel", bef
         add_task(runtime.store, commit, key, Task("correction", parcel.ctx, delivered, {"before": before}))
 
 
-async def correct(session: "Session", work: "Work", task: "Task", journal: "Journal") -> None:
+async def correct(session: "Session", work: "InboxItem", task: "Task", journal: "Journal") -> None:
     """The task's text is what has arrived, and its `before` is what the history was told."""
     history, commit = session.history, session.runtime.store.commit()
     record = await history.load()

@@ -5,10 +5,10 @@ import time
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING
 
-from chatspan.core import clock
+from chatspan.core.base import clock
 from chatspan.core.config import SessionSettings
+from chatspan.core.plugins.scope import Scope
 from chatspan.core.plugins.state import clean_up
-from chatspan.core.scope import Scope
 from chatspan.core.store import Commit
 from chatspan.sdk import Context, InboundEvent, Message, SessionEnd, SessionEndReason, SessionReset, SessionStart, hooks
 
@@ -16,19 +16,19 @@ from .recent import SessionRecord
 from .writing import fit_for_history
 
 if TYPE_CHECKING:
-    from chatspan.core.agent.journal import Journal
+    from chatspan.core.app.runtime import Runtime
+    from chatspan.core.app.setup import Setup
+    from chatspan.core.inbound.item import InboxItem, Task
     from chatspan.core.inbound.session import Session
-    from chatspan.core.inbound.work import Task, Work
-    from chatspan.core.loading.setup import Setup
-    from chatspan.core.runtime import Runtime
+    from chatspan.core.store.journal import Journal
 
 FAREWELL_SECONDS = 2
 TASK_KINDS = ("reset", "delete", "note", "stop", "scrub", "link_out", "link_in")
 
 
-async def prepare(session: "Session", work: "Work") -> SessionRecord:
+async def prepare(session: "Session", work: "InboxItem") -> SessionRecord:
     """Before anything handles this row, end the session if it has expired, and take in what its link brings."""
-    from . import links, moving
+    from chatspan.core.inbound import links, moving
 
     body, settings = work.body, work.scope.setup.config.sessions
     ends_anyway = not isinstance(body, InboundEvent) and body.kind in ("reset", "delete")
@@ -45,7 +45,7 @@ async def prepare(session: "Session", work: "Work") -> SessionRecord:
 
 async def follow_links(runtime: "Runtime", setup: "Setup") -> list[int]:
     """Queue the moves that a change to `sessions.links` calls for, and give their tasks' ids."""
-    from . import links
+    from chatspan.core.inbound import links
 
     return await links.follow_settings(runtime, setup)
 
@@ -129,18 +129,18 @@ async def end_active_sessions(runtime: "Runtime", reason: SessionEndReason) -> N
             late.cancel()
 
 
-async def do_task(session: "Session", work: "Work", task: "Task", journal: "Journal") -> None:
+async def do_task(session: "Session", work: "InboxItem", task: "Task", journal: "Journal") -> None:
     """`reset` and `delete` end the session, and `note` puts what the bot said elsewhere into its history.
     `stop` has been acted on at its arrival. `link_out` and `link_in` are the two steps of `moving`.
     `scrub` follows a deletion for which the command did not wait."""
-    from . import moving
+    from chatspan.core.inbound import moving
 
     store = session.runtime.store
     commit = store.commit()
     # An operator's deletion. That of a finished job or subagent keeps its dead letters.
     erases = task.kind == "delete" and task.data.get("dead_letters")
     if erases:
-        from .erasure import Erasure
+        from chatspan.core.inbound.erasure import Erasure
 
         # First, so that what plugins send in parting is still delivered.
         await Erasure(session, work, task, commit).erase()
@@ -164,7 +164,7 @@ async def do_task(session: "Session", work: "Work", task: "Task", journal: "Jour
         await store.purge_deleted()
 
 
-async def _expire_or_renew(session: "Session", work: "Work", settings: SessionSettings) -> None:
+async def _expire_or_renew(session: "Session", work: "InboxItem", settings: SessionSettings) -> None:
     scope, event = work.scope, work.body
     record = session.history.record or await session.history.load_record()
     if not record.started_at:
@@ -181,7 +181,7 @@ async def _expire_or_renew(session: "Session", work: "Work", settings: SessionSe
         commit.apply()
 
 
-def _is_for_the_bot(session: "Session", work: "Work", event: InboundEvent) -> bool:
+def _is_for_the_bot(session: "Session", work: "InboxItem", event: InboundEvent) -> bool:
     from chatspan.core.inbound import commands
 
     if commands.find(work, event):

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from chatspan.core import clock
 from chatspan.core.agent.prompt import Piece, overheard_line
+from chatspan.core.base import clock
 from chatspan.core.store import Batch, Commit, Store
 from chatspan.sdk import InboundEvent
 

@@ -8,8 +8,8 @@ from itertools import chain
 
 import msgspec
 
-from chatspan.core import clock
-from chatspan.core.checks import MALFORMED
+from chatspan.core.base import clock
+from chatspan.core.base.checks import MALFORMED
 from chatspan.core.store import Batch, Commit, Store
 from chatspan.sdk import Address, Message, SessionEndReason
 

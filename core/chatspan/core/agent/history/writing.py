@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from chatspan.core.telemetry.redaction import Secrets
+from chatspan.core.base.redaction import Secrets
 from chatspan.sdk import Context, Message, MessageWrite, hooks
 
 if TYPE_CHECKING:
-    from chatspan.core.scope import Scope
+    from chatspan.core.plugins.scope import Scope
 
 MAX_DETAILS_BYTES = 8 * 1024
 WITHHELD = "[This result was withheld.]"

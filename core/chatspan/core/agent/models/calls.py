@@ -14,7 +14,7 @@ from chatspan.sdk.models import Completion, ModelError, ModelRequest
 from .first_answer import FirstAnswer
 
 if TYPE_CHECKING:
-    from chatspan.core.scope import Scope
+    from chatspan.core.plugins.scope import Scope
 
 log = logging.getLogger("chatspan")
 

@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
-from chatspan.core.deadline import FAILURES, Overdue, Stalled, raise_if_cancelled, within
-from chatspan.core.telemetry.redaction import Secrets
+from chatspan.core.base.deadline import FAILURES, Overdue, Stalled, raise_if_cancelled, within
+from chatspan.core.base.redaction import Secrets
 from chatspan.sdk import File, ToolRequest, net
 from chatspan.sdk.models import Completion, ModelError, ModelRequest, Provider
 

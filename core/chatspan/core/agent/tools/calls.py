@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from chatspan.core.agent.history.writing import WITHHELD
-from chatspan.core.checks import MALFORMED, checked, whole_characters
-from chatspan.core.deadline import FAILURES, Overdue, isolated, raise_if_cancelled
+from chatspan.core.base.checks import MALFORMED, checked, whole_characters
+from chatspan.core.base.deadline import FAILURES, Overdue, isolated, raise_if_cancelled
 from chatspan.core.plugins.registry import Handler
-from chatspan.core.scope import Scope
+from chatspan.core.plugins.scope import Scope
 from chatspan.sdk import (
     Block,
     Context,

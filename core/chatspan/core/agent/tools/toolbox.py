@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 
-from chatspan.core.deadline import isolated
+from chatspan.core.base.deadline import isolated
 from chatspan.sdk import Context, SettingsError, ToolSpec
 from chatspan.sdk.tools import SourceContext, Tool, ToolSource
 

@@ -1,0 +1,1 @@
+"""What every layer uses: outcomes, deadlines, tasks, the clock, redaction and traces. It imports only the SDK."""
