@@ -2,13 +2,14 @@
 
 import asyncio
 import logging
-import random
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 from .isolation import clean_context
 
 log = logging.getLogger("chatspan")
+
+MAX_BACKGROUND = 10_000
 
 
 class Tasks:
@@ -48,9 +49,15 @@ class Tasks:
             self._on_end()
 
 
-def back_off(failures: int, longest: float = 60) -> float:
-    """Seconds to wait after this many failures in a row: from a quarter, doubling, with jitter."""
-    return min(longest, 0.25 * 2.0 ** min(failures - 1, 16)) * random.uniform(0.8, 1)
+class BackgroundTasks(Tasks):
+    """Work that nothing waits for, such as `agent_end` handlers. It is bounded, since nothing slows its source."""
+
+    def start(self, work: Coroutine[Any, Any, Any]) -> None:
+        if len(self) < MAX_BACKGROUND:
+            self.spawn(work)
+        else:
+            log.error("%d background handlers are unfinished, so %s is skipped.", MAX_BACKGROUND, work)
+            work.close()
 
 
 async def on_each(change: asyncio.Event, react: Callable[[], Awaitable[object]]) -> None:

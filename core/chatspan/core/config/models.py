@@ -1,12 +1,25 @@
 """The gateway's own settings, as frozen models. The reference page and the JSON Schema are generated from them."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from chatspan.sdk import Address, BaseUrl, Id, Job, Schedule, Secret, Settings, SettingsError, hooks, nearest
+from chatspan.sdk import (
+    Address,
+    BaseUrl,
+    Id,
+    InboundEvent,
+    Job,
+    Schedule,
+    Secret,
+    Settings,
+    SettingsError,
+    hooks,
+    nearest,
+)
 from chatspan.sdk.models import ProviderSettings
 
 from .values import BudgetMs, Command, Folder, JobId, Location, Port, TimeOfDay, TimeZone
@@ -97,6 +110,11 @@ class SessionSettings(Settings):
     links: dict[str, tuple[str, ...]] = Field(
         default={}, description='People whose direct chats share a session: name = ["telegram:42", "discord:77"].'
     )
+
+    @cached_property
+    def linked(self) -> dict[str, str]:
+        """The name of each member's link, by "account:sender"."""
+        return {member: name for name, members in self.links.items() for member in members}
 
 
 class VoiceSettings(Settings):
@@ -304,6 +322,17 @@ class Config(Settings):
             if name not in known:
                 raise ValueError(f"{key}: there is no [{table}.{name}]; add it. {nearest(name, known)}")
         return self
+
+    def agent_for(self, account_id: str, event: InboundEvent) -> str:
+        for route in self.routes:
+            if (
+                route.account in (None, account_id)
+                and route.chat in (None, event.chat.id, *event.chat.parent_ids)
+                and route.thread in (None, event.thread_id)
+                and route.sender in (None, event.sender.id)
+            ):
+                return route.agent
+        return "default"
 
     def for_one_turn(self, agent: str | None) -> "Config":
         """Without the accounts and all that names one, and with everything routed to this agent."""

@@ -119,12 +119,39 @@ MIGRATIONS: tuple[str, ...] = (
     ALTER TABLE extensions ADD COLUMN member TEXT;
     ALTER TABLE injections ADD COLUMN member TEXT;
 
+    ALTER TABLE inbox ADD COLUMN outcome_code TEXT;
+    UPDATE inbox SET outcome_code = {CODE_OF_OUTCOME} WHERE outcome IS NOT NULL;
+    ALTER TABLE refusals ADD COLUMN code TEXT;
+    UPDATE refusals SET code = CASE WHEN reason = 'not paired' THEN 'not_paired'
+        WHEN reason LIKE 'set aside%' THEN 'set_aside' ELSE 'not_admitted' END;
+
     ALTER TABLE buttons ADD COLUMN session_key TEXT;
     CREATE TABLE model_traits (provider TEXT NOT NULL, model TEXT NOT NULL, trait TEXT NOT NULL,
         PRIMARY KEY (provider, model, trait));
     """,
 )
 _TIME_OF_ID = "CAST(id / 4096 AS DOUBLE PRECISION) / 1000000 + 1735689600"
+# Format 1 has only the sentence of an outcome. This is how each began; the first that matches counts.
+_CODES_OF_FORMAT_1 = {
+    **{code: code for code in ("answered", "silent", "stopped", "interrupted", "timeout", "command", "action", "sent")},
+    **{code: code for code in ("withheld", "observed", "claimed", "blocked", "cancelled", "dropped")},
+    "no mention": "no_mention",
+    "skipped: too old": "too_old",
+    "skipped": "skipped",
+    "over the sender": "over_limit",
+    "over the limit": "bot_loop",
+    "refused: no longer": "access_lost",
+    "refused: the backlog": "backlog_full",
+    "refused: inbound_claim": "claim_failed",
+    "refused_by": "guard_failed",
+    "refused": "reply_refused",
+    "failed: the model": "model_failed",
+    "failed: the agent": "agent_failed",
+    "failed": "failed",
+}
+_CODE_OF_OUTCOME = "CASE {} ELSE 'task' END".format(
+    " ".join(f"WHEN outcome LIKE '{start}%' THEN '{code}'" for start, code in _CODES_OF_FORMAT_1.items())
+)
 
 VERSION = "SELECT version FROM chatspan_schema"
 
@@ -157,7 +184,9 @@ def upgrade(version: int, *, shared: bool) -> list[str]:
         )
     if version == len(MIGRATIONS):
         return []
-    script = ";".join(MIGRATIONS[version:]).format(ID="BIGINT" if shared else "INTEGER", TIME_OF_ID=_TIME_OF_ID)
+    script = ";".join(MIGRATIONS[version:]).format(
+        ID="BIGINT" if shared else "INTEGER", TIME_OF_ID=_TIME_OF_ID, CODE_OF_OUTCOME=_CODE_OF_OUTCOME
+    )
     return [
         "CREATE TABLE IF NOT EXISTS chatspan_schema (version BIGINT NOT NULL)",
         *(sql for sql in script.split(";") if sql.strip() and (shared or "/* shared */" not in sql)),
