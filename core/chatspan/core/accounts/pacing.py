@@ -1,4 +1,4 @@
-"""Keeping under a platform's rates. Final replies wait their turn; previews and typing take what is spare."""
+"""Keeping under a platform's rate limits. Final replies wait their turn; previews and typing take what is spare."""
 
 import asyncio
 from collections import deque
@@ -6,32 +6,41 @@ from collections.abc import Hashable
 
 from chatspan.sdk import Limits, Rate
 
+_TIMER_MARGIN_SECONDS = 0.002
+"""uvloop's timers can fire a millisecond early."""
+
 
 class _Window:
-    """A send holds a place from its start until `seconds` after its end.
+    """One rate limit, as `rate.count` slots.
 
-    So the platform never sees too many in a window, however the network delays them.
+    A send holds a slot from its start until `rate.seconds` after its end. The platform therefore never sees too
+    many sends in one window, however the network delays them.
     """
 
     __slots__ = ("free", "key", "rate", "waiters")
 
     def __init__(self, key: Hashable, rate: Rate) -> None:
-        self.key, self.rate, self.free = key, rate, rate.count
+        self.key = key
+        self.rate = rate
+        self.free = rate.count
         self.waiters: deque[asyncio.Future[None]] = deque()
 
 
-Places = list[_Window]
+Slots = list[_Window]
+"""The windows in which one send holds a slot. Pass it to `Pacer.release` when the send has ended."""
 
 
 class Pacer:
+    """The rate limits of one account. A window exists only while one of its slots is held."""
+
     def __init__(self) -> None:
         self._windows: dict[Hashable, _Window] = {}
         self._pauses: dict[str, float] = {}
-        """When each ends, by the event loop's clock."""
+        """When each chat's pause ends, by the event loop's clock."""
 
-    async def take(self, limits: Limits, chat_id: str, direct: bool) -> Places:
-        """Wait for a place in each window. The chat's come first, so a slow chat holds none of the account's."""
-        places: Places = []
+    async def take(self, limits: Limits, chat_id: str, direct: bool) -> Slots:
+        """Wait for a slot in each window. The chat's come first, so a slow chat holds none of the account's."""
+        slots: Slots = []
         try:
             for key, rate in _rates(limits, chat_id, direct):
                 window = self._window(key, rate)
@@ -39,34 +48,42 @@ class Pacer:
                     window.free -= 1
                 else:
                     await self._wait_for(window)
-                places.append(window)
+                slots.append(window)
         except BaseException:
-            self.give_back(places)
+            self.release(slots)
             raise
-        return places
+        return slots
 
     def take_spare(
         self, limits: Limits | None, chat_id: str, direct: bool, *, is_message: bool, nodes: int = 1
-    ) -> Places | None:
-        """Places that no final reply will miss: half of each window is left to those."""
+    ) -> Slots | None:
+        """Take slots without waiting, or give `None`. Half of each window is kept for final replies.
+
+        A call that posts no message, such as typing, counts only against the account's limit. Each node counts
+        only its own sends, so it takes only its share of that limit.
+        """
         if self.pause_left(chat_id):
             return None
-        rates = [] if limits is None else _rates(limits, chat_id if is_message else None, direct)
+        if limits is None:
+            return []
+        rates = _rates(limits, chat_id if is_message else None, direct)
         for key, rate in rates:
+            window = self._windows.get(key)
             sharers = nodes if key == "account" else 1
-            if (window := self._windows.get(key)) and (rate.count - window.free) * sharers * 2 >= rate.count:
+            if window and (rate.count - window.free) * sharers * 2 >= rate.count:
                 return None
-        places = [self._window(key, rate) for key, rate in rates]
-        for window in places:
+        slots = [self._window(key, rate) for key, rate in rates]
+        for window in slots:
             window.free -= 1
-        return places
+        return slots
 
-    def give_back(self, places: Places) -> None:
-        for window in places:  # uvloop's timers can be a millisecond early
-            asyncio.get_running_loop().call_later(window.rate.seconds + 0.002, self._free, window)
+    def release(self, slots: Slots) -> None:
+        """The send has ended. Each of its slots becomes free one window's length from now."""
+        for window in slots:
+            asyncio.get_running_loop().call_later(window.rate.seconds + _TIMER_MARGIN_SECONDS, self._free, window)
 
     def pause(self, chat_id: str, seconds: float) -> None:
-        """The platform has asked for it: nothing is sent in this chat until it is over."""
+        """Send nothing in this chat for as long as the platform has asked."""
         now = asyncio.get_running_loop().time()
         self._pauses = {chat: end for chat, end in self._pauses.items() if end > now}
         self._pauses[chat_id] = max(now + seconds, self._pauses.get(chat_id, 0))
@@ -76,12 +93,12 @@ class Pacer:
         return max(0, end - asyncio.get_running_loop().time()) if end else 0
 
     async def _wait_for(self, window: _Window) -> None:
-        ticket = asyncio.get_running_loop().create_future()
-        window.waiters.append(ticket)
+        granted = asyncio.get_running_loop().create_future()
+        window.waiters.append(granted)
         try:
-            await ticket
+            await granted
         except asyncio.CancelledError:
-            if not ticket.cancelled():  # the place had just been granted
+            if not granted.cancelled():  # The slot was granted just before the cancellation, so pass it on.
                 self._free(window)
             raise
 
@@ -89,8 +106,10 @@ class Pacer:
         return self._windows.get(key) or self._windows.setdefault(key, _Window(key, rate))
 
     def _free(self, window: _Window) -> None:
+        """Hand the slot straight to the first waiter, so that a newcomer cannot overtake it."""
         while window.waiters:
-            if not (waiter := window.waiters.popleft()).done():
+            waiter = window.waiters.popleft()
+            if not waiter.done():
                 waiter.set_result(None)
                 return
         window.free += 1
@@ -99,9 +118,12 @@ class Pacer:
 
 
 def _rates(limits: Limits, chat_id: str | None, direct: bool) -> list[tuple[Hashable, Rate]]:
-    rates = (
-        (("group", chat_id), None if direct or not chat_id else limits.per_group),
-        (("chat", chat_id), limits.per_chat if chat_id else None),
-        ("account", limits.per_account),
-    )
-    return [(key, rate) for key, rate in rates if rate]
+    """The limits that apply, narrowest first, each with the key of its window."""
+    rates: list[tuple[Hashable, Rate]] = []
+    if chat_id and not direct and limits.per_group:
+        rates.append((("group", chat_id), limits.per_group))
+    if chat_id and limits.per_chat:
+        rates.append((("chat", chat_id), limits.per_chat))
+    if limits.per_account:
+        rates.append(("account", limits.per_account))
+    return rates

@@ -22,6 +22,7 @@ from chatspan.sdk import (
 )
 from chatspan.sdk.models import ProviderSettings
 
+from .jobs import check
 from .values import BudgetMs, Command, Folder, JobId, Location, Port, TimeOfDay, TimeZone
 
 QueueMode = Literal["collect", "followup", "steer", "interrupt"]
@@ -201,15 +202,14 @@ class JobSettings(Settings):
     enabled: bool = Field(default=True, description="Whether it runs.")
 
     def job(self, id: str, timezone: str) -> Job:
-        zone, to = self.timezone or timezone, self.to.address() if self.to else None
+        zone = self.timezone or timezone
+        to = self.to.address() if self.to else None
         schedule = Schedule(cron=self.cron, every_seconds=self.every_seconds, at=self.at, timezone=zone)
         job = Job(id=id, name=id, schedule=schedule, prompt=self.prompt, message=self.message, to=to)
         return job.replace(agent_id=self.agent, enabled=self.enabled)
 
     @model_validator(mode="after")
     def _can_run(self) -> Self:
-        from chatspan.core.schedule.jobs import check
-
         check(self.job("job", "UTC"))
         return self
 

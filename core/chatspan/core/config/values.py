@@ -6,6 +6,8 @@ from typing import Annotated, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, StrictInt, ValidationError, WrapValidator
 
+from .times import zone
+
 P = TypeVar("P", str, Path)
 
 
@@ -22,8 +24,6 @@ def _explained(advice: str) -> WrapValidator:
 
 
 def _known_zone(name: str) -> str:
-    from .times import zone
-
     return zone(name).key
 
 

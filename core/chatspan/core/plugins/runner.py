@@ -1,23 +1,26 @@
-"""The hook runner: the four kinds of chain, over one way of calling a plugin's function."""
+"""Running a hook's handlers.
+
+There are four kinds of chain: `observe`, `claim`, `rewrite` and `collect`. All go through `call`, which gives a
+function its budget, checks its result, contains its failure and records it in the trace.
+"""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
 from chatspan.core.base.checks import MALFORMED, as_payload, checked
 from chatspan.core.base.deadline import Overdue, isolated
 from chatspan.core.base.isolation import Aborted
+from chatspan.core.base.redaction import Secrets
+from chatspan.core.base.tasks import BackgroundTasks
 from chatspan.core.base.trace import Trace
 from chatspan.sdk import Block, Cancel, Context, Dispatch, Handled, Hook, PayloadSending, RequireApproval, ToolCall
 
-from .registry import Handler
-
-if TYPE_CHECKING:
-    from chatspan.core.app.runtime import Runtime
-    from chatspan.core.app.setup import Setup
+from .handler import Handler
+from .registry import Registry
 
 log = logging.getLogger("chatspan")
 
@@ -26,9 +29,12 @@ R = TypeVar("R")
 
 MAX_METADATA_BYTES = 8 * 1024
 
+HandledListener = Callable[[Context, str, str, float], object]
+"""Told of each call of a plugin's function: its context, hook, verdict and start by `perf_counter`."""
+
 
 class Failure(NamedTuple):
-    """A function raised, ran out of time, or returned what is not taken."""
+    """A function raised, ran out of time, or returned something that its hook does not accept."""
 
     reason: str
 
@@ -43,20 +49,34 @@ class Verdict(NamedTuple):
 class HookRunner:
     """Runs hooks for one event, on the plugins that were loaded when its handling began."""
 
-    __slots__ = ("handlers", "runtime", "setup", "trace")
+    __slots__ = ("_background", "_on_handled", "handlers", "registry", "secrets", "trace")
 
-    runtime: "Runtime"
-    trace: Trace
-
-    def use(self, setup: "Setup") -> None:
-        self.setup = setup
-        self.handlers = setup.registry.handlers
+    def __init__(
+        self,
+        registry: Registry,
+        trace: Trace,
+        secrets: Secrets,
+        background: BackgroundTasks,
+        on_handled: Sequence[HandledListener],
+    ) -> None:
+        self.registry = registry
+        self.handlers = registry.handlers
         """On a busy path, ask `hook in handlers` before building the event."""
+        self.trace = trace
+        self.secrets = secrets
+        self._background = background
+        self._on_handled = on_handled
+
+    def use(self, registry: Registry) -> None:
+        """Run these plugins from here on."""
+        self.registry = registry
+        self.handlers = registry.handlers
 
     async def observe(self, hook: Hook[E, None], event: E, ctx: Context) -> None:
+        """Tell each handler. Those marked `background` are not waited for."""
         for handler in self.handlers.get(hook, ()):
             if handler.background:
-                self.runtime.in_background(self.call(handler, event, ctx, hook))
+                self._background.start(self.call(handler, event, ctx, hook))
             else:
                 await self.call(handler, event, ctx, hook)
 
@@ -92,9 +112,9 @@ class HookRunner:
         return contributions
 
     async def call(
-        self, handler: Handler, event: Any, ctx: Context, takes: Hook[Any, Any] | Callable[[Any], Any]
+        self, handler: Handler, event: Any, ctx: Context, accepts: Hook[Any, Any] | Callable[[Any], Any]
     ) -> Any:
-        """Run one function under its budget. `takes` is the hook, or a check that returns what it accepts.
+        """Run one function under its budget. `accepts` is the hook, or a check that returns what it accepts.
 
         A failure gives `None`, or a `Failure` if the handler refuses on failure.
         """
@@ -105,26 +125,26 @@ class HookRunner:
         began = perf_counter()
         try:
             result = await isolated(handler.seconds, handler.function(event, ctx))
-            if perf_counter() - began > handler.seconds:
+            if perf_counter() - began > handler.seconds:  # It has blocked the loop, so no timer could fire.
                 raise Overdue(f"not finished within {handler.seconds:g} s")
             if result is not None:
                 try:
-                    if type(result) is ToolCall:
-                        result = result.replace(params=self.runtime.secrets.reveal(result.params))
-                    result = _taken(takes, event, result) if isinstance(takes, Hook) else takes(result)
+                    if type(result) is ToolCall:  # The tool needs the real value of a secret that a handler adds.
+                        result = result.replace(params=self.secrets.reveal(result.params))
+                    result = _accepted(accepts, event, result) if isinstance(accepts, Hook) else accepts(result)
                 except MALFORMED as error:
                     raise WrongResult(str(error).replace("`$.", "`")) from None
                 verdict = self._describe(handler, event, result)
         except Exception as error:
             handler.failures += 1
-            reason = self.runtime.secrets.describe(error)
+            reason = self.secrets.describe(error)
             traceback = not isinstance(error, Overdue | WrongResult)
             log.error('Plugin "%s" failed in %s: %s', handler.plugin_id, handler.name, reason, exc_info=traceback)
             verdict = "timed out" if isinstance(error, Overdue) else f"failed: {_kind_of(error)}"
             result = Failure(reason) if handler.refuses_on_failure else None
-        if not getattr(event, "partial", False):
+        if not getattr(event, "partial", False):  # The calls for a streamed reply would flood the trace.
             self.trace.add(handler.name, handler.plugin_id, verdict, began, span_id)
-            for listener in self.runtime.on_handled:
+            for listener in self._on_handled:
                 listener(ctx, handler.name, verdict, began)
         return result
 
@@ -134,7 +154,7 @@ class HookRunner:
         verdict = type(result).__name__
         # Why a run was blocked is a secret: it may quote the blocked text.
         if isinstance(result, Block | Cancel) and handler.name != "before_agent_run":
-            verdict += f": {self.runtime.secrets.scrub(result.reason)}"
+            verdict += f": {self.secrets.scrub(result.reason)}"
         return verdict
 
 
@@ -143,14 +163,15 @@ class Refused(Exception):
 
 
 class WrongResult(TypeError):
-    """A result that is not taken. Its traceback would show none of the plugin's code."""
+    """A result that is not accepted. Its traceback is not logged, since it shows none of the plugin's code."""
 
 
 def _kind_of(error: Exception) -> str:
     return type(error.__cause__ if isinstance(error, Aborted) else error).__name__
 
 
-def _taken(hook: Hook[Any, Any], event: Any, result: Any) -> Any:
+def _accepted(hook: Hook[Any, Any], event: Any, result: Any) -> Any:
+    """A checked copy of a result that the hook accepts. Any other raises one of `MALFORMED`."""
     if hook.changeable and type(result) is hook.event:
         for field in event.__struct_fields__:
             if field not in hook.changeable and getattr(result, field) != getattr(event, field):
@@ -172,5 +193,5 @@ def _taken(hook: Hook[Any, Any], event: Any, result: Any) -> Any:
     if isinstance(result, dict):
         return msgspec.convert(result, dict[str, str])
     if isinstance(result, Cancel) and len(msgspec.json.encode(result.metadata)) > MAX_METADATA_BYTES:
-        result = result.replace(metadata={"truncated": True})  # the cancellation itself must stand
+        result = result.replace(metadata={"truncated": True})  # The cancellation itself must stand.
     return checked(result)

@@ -1,51 +1,43 @@
-"""A plugin's life in a running gateway: its services, and the cleanup when it leaves."""
+"""Plugins' services: functions that run for as long as the gateway does."""
 
 import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING
 
 from chatspan.core.base.deadline import isolated
-from chatspan.core.base.tasks import back_off
-from chatspan.core.store import Store
-from chatspan.sdk import Context, SettingsError
+from chatspan.core.base.tasks import Tasks
+from chatspan.sdk import Context
+from chatspan.sdk.net import back_off
 
-from .registry import Registry
-from .state import clean_up
-
-if TYPE_CHECKING:
-    from chatspan.core.app.runtime import Runtime
-    from chatspan.core.app.setup import Setup
+from .scope import Scopes
 
 log = logging.getLogger("chatspan")
 
 STOP_SECONDS = 1
 _STEADY_SECONDS = 60
-_RECORD = """INSERT INTO plugins (plugin_id, cleanups, removed) VALUES (?, ?, ?)
-    ON CONFLICT (plugin_id) DO UPDATE SET cleanups = excluded.cleanups, removed = 0"""
-_STRIKE = "UPDATE plugins SET cleanups = 0 WHERE plugin_id = ? AND cleanups > 0 RETURNING plugin_id"
-_FORGET = "DELETE FROM plugins WHERE plugin_id = ?"
-MARK_REMOVED = "UPDATE plugins SET removed = 1 WHERE plugin_id = ? RETURNING plugin_id"
+"""A service that has run for this long before it fails starts its back-off afresh."""
 
 
 class Services:
-    def __init__(self, runtime: "Runtime") -> None:
-        self._runtime = runtime
+    """Runs the services of the plugins in force. One that fails is started again; one that returns is not."""
+
+    def __init__(self, scopes: Scopes, tasks: Tasks) -> None:
+        self._scopes = scopes
+        self._tasks = tasks
         self._running: list[asyncio.Task[None]] = []
 
     def start(self) -> None:
-        runtime = self._runtime
-        if not runtime.one_shot:
-            self._running = [
-                runtime.chores.spawn(self._keep_running(plugin_id, service))
-                for plugin_id, loaded in runtime.setup.registry.plugins.items()
-                for service in loaded.plugin.declared.services
-            ]
+        self._running = [
+            self._tasks.spawn(self._keep_running(plugin_id, service))
+            for plugin_id, loaded in self._scopes.plugins.value.plugins.items()
+            for service in loaded.plugin.declared.services
+        ]
 
     async def stop(self) -> None:
-        """Cancel each. One that is slow to tidy up is cancelled again, and abandoned."""
-        running, self._running = self._running, []
+        """Cancel each service. One that is slow to tidy up is cancelled again, and abandoned."""
+        running = self._running
+        self._running = []
         for task in running:
             task.cancel()
         if running:
@@ -60,7 +52,7 @@ class Services:
 
         async def serve() -> None:
             try:
-                await service(self._runtime.scope().context(plugin_id=plugin_id))
+                await service(self._scopes.new().context(plugin_id=plugin_id))
             except Exception:
                 if not task.cancelling():
                     raise
@@ -75,44 +67,3 @@ class Services:
                 log.exception("The service %s has failed.", task.get_name())
             failures = 1 if time.monotonic() - began > _STEADY_SECONDS else failures + 1
             await asyncio.sleep(back_off(failures))
-
-
-async def disabled_or_removed(store: Store, setup: "Setup") -> set[str]:
-    """The plugins whose state is to be erased.
-
-    One that is merely absent keeps its state: these may be the wrong settings, or only this node's.
-    """
-    removed = {plugin_id for (plugin_id,) in await store.query("SELECT plugin_id FROM plugins WHERE removed = 1")}
-    return (removed | setup.config.plugins.keys()) - setup.registry.plugins.keys()
-
-
-async def take_attendance(runtime: "Runtime") -> None:
-    """Record the loaded plugins, and clean up after those that were disabled or removed meanwhile."""
-    setup, store = runtime.setup, runtime.store
-    rows = await store.query("SELECT plugin_id, cleanups, removed FROM plugins")
-    for plugin_id, loaded in setup.registry.plugins.items():
-        if (row := (plugin_id, len(loaded.plugin.declared.cleanups), 0)) not in rows:
-            await store.write(_RECORD, *row)
-    leaving = await disabled_or_removed(store, setup)
-    for plugin_id, _, _ in rows:
-        if plugin_id in leaving:
-            await dismiss(runtime, plugin_id)
-
-
-async def dismiss(runtime: "Runtime", plugin_id: str) -> None:
-    """Remove all that is stored for a plugin, and tell it so, once. One without a table is never loaded."""
-    scope, setup, commit = runtime.scope(), runtime.setup, runtime.store.commit()
-    # Struck out first, so that a plugin which kills the process cannot do so at every start.
-    untold = await runtime.store.write(_STRIKE, plugin_id)
-    is_disabled = plugin_id in setup.config.plugins and plugin_id not in setup.registry.plugins
-    if untold and is_disabled:
-        try:
-            alone = Registry.of_one(plugin_id, setup.config, setup.base_dir, setup.in_code.plugins)
-        except SettingsError as error:
-            log.warning("A disabled plugin's cleanup did not run, though its state is removed. %s", error)
-        else:
-            runtime.secrets.learn(alone.plugins[plugin_id].config)
-            scope.use(setup.with_plugin(alone.plugins[plugin_id]))
-    await clean_up(scope, scope.context(), commit, "disable", plugin_id)
-    await commit.add(_FORGET, plugin_id).apply()
-    await runtime.store.purge_deleted()

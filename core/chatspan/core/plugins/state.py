@@ -1,20 +1,17 @@
 """What plugins keep per session: extensions, and text waiting for the next turn."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 from pydantic import BaseModel
 
 from chatspan.core.base import clock
 from chatspan.core.store import Batch, Commit, Store
-from chatspan.sdk import Cleanup, CleanupReason, Context, Injection, nearest
+from chatspan.sdk import Injection, nearest
 from chatspan.sdk._context import State
 
 from .registry import Registry
-
-if TYPE_CHECKING:
-    from .scope import Scope
 
 MAX_EXTENSION_BYTES = 256 * 1024
 MAX_INJECTION_CHARS = 32_000
@@ -34,8 +31,11 @@ _COUNT_BLOCK = f"""UPDATE injections SET blocked_turns = blocked_turns + 1,
 
 
 class Extensions:
+    """Plugins' state per session. Each value is a model that its plugin has declared, stored as JSON."""
+
     def __init__(self, store: Store, registry: Registry) -> None:
-        self._store, self._registry = store, registry
+        self._store = store
+        self._registry = registry
 
     async def get(self, session_key: str, plugin_id: str, model: type[State]) -> State | None:
         self.declared(plugin_id, model.__name__)
@@ -50,7 +50,7 @@ class Extensions:
         encoded = value.model_dump_json(round_trip=True).encode()
         if len(encoded) > MAX_EXTENSION_BYTES:
             raise ValueError(f"{name} is {len(encoded):,} bytes of JSON; a session extension holds at most 256 KiB")
-        model.model_validate_json(encoded, by_name=True)  # or every later `get` would fail
+        model.model_validate_json(encoded, by_name=True)  # If it cannot be read back, every `get` would fail.
         await self._store.write(_SET_EXTENSION, session_key, plugin_id, name, encoded)
 
     async def patch(self, session_key: str, plugin_id: str, name: str, changes: Mapping[str, Any] | None) -> None:
@@ -74,16 +74,22 @@ class Extensions:
 
 
 class Injections:
+    """Text that waits to be added to a session's next prompt.
+
+    A row that has been used stays without its text, so that its idempotency key still refuses a repeat.
+    """
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self.in_use = store.shared
         """Until the first one is stored, turns need not look for any."""
 
     async def load(self) -> None:
-        """A dead one counts, since an operator may retry it."""
+        """Find out whether any are stored. A dead letter counts, since an operator may retry it."""
         self.in_use |= bool(await self._store.query("SELECT 1 FROM injections WHERE state <> 'done' LIMIT 1"))
 
     async def add(self, session_key: str, injection: Injection, ttl_ms: int | None) -> bool:
+        """Store an injection. Gives `False` if its idempotency key has been used."""
         if len(injection.text) > MAX_INJECTION_CHARS:
             raise ValueError(f"an injection holds at most {MAX_INJECTION_CHARS:,} characters")
         self.in_use = True
@@ -94,6 +100,7 @@ class Injections:
         return bool(await self._store.write(_INJECT, self._store.ids.next(), *row, msgspec.json.encode(injection.text)))
 
     async def waiting(self, session_key: str) -> dict[int, Injection]:
+        """The session's injections by id, oldest first. Those that have expired are used up here."""
         found = {}
         if self.in_use:
             for _, id, plugin_id, key, expires_at, text in await self._store.query(_WAITING, session_key):
@@ -109,18 +116,3 @@ class Injections:
     def count_block(self, commit: Commit, id: int) -> None:
         """The guards have refused this injection itself. It waits for the next turn, but not for ever."""
         commit.add(_COUNT_BLOCK, id)
-
-
-async def clean_up(
-    scope: "Scope", ctx: Context, commit: Commit, reason: CleanupReason, plugin_id: str | None = None
-) -> None:
-    """Tell plugins, and but for a restart remove their state: in `ctx`'s session, or one plugin's everywhere."""
-    for loaded in scope.setup.registry.plugins.values():
-        if plugin_id in (None, loaded.plugin.id):
-            for function in loaded.plugin.declared.cleanups:
-                event = Cleanup(reason, ctx.session_key)
-                await scope.call(loaded.handler("cleanup", function, 5_000), event, ctx, lambda _: None)
-    if reason != "restart":
-        column, value = ("plugin_id", plugin_id) if plugin_id else ("session_key", ctx.session_key)
-        commit.add(f"DELETE FROM extensions WHERE {column} = ?", value)
-        commit.add(f"DELETE FROM injections WHERE {column} = ? AND state <> 'done'", value)
