@@ -122,6 +122,51 @@ async def test_dropping_removes_the_text_and_the_files(operator):
     assert "not delivered: dropped: Forbidden" in await operator.run("why")
 
 
+async def test_dropped_text_leaves_the_bytes_of_the_file(operator):
+    async def agent(turn):
+        return f"{turn.prompt}-answered"
+
+    bot = await operator.start(agent=agent, channel=(channel := Unreliable()))
+    channel.refuse()
+    await bot.say("apple", "first")
+    await bot.say("quince", "second")
+    await operator.stop()
+    ids = {each["place"]: each["id"] for each in await operator.json("outbox", "list")}
+    # SQLite leaves copies in the unused part of a page when it moves rows. Which pages get one depends on timing.
+    ((size,),) = rows(operator.store, "PRAGMA page_size")
+    ((page,),) = rows(operator.store, "SELECT rootpage FROM sqlite_master WHERE name = 'pairing'")
+    with closing(sqlite3.connect(operator.store)) as db, db:
+        db.execute("PRAGMA secure_delete = ON")
+        db.execute("DELETE FROM history")  # which has the agent's words too
+    with operator.store.open("r+b") as file:
+        file.seek((page - 1) * size + size // 2)
+        file.write(b"quince-answered")
+
+    await operator.run("outbox", "drop", ids["test:second"])
+    stored = b"".join(path.read_bytes() for path in operator.folder.glob(f"{operator.store.name}*"))
+    assert b"apple-answered" in stored
+    assert b"quince-answered" not in stored
+
+
+async def test_an_event_is_explained_by_its_code_whatever_its_sentence(operator):
+    bot = await operator.start()
+    await bot.say("one", "first")
+    await bot.say("two", "second")
+    store = bot.gateway.runtime.store
+    await store.write("UPDATE inbox SET state = 'dead', outcome = 'reworded', outcome_code = 'model_failed'")
+    second, first = await operator.api("why", limit=2)
+    assert second["outcome"] == "reworded" and "checks the model" in second["advice"]
+
+    await operator.api("outbox.drop", id=second["id"])
+    (dropped,) = await operator.api("why", target=second["id"])
+    assert (dropped["outcome"], dropped["tone"]) == ("dropped: reworded", "quiet")
+
+    await operator.stop()
+    await operator.run("outbox", "retry", first["id"])
+    stored = rows(operator.store, "SELECT state, outcome_code FROM inbox WHERE account_id <> '' ORDER BY id")
+    assert stored == [("open", None), ("done", "dropped")]
+
+
 async def test_what_is_still_on_its_way_is_listed_apart_and_left_alone(operator):
     bot = await operator.start()
     bot.model.script(held := Held("done"))

@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from chatspan.core import Gateway
+from chatspan.core.app.offline import Offline
 from chatspan.core.config.file import ConfigFile
 from chatspan.core.install.plugins import remove
 from chatspan.sdk import Chat, InboundEvent, Plugin, Sender, SettingsError, hooks
@@ -279,7 +280,7 @@ async def test_a_plugin_that_leaves_is_told_disable_once_and_loses_its_state(bot
         if how == "disabled":
             bot.settings(stamp={"enabled": False})
         else:
-            await remove(ConfigFile.find(bot.file), "stamp")
+            await remove(ConfigFile.find(bot.file), "stamp", Offline)
         await gateway.reload()
         assert bot.states() == 0
         assert await bot.say("hi") == ["hi"]
@@ -530,7 +531,7 @@ async def test_a_start_without_a_plugin_keeps_its_state(bot):
 async def test_a_plugin_removed_beside_a_running_gateway_loses_its_state_at_the_next_start(bot):
     async with bot.running():
         await bot.say("hi")
-        await remove(ConfigFile.find(bot.file), "stamp")
+        await remove(ConfigFile.find(bot.file), "stamp", Offline)
         assert bot.states() == 1
     async with bot.running():
         assert bot.states() == 0

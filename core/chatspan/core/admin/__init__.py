@@ -26,15 +26,20 @@ class NotFound(ValueError):
 
 
 class Done(msgspec.Struct):
+    """The answer of an operation that changes something: a sentence for the operator."""
+
     message: str
 
 
 async def wait_for_gateway(look: Callable[[], Awaitable[T]]) -> T:
     """Look at the store until the answer is true, or time is up. A command hears from a gateway in no other way."""
     began = time.monotonic()
-    while not (answer := await look()) and (waited := time.monotonic() - began) < WAIT_SECONDS:
+    while True:
+        answer = await look()
+        waited = time.monotonic() - began
+        if answer or waited >= WAIT_SECONDS:
+            return answer
         await asyncio.sleep(0.01 + waited / 20)
-    return answer
 
 
 def row_id(text: str) -> int:
@@ -45,8 +50,3 @@ def row_id(text: str) -> int:
 
 def steps_of(trace: bytes | None) -> list[Step]:
     return msgspec.json.decode(trace or b"[]", type=list[Step])
-
-
-def unfinished(state: str) -> str:
-    """The condition for open or dead rows. Its first test picks the table's partial index."""
-    return f"state <> 'done' AND state = '{state}'"

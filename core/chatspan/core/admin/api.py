@@ -4,17 +4,20 @@ import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import create_model
 
-from chatspan.core.store import StoreUnavailable
+from chatspan.core.base.current import Current
+from chatspan.core.config import Config
+from chatspan.core.plugins.registry import Registry
+from chatspan.core.schedule.jobs import Jobs
+from chatspan.core.store import Store, StoreUnavailable
 from chatspan.sdk import Settings, SettingsError, nearest, validate_settings
 
-from . import NotFound, approvals, cron, dead_letters, pairing, plugins, sessions, status, why
-
-if TYPE_CHECKING:
-    from chatspan.core.app.runtime import Runtime
+from . import NotFound, approvals, cron, dead_letters, pairing, sessions, status, why
+from .health import Health
+from .plugins import PluginControl
 
 Operation = Callable[..., Awaitable[object]]
 
@@ -23,8 +26,20 @@ _CHANGE_SECONDS = 60
 
 
 class Api:
-    def __init__(self, runtime: "Runtime") -> None:
-        self._runtime, store = runtime, runtime.store
+    """An operation's parameters are those of its function that `partial` leaves open, checked by their annotations."""
+
+    def __init__(
+        self,
+        store: Store,
+        health: Health,
+        config: Current[Config],
+        plugins: Current[Registry],
+        plugin_control: PluginControl,
+        jobs: Callable[[], Jobs],
+    ) -> None:
+        self._store = store
+        self._health = health
+        self._plugins = plugins
         self.reads: dict[str, Operation] = {
             "status": self._status,
             "traffic": partial(status.traffic, store),
@@ -37,7 +52,7 @@ class Api:
             "outbox.list": partial(dead_letters.listing, store),
             "outbox.show": partial(dead_letters.show, store),
             "cron.list": partial(cron.listing, store),
-            "plugins.list": partial(plugins.listing, runtime),
+            "plugins.list": plugin_control.listing,
         }
         self.changes: dict[str, Operation] = {
             "pairing.approve": partial(pairing.approve, store),
@@ -49,13 +64,13 @@ class Api:
             "sessions.plugin_patch": self._plugin_patch,
             "outbox.retry": partial(dead_letters.retry, store),
             "outbox.drop": partial(dead_letters.drop, store),
-            "cron.add": partial(cron.save, runtime, True),
-            "cron.edit": partial(cron.save, runtime, False),
+            "cron.add": partial(cron.save, jobs, config, True),
+            "cron.edit": partial(cron.save, jobs, config, False),
             "cron.run": partial(cron.run, store),
             "cron.remove": partial(cron.remove, store),
-            "plugins.enable": partial(plugins.switch, runtime, True),
-            "plugins.disable": partial(plugins.switch, runtime, False),
-            "reload": partial(plugins.reload, runtime),
+            "plugins.enable": partial(plugin_control.switch, True),
+            "plugins.disable": partial(plugin_control.switch, False),
+            "reload": plugin_control.reload,
         }
         self._parameters: dict[str, type[Settings]] = {}
 
@@ -68,7 +83,7 @@ class Api:
             raise ValueError("A parameter holds a NUL character.")
         if name not in self._parameters:
             self._parameters[name] = _parameters_of(operation)
-        if name != "status" and (problem := self._runtime.health.now().store_problem):
+        if name != "status" and (problem := self._health.now().store_problem):
             raise StoreUnavailable(f"The store cannot be written: {problem}")
         try:
             checked = validate_settings(self._parameters[name], params)
@@ -80,14 +95,13 @@ class Api:
             raise StoreUnavailable("The store has not answered. A change may still be made.") from None
 
     async def _status(self) -> status.Status:
-        here = self._runtime.health.now()
+        here = self._health.now()
         if here.store_problem:  # reads would wait behind the write that is stuck
             return status.Status(True, here.problems(), [here], {}, 0, 0)
-        return await status.status(self._runtime.store, here)
+        return await status.status(self._store, here)
 
     async def _plugin_patch(self, key: str, plugin_id: str, name: str, patch: sessions.Patch) -> sessions.Session:
-        registry = self._runtime.setup.registry
-        return await sessions.plugin_patch(self._runtime.store, registry, key, plugin_id, name, patch)
+        return await sessions.plugin_patch(self._store, self._plugins.value, key, plugin_id, name, patch)
 
 
 def _parameters_of(operation: Operation) -> type[Settings]:

@@ -1,15 +1,14 @@
 """Scheduled jobs, with the flat parameters of a form."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
-from chatspan.core.schedule.jobs import Jobs, from_form, jobs_of
+from chatspan.core.base.current import Current
+from chatspan.core.config import Config
+from chatspan.core.schedule.jobs import Jobs, from_form
 from chatspan.core.store import Store
 from chatspan.sdk import Job, Schedule
 
 from . import Done
-
-if TYPE_CHECKING:
-    from chatspan.core.app.runtime import Runtime
 
 
 async def listing(store: Store) -> list[Job]:
@@ -17,7 +16,8 @@ async def listing(store: Store) -> list[Job]:
 
 
 async def save(
-    runtime: "Runtime",
+    current_jobs: Callable[[], Jobs],
+    config: Current[Config],
     is_new: bool,
     id: str = "",
     name: str | None = None,
@@ -33,12 +33,25 @@ async def save(
     enabled: bool | None = None,
 ) -> Job:
     """Add a job, or change what is given and keep the rest. `to` is "account:chat"."""
-    jobs, form = jobs_of(runtime), {"name": name, "prompt": prompt, "message": message, "agent_id": agent_id}
-    form |= {"cron": cron, "at": at, "timezone": timezone, "to": to or None, "thread": thread}
-    blank = Job(schedule=Schedule(timezone=runtime.setup.config.cron.timezone))
-    old = blank if is_new else (await jobs.entry(id)).job
-    fields = from_form(old, every_seconds=every_seconds, enabled=enabled, **form)
-    return await (jobs.add(Job(id=id, **fields)) if is_new else jobs.update(id, **fields))
+    jobs = current_jobs()
+    blank = Job(schedule=Schedule(timezone=config.value.cron.timezone))
+    fields = from_form(
+        blank if is_new else (await jobs.entry(id)).job,
+        name=name,
+        cron=cron,
+        every_seconds=every_seconds,
+        at=at,
+        timezone=timezone,
+        prompt=prompt,
+        message=message,
+        to=to or None,
+        thread=thread,
+        agent_id=agent_id,
+        enabled=enabled,
+    )
+    if is_new:
+        return await jobs.add(Job(id=id, **fields))
+    return await jobs.update(id, **fields)
 
 
 async def run(store: Store, id: str) -> Done:

@@ -1,4 +1,7 @@
-"""What `chatspan doctor` examines. It starts no account, sends no chat message and consumes no update."""
+"""What `chatspan doctor` examines. It starts no account, sends no chat message and consumes no update.
+
+The command builds the accounts, providers and tool sources, as `run` would, and hands them to these checks.
+"""
 
 import asyncio
 import os
@@ -6,50 +9,46 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple
 
 from chatspan.core.accounts.access import ALL_GRANTS, Access
+from chatspan.core.agent.models.client import ModelClient
 from chatspan.core.agent.tools.toolbox import LoadedSource
-from chatspan.core.app.adapters import build_channel
-from chatspan.core.app.providers import load_provider
-from chatspan.core.app.setup import InCode, Setup
-from chatspan.core.app.tool_sources import load_tool_sources
 from chatspan.core.base.redaction import Secrets
 from chatspan.core.config import AgentSettings, Config
-from chatspan.core.config.file import ConfigFile
-from chatspan.core.plugins.registry import Registry
 from chatspan.core.store import Store, store_at
-from chatspan.core.telemetry import exporters
 from chatspan.sdk import Channel, Checks, Connects, Finding, Message, SettingsError, nearest
 from chatspan.sdk.models import ModelError, ModelRequest, ProviderSettings
 
 from . import risks, status
 
-T = TypeVar("T")
 CHECK_SECONDS = 90
 Check = Callable[[], Awaitable[Sequence[Finding]]]
+LoadProvider = Callable[[str, ProviderSettings], ModelClient]
 
 
-async def examine(source: ConfigFile) -> dict[str, list[Finding]]:
+class Built(NamedTuple):
+    """As much as could be built from the settings."""
+
+    channels: Mapping[str, Channel]
+    tool_sources: Sequence[LoadedSource]
+
+
+async def examine(
+    config: Config, base_dir: Path, built: Built, load_provider: LoadProvider, secrets: Secrets
+) -> dict[str, list[Finding]]:
     """Findings by the part of the settings that they concern. One broken part hides no other."""
-    secrets = Secrets()
-    try:
-        config = source.read(secrets)
-    except SettingsError as error:
-        return {"settings": scrubbed(_faults(error), secrets)}
-    secrets.learn(config)
-    with secrets.kept_from_logs():
-        found, channels, tool_sources = _load(source, config, secrets)
-        checks: dict[str, Check] = {"store": partial(_check_store, config, source.base_dir, channels)}
-        checks |= {f"channels.{id}": partial(check_account, channel) for id, channel in channels.items()}
-        checks |= {f"agents.{id}": partial(_check_agent, config, each) for id, each in config.agents.items()}
-        for key in dict.fromkeys(each.key for each in tool_sources):
-            checks[key] = partial(_check_tool_sources, [each for each in tool_sources if each.key == key])
-        checks["risks"] = partial(_check_risks, config, source.base_dir, channels, tool_sources)
-        results = await asyncio.gather(*(attempt(check, secrets) for check in checks.values()))
-    for part, findings in zip(checks, results, strict=True):
-        found.setdefault(part, []).extend(findings)
-    return {part: scrubbed(findings, secrets) for part, findings in found.items() if findings}
+    channels, tool_sources = built
+    checks: dict[str, Check] = {"store": partial(_check_store, config, base_dir, channels)}
+    for id, channel in channels.items():
+        checks[f"channels.{id}"] = partial(check_account, channel)
+    for id, agent in config.agents.items():
+        checks[f"agents.{id}"] = partial(_check_agent, load_provider, config, agent)
+    for key in dict.fromkeys(each.key for each in tool_sources):
+        checks[key] = partial(_check_tool_sources, [each for each in tool_sources if each.key == key])
+    checks["risks"] = partial(_check_risks, config, base_dir, channels, tool_sources)
+    results = await asyncio.gather(*(attempt(check, secrets) for check in checks.values()))
+    return dict(zip(checks, results, strict=True))
 
 
 async def attempt(check: Check, secrets: Secrets) -> list[Finding]:
@@ -58,7 +57,7 @@ async def attempt(check: Check, secrets: Secrets) -> list[Finding]:
         async with asyncio.timeout(CHECK_SECONDS):
             findings = await check()
     except SettingsError as error:
-        findings = _faults(error)
+        findings = faults_of(error)
     except Exception as error:
         problem = f"The check did not finish: {secrets.describe(error)}"
         findings = [Finding("fault", problem, "Check the network, and any URL or proxy in these settings.")]
@@ -83,7 +82,9 @@ async def check_account(channel: Channel) -> Sequence[Finding]:
             await channel.close()
 
 
-async def check_model(name: str, settings: ProviderSettings, request: ModelRequest) -> list[Finding]:
+async def check_model(
+    load_provider: LoadProvider, name: str, settings: ProviderSettings, request: ModelRequest
+) -> list[Finding]:
     """One short call: a list of models proves neither the key nor the name."""
     provider = load_provider(name, settings.model_copy(update={"retries": 0}))
     try:
@@ -107,47 +108,9 @@ async def without_owner(store: Store, channels: Iterable[Channel]) -> list[str]:
     return [id for id, access in accesses.items() if not access.owners]
 
 
-def _faults(error: SettingsError) -> list[Finding]:
+def faults_of(error: SettingsError) -> list[Finding]:
     """Each of its lines holds its own fix."""
     return [Finding("fault", line) for line in str(error).splitlines()]
-
-
-def _load(
-    source: ConfigFile, config: Config, secrets: Secrets
-) -> tuple[dict[str, list[Finding]], dict[str, Channel], list[LoadedSource]]:
-    """Build it all as `run` would. If that fails, build each account and plugin alone to find every fault."""
-    faults: list[Finding] = []
-    found = {"settings": faults}
-
-    def built(build: Callable[..., T], *arguments: object) -> T | None:
-        try:
-            return build(*arguments)
-        except SettingsError as error:
-            faults.extend(each for each in _faults(source.blame(str(error))) if each not in faults)
-            return None
-
-    setup = built(Setup, config, source.base_dir, InCode(), secrets)
-    channels = {}
-    for id, table in config.channels.items():
-        if channel := setup.channels[id] if setup else built(build_channel, id, table, source.base_dir):
-            channels[id] = channel
-    secrets.learn([channel.settings for channel in channels.values()])
-    for id, plugin in config.plugins.items():
-        if plugin.enabled and (setup or built(Registry.of_one, id, config, source.base_dir)):
-            found[f"plugins.{id}"] = [Finding("ok", "It loads.")]
-    tool_sources = setup.tool_sources if setup else built(load_tool_sources, config, source.base_dir, (), secrets)
-    for module, is_on in (("metrics", config.telemetry.metrics), ("spans", config.telemetry.otlp_url)):
-        if is_on:
-            built(exporters.load, module)
-    if not faults:
-        faults.append(Finding("ok", f"Read from {source.path or 'the environment'}."))
-    if not config.channels:
-        fix = "Add a table under [channels]." if source.path else "Run `chatspan init`."
-        faults.append(Finding("warning", "With no account, it chats in the terminal.", fix))
-    if "default" not in config.agents:
-        fix = "Add a `model` or an `entry` to [agents.default]."
-        found["agents.default"] = [Finding("warning", "There is no model, so the bot only echoes.", fix)]
-    return found, channels, tool_sources or []
 
 
 async def _check_store(config: Config, base_dir: Path, channels: Mapping[str, Channel]) -> list[Finding]:
@@ -161,7 +124,8 @@ async def _check_store(config: Config, base_dir: Path, channels: Mapping[str, Ch
         return [Finding("fault", f"{path} cannot be created.", "Set `store` to a file in a writable folder.")]
     async with store:
         await store.write(status.TRY_TO_WRITE)
-        state, unowned = await status.status(store), await without_owner(store, channels.values())
+        state = await status.status(store)
+        unowned = await without_owner(store, channels.values())
     findings = [Finding("ok", f"It can be written, and {'a' if state.running else 'no'} gateway is running.")]
     # A running gateway may have met a second poller, which no check may provoke.
     fix = "See `chatspan status` and its log."
@@ -174,14 +138,14 @@ async def _check_store(config: Config, base_dir: Path, channels: Mapping[str, Ch
     return [*findings, *(risks.readable_by_others(path) if path else ())]
 
 
-async def _check_agent(config: Config, agent: AgentSettings) -> list[Finding]:
+async def _check_agent(load_provider: LoadProvider, config: Config, agent: AgentSettings) -> list[Finding]:
     if not agent.model:
         return []
     fallback = (agent.fallback_provider or agent.provider, agent.fallback_model or agent.model)
     findings = []
     for name, model in dict.fromkeys([(agent.provider, agent.model), fallback]):
         request = ModelRequest(model, "", (), (), options=agent.options)
-        findings += await check_model(name, config.providers[name], request)
+        findings += await check_model(load_provider, name, config.providers[name], request)
     return findings
 
 

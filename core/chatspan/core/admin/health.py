@@ -4,7 +4,7 @@ import asyncio
 import os
 import socket
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from itertools import chain, islice
 from pathlib import Path
@@ -12,14 +12,22 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from chatspan.core.base.tasks import on_each
+from chatspan.core.base.current import Current
+from chatspan.core.base.progress import Shutdown
+from chatspan.core.base.redaction import Secrets
+from chatspan.core.base.tasks import Tasks, on_each
 from chatspan.core.base.trace import Step
 from chatspan.core.store import Commit, Store
 
 from . import wait_for_gateway
 
-if TYPE_CHECKING:
-    from chatspan.core.app.runtime import Runtime
+if TYPE_CHECKING:  # commands only read the reports, and start faster without the gateway's modules
+    from chatspan.core.accounts.account import Accounts
+    from chatspan.core.agent.tools.toolbox import LoadedSource
+    from chatspan.core.inbound.sessions import Sessions
+    from chatspan.core.outbound.outbox import Outbox
+    from chatspan.core.plugins.registry import Registry
+    from chatspan.core.telemetry.watchdog import Watchdog
 
 REPORT_SECONDS = 5
 STALE_SECONDS = 3 * REPORT_SECONDS
@@ -28,13 +36,14 @@ _FORGET_SECONDS = 600
 _MAX_TURNS = 20
 _NOTE_BYTES = 512
 
-_REPORT = """INSERT INTO health VALUES (?, ?, ?)
+_REPORT = """INSERT INTO health (node, at, report) VALUES (?, ?, ?)
     ON CONFLICT (node) DO UPDATE SET at = excluded.at, report = excluded.report"""
 _FORGET = "DELETE FROM health WHERE node <> ? AND at < ?"
 # A count of the operator's changes to the grants, kept under the id that no account has.
 _REVISION = "SELECT value FROM account_state WHERE account_id = '' AND name = 'grants'"
-_REVISE = """INSERT INTO account_state VALUES ('', 'grants', '1') ON CONFLICT (account_id, name)
-    DO UPDATE SET value = CAST(CAST(account_state.value AS BIGINT) + 1 AS TEXT) RETURNING value"""
+_REVISE = """INSERT INTO account_state (account_id, name, value) VALUES ('', 'grants', '1')
+    ON CONFLICT (account_id, name) DO UPDATE SET value = CAST(CAST(account_state.value AS BIGINT) + 1 AS TEXT)
+    RETURNING value"""
 
 
 class AccountHealth(msgspec.Struct):
@@ -54,6 +63,8 @@ class HandlerUse(msgspec.Struct):
 
 
 class Node(msgspec.Struct, kw_only=True):
+    """One gateway's report of itself."""
+
     id: str
     name: str
     state: str
@@ -126,35 +137,66 @@ async def apply_to_grants(store: Store, commit: Commit) -> bool:
 
 
 class Health:
-    def __init__(self, runtime: "Runtime") -> None:
-        self._runtime = runtime
-        self._state, self._started_at = "starting", time.time()
+    """Keeps this gateway's report in the store up to date.
+
+    The report also confirms an operator's change to the grants: `apply_to_grants` raises a revision number, and each
+    gateway reports that number once it has loaded the grants again.
+    """
+
+    def __init__(
+        self,
+        *,
+        store: Store,
+        secrets: Secrets,
+        shutdown: Shutdown,
+        housekeeping: Tasks,
+        accounts: "Accounts",
+        plugins: "Current[Registry]",
+        sessions: "Sessions",
+        outbox: "Outbox",
+        tool_sources: "Callable[[], Sequence[LoadedSource]]",
+        watchdog: "Watchdog",
+        holder: str,
+    ) -> None:
+        self._store = store
+        self._secrets = secrets
+        self._shutdown = shutdown
+        self._housekeeping = housekeeping
+        self._accounts = accounts
+        self._plugins = plugins
+        self._sessions = sessions
+        self._outbox = outbox
+        self._tool_sources = tool_sources
+        self._watchdog = watchdog
+        self._node_id = holder
+        self._state = "starting"
+        self._started_at = time.time()
         self._grants_revision = 0
 
     def now(self) -> Node:
-        runtime, setup, scrub = self._runtime, self._runtime.setup, self._runtime.secrets.scrub
-        runs = (session.run.work for session in runtime.sessions.busy.values() if session.run)
-        parts = [part for source in setup.tool_sources for part in source.health().items()]
+        registry = self._plugins.value
+        running = (session.run.item for session in self._sessions.busy.values() if session.run)
+        parts = [part for source in self._tool_sources() for part in source.health().items()]
         return Node(
-            id=runtime.placement.holder,
+            id=self._node_id,
             name=f"{socket.gethostname()} (pid {os.getpid()})",
-            state="stopping" if runtime.closing and self._state == "running" else self._state,
+            state="stopping" if self._shutdown.closing and self._state == "running" else self._state,
             at=time.time(),
             started_at=self._started_at,
-            store_problem=runtime.store.problem and scrub(runtime.store.problem),
+            store_problem=self._store.problem and self._secrets.scrub(self._store.problem),
             accounts=[
                 AccountHealth(each.id, each.channel.name, each.state, each.health(), each.alive_at)
-                for each in runtime.accounts.values()
+                for each in self._accounts.values()
             ],
-            tool_sources={name: problem and runtime.secrets.storable(problem) for name, problem in parts},
-            open_events=runtime.sessions.open,
-            open_replies=runtime.outbox.open,
+            tool_sources={name: problem and self._secrets.storable(problem) for name, problem in parts},
+            open_events=self._sessions.open,
+            open_replies=self._outbox.open,
             handlers=[
                 HandlerUse(each.plugin_id, each.name, each.calls, each.failures)
-                for each in chain(setup.registry.policies, *setup.registry.handlers.values())
+                for each in chain(registry.policies, *registry.handlers.values())
             ],
-            turns={str(work.id): work.scope.trace.steps for work in islice(runs, _MAX_TURNS)},
-            stall=runtime.watchdog.summary(),
+            turns={str(item.id): item.scope.trace.steps for item in islice(running, _MAX_TURNS)},
+            stall=self._watchdog.summary(),
             grants_revision=self._grants_revision,
         )
 
@@ -164,9 +206,12 @@ class Health:
     @asynccontextmanager
     async def reporting(self) -> AsyncIterator[None]:
         self._note(None)
-        spawn, grants_changed = self._runtime.chores.spawn, self._runtime.store.watch("grants")
+        grants_changed = self._store.watch("grants")
         grants_changed.set()
-        tasks = spawn(self._keep_reporting()), spawn(on_each(grants_changed, self._confirm_grants))
+        tasks = [
+            self._housekeeping.spawn(self._keep_reporting()),
+            self._housekeeping.spawn(on_each(grants_changed, self._confirm_grants)),
+        ]
         try:
             yield
         finally:
@@ -174,13 +219,16 @@ class Health:
                 task.cancel()
             self._state = "stopped"
             self._report(self.now())  # the store commits it as it closes
-            if path := _note_path(self._runtime.store):
+            if path := _note_path(self._store):
                 with suppress(OSError):
                     path.unlink()
 
     async def _keep_reporting(self) -> None:
         """Write a report when something vital has changed, and otherwise now and then."""
-        reported, due, noted, writing = None, 0.0, None, None
+        reported = None
+        due = 0.0
+        noted = None
+        writing = None
         while True:
             node = self.now()
             if node.store_problem or noted:
@@ -189,18 +237,20 @@ class Health:
             vitals = node.state, node.problems(), [account.state for account in node.accounts]
             # While the store is out of use, one report waits for it and no more pile up.
             if (vitals != reported or time.monotonic() >= due) and (writing is None or writing.done()):
-                reported, due, writing = vitals, time.monotonic() + REPORT_SECONDS, self._report(node)
+                reported = vitals
+                due = time.monotonic() + REPORT_SECONDS
+                writing = self._report(node)
             await asyncio.sleep(_LOOK_SECONDS)
 
     async def _confirm_grants(self) -> None:
-        rows = await self._runtime.store.query(_REVISION)
+        rows = await self._store.query(_REVISION)
         if rows and (revision := int(rows[0][0])) != self._grants_revision:
-            await self._runtime.load_grants()
+            await self._accounts.load_grants(self._store)
             self._grants_revision = revision
             await self._report(self.now())
 
     def _report(self, node: Node) -> asyncio.Future[Any]:
-        store = self._runtime.store
+        store = self._store
         commit = store.commit().add(_REPORT, node.id, node.at, msgspec.json.encode(node))
         if store.shared:  # apart, or two nodes that take each other for stale would deadlock
             return commit.then(store.write, _FORGET, node.id, node.at - _FORGET_SECONDS).apply()
@@ -208,7 +258,7 @@ class Health:
 
     def _note(self, problem: str | None) -> None:
         """The store cannot hold its own trouble. This file is rewritten in place, which a full disk allows."""
-        if path := _note_path(self._runtime.store):
+        if path := _note_path(self._store):
             with suppress(OSError), open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
                 file.write((problem or "").encode()[:_NOTE_BYTES].ljust(_NOTE_BYTES))
 

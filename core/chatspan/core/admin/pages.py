@@ -18,7 +18,7 @@ from chatspan.core.store import StoreUnavailable
 
 from . import Done, NotFound
 from .api import Api
-from .causes import NOTHING_FOUND
+from .why import NOTHING_FOUND
 
 if TYPE_CHECKING:
     from jinja2 import Environment
@@ -54,24 +54,31 @@ def as_json(value: object, **more: Any) -> web.Response:
 
 
 def status_of(error: Exception) -> int:
-    return 503 if isinstance(error, StoreUnavailable) else 404 if isinstance(error, NotFound) else 400
+    if isinstance(error, StoreUnavailable):
+        return 503
+    return 404 if isinstance(error, NotFound) else 400
 
 
 class Pages:
+    """Serves every path that is not the API's. A browser signs in with the token, and is then known by a cookie."""
+
     def __init__(self, api: Api, is_token: Callable[[str], bool]) -> None:
-        self._api, self._is_token = api, is_token
+        self._api = api
+        self._is_token = is_token
         self._visits: TTLCache[str, Visit] = expiring(_MAX_VISITS, _VISIT_SECONDS)
         self._cookie = f"chatspan-{secrets.token_hex(4)}"  # two gateways on one host share their cookies
 
     async def handle(self, request: web.Request) -> web.Response:
-        page, visit = request.match_info["page"], self._visits.get(request.cookies.get(self._cookie, ""))
+        page = request.match_info["page"]
+        visit = self._visits.get(request.cookies.get(self._cookie, ""))
         if request.method == "POST" and page == "sign-in":
             return await self._sign_in(request)
         if visit is None:
             return await self._render("sign_in", 401, back=request.raw_path if page in PAGES else "/")
         if request.method == "POST":
             return await self._act(request, visit, page)
-        notice, visit.notice = visit.notice, None
+        notice = visit.notice
+        visit.notice = None
         render = partial(self._render, page=page, visit=visit, query=request.query, back=request.raw_path)
         try:
             if page == "export":
@@ -87,8 +94,10 @@ class Pages:
         form = await _form_of(request)
         if not self._is_token(form.get("token", "")):
             return await self._render("sign_in", 401, wrong=True, back=form.get("back", "/"))
-        self._visits[key := secrets.token_urlsafe()] = Visit()
-        response, https = _back(form.get("back", "")), request.headers.get("Origin", "").startswith("https:")
+        key = secrets.token_urlsafe()
+        self._visits[key] = Visit()
+        response = _back(form.get("back", ""))
+        https = request.headers.get("Origin", "").startswith("https:")
         response.set_cookie(self._cookie, key, httponly=True, samesite="Strict", secure=https)
         return response
 
@@ -172,5 +181,6 @@ def _filled_in(form: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _back(path: str) -> web.Response:
+    """Redirect to one of our own pages, whatever the form says."""
     is_ours = path[:1] == "/" and path[1:].partition("?")[0] in PAGES and path.isascii() and path.isprintable()
     return web.Response(status=303, headers={"Location": path if is_ours else "/"})

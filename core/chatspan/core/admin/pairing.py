@@ -43,7 +43,8 @@ class Pairings(msgspec.Struct):
 
 
 async def listing(store: Store, limit: Limit = MAX_LIMIT) -> Pairings:
-    requests, grants = await store.query(_REQUESTS, time.time()), await store.query(_GRANTS, limit)
+    requests = await store.query(_REQUESTS, time.time())
+    grants = await store.query(_GRANTS, limit)
     return Pairings([Request(*row) for row in requests], [Grant(*row) for row in grants])
 
 

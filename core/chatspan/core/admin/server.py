@@ -2,7 +2,7 @@
 
 import hmac
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -10,16 +10,22 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from chatspan.core.config import AdminSettings
+from chatspan.core.base.current import Current
+from chatspan.core.config import AdminSettings, Config
+from chatspan.core.config.file import ConfigFile
 from chatspan.core.inbound.server import listen
-from chatspan.core.store import StoreUnavailable
+from chatspan.core.plugins.registry import Registry
+from chatspan.core.schedule.jobs import Jobs
+from chatspan.core.store import Store, StoreUnavailable
 from chatspan.sdk import SettingsError
 
 from .api import Api
+from .health import Health
 from .pages import Pages, as_json, status_of
+from .plugins import PluginControl
 
 if TYPE_CHECKING:
-    from chatspan.core.app.runtime import Runtime
+    from chatspan.core.telemetry.metrics import Metrics
 
 log = logging.getLogger("chatspan")
 
@@ -27,14 +33,29 @@ _HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff", "R
 
 
 class AdminServer:
-    def __init__(self, runtime: "Runtime", settings: AdminSettings) -> None:
-        self._runtime, self._settings = runtime, settings
-        self._api = Api(runtime)
+    """Built only if the settings have an `[admin]` table. Its address and token do not follow a reload."""
+
+    def __init__(
+        self,
+        *,
+        settings: AdminSettings,
+        store: Store,
+        health: Health,
+        config: Current[Config],
+        plugins: Current[Registry],
+        jobs: Callable[[], Jobs],
+        reload: Callable[[], Awaitable[None]],
+        source: ConfigFile | None,
+        metrics: "Metrics | None",
+    ) -> None:
+        self._settings = settings
+        self._health = health
+        self._api = Api(store, health, config, plugins, PluginControl(plugins, source, reload), jobs)
         self._pages = Pages(self._api, self._is_token)
         self.routes: dict[str, Handler] = {"/api/{method}": self._call}
         """For programs. Each needs the token as a bearer token; a browser's cookie does not count."""
-        if runtime.metrics:
-            self.routes["/metrics"] = runtime.metrics.serve
+        if metrics:
+            self.routes["/metrics"] = metrics.serve
         self.url = ""
 
     @asynccontextmanager
@@ -52,7 +73,8 @@ class AdminServer:
         except OSError as error:
             raise SettingsError(f"admin: {error}.") from None
         try:
-            self.url = f"http://{f'[{host}]' if ':' in host else host}:{runner.addresses[0][1]}"
+            host_in_url = f"[{host}]" if ":" in host else host
+            self.url = f"http://{host_in_url}:{runner.addresses[0][1]}"
             log.info("The control page is at %s", self.url)
             yield
         finally:
@@ -76,7 +98,7 @@ class AdminServer:
         return as_json({"alive": True})
 
     async def _ready(self, request: web.Request) -> web.Response:
-        reason = self._runtime.health.now().not_ready()
+        reason = self._health.now().not_ready()
         return as_json({"ready": not reason, "reason": reason}, status=503 if reason else 200)
 
     async def _call(self, request: web.Request) -> web.Response:

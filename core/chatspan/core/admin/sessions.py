@@ -7,9 +7,12 @@ from typing import TYPE_CHECKING, Any, Literal
 import msgspec
 from pydantic import ValidationError
 
-from chatspan.core.agent.history.recent import SessionRecord
-from chatspan.core.store import Batch, Store
+from chatspan.core.base.checks import MALFORMED
+from chatspan.core.base.outcomes import Code
+from chatspan.core.store import Batch, Store, inbox, outbox
+from chatspan.core.store import sessions as sessions_table
 from chatspan.core.store.scrubbing import scrub
+from chatspan.core.store.sessions import SessionRecord
 from chatspan.sdk import Context, Message
 
 from . import Done, Limit, NotFound, wait_for_gateway
@@ -19,6 +22,8 @@ if TYPE_CHECKING:
 
 Ending = Literal["reset", "delete"]
 Patch = dict[str, Any] | None
+TaskDoer = Callable[[int], Awaitable[None]]
+"""Handles one row of the inbox in this process, for a command that finds no gateway running."""
 
 _RECENT_TURNS = 10_000
 _PAGE = 500
@@ -26,17 +31,9 @@ _PAGE = 500
 # No index orders sessions by time, since each turn would pay for it. The newest turns name the active ones.
 _ACTIVE = f"""SELECT session_key FROM (SELECT id, session_key FROM history ORDER BY id DESC LIMIT {_RECENT_TURNS})
     AS recent GROUP BY session_key ORDER BY max(id) DESC LIMIT ?"""
-_KEYS = "SELECT session_key FROM sessions WHERE session_key > ? ORDER BY session_key LIMIT ?"
-_RECORDS = Batch("SELECT session_key, record FROM sessions WHERE session_key IN ({rows})")
 _EXTENSIONS = Batch("SELECT session_key, plugin_id, name, value FROM extensions WHERE session_key IN ({rows})")
-_HOLDS_SOMETHING = """SELECT 1 WHERE EXISTS (SELECT 1 FROM inbox WHERE state <> 'done' AND session_key = ?)
-    OR EXISTS (SELECT 1 FROM overheard WHERE session_key = ?) OR EXISTS (SELECT 1 FROM extensions WHERE session_key = ?)
-    OR EXISTS (SELECT 1 FROM injections WHERE session_key = ?) OR EXISTS (SELECT 1 FROM buttons WHERE session_key = ?)
-    OR EXISTS (SELECT 1 FROM links WHERE session_key = ?)
-    OR EXISTS (SELECT 1 FROM outbox WHERE state <> 'done' AND account_id || ':' || chat_id = ?)"""
-_OPEN_SESSIONS = "SELECT session_key FROM inbox WHERE state <> 'done' AND event_id = ?"
-_PARTS = "SELECT id FROM inbox WHERE state <> 'done' AND event_id = ? AND state = ? ORDER BY id"
-_OUTCOME = "SELECT outcome FROM inbox WHERE id = ?"
+_OTHER_TABLES = ("overheard", "extensions", "injections", "buttons", "links")
+"""Each may hold something of a session that has no record."""
 _TURNS = "SELECT id, session_id, messages, stored_at FROM history WHERE session_key = ? AND id >= ? ORDER BY id"
 
 
@@ -64,10 +61,11 @@ class Session(msgspec.Struct, omit_defaults=True):
 
 async def listing(store: Store, limit: Limit = 50, after: str | None = None) -> list[Session]:
     """The recently active ones. With `after`, even an empty one, it pages through all in the order of their keys."""
-    keys = await store.query(_KEYS, after or "", limit)
+    keys = await sessions_table.keys_after(store, after or "", limit)
     if after is None:
-        keys = list(dict.fromkeys([*await store.query(_ACTIVE, limit), *keys]))[:limit]
-    found = [each for each in await asyncio.gather(*(_load(store, key) for (key,) in keys)) if each]
+        active = [key for (key,) in await store.query(_ACTIVE, limit)]
+        keys = list(dict.fromkeys([*active, *keys]))[:limit]
+    found = [each for each in await asyncio.gather(*(_load(store, key) for key in keys)) if each]
     sessions = [session for session, _ in found]
     return sessions if after is not None else sorted(sessions, key=lambda session: -session.updated_at)
 
@@ -83,50 +81,70 @@ async def show(store: Store, key: str, turns: Limit = 20) -> Session:
 async def export(store: Store, key: str) -> Session:
     """With every stored turn, those of earlier conversations too."""
     session, _ = await _existing(store, key)
-    session.turns, start = [], 0
+    session.turns = []
+    start = 0
     while rows := await store.query(f"{_TURNS} LIMIT {_PAGE}", session.key, start):
         session.turns += [_turn(*row) for row in rows]
         start = rows[-1][0] + 1
     return session
 
 
-async def end(store: Store, do: Callable[[int], Awaitable[None]] | None, ending: Ending, key: str) -> Done:
-    """Queue a reset or a deletion in the session's turn, for `do` or else for a running gateway."""
-    from chatspan.core.inbound.item import Task, add_task
-
+async def end(store: Store, do: TaskDoer | None, ending: Ending, key: str) -> Done:
+    """Queue a reset or a deletion in the session's turn, for `do` or else for a running gateway, and wait for it."""
     key = await _live_key(store, key)
     found = await _load(store, key)
-    # A session that has had only commands, overheard talk or a dead letter has no record, and still holds something.
-    if not found and not await store.query(_HOLDS_SOMETHING, *[key] * _HOLDS_SOMETHING.count("?")):
+    if not found and not await _holds_something(store, key):
         raise _unknown(key)
-    record, commit = found[1] if found else SessionRecord(""), store.commit()
+    record = found[1] if found else SessionRecord("")
     to = record.address
     facts = Context(agent_id=record.agent_id, account_id=to.account_id if to else None, address=to)
-    # A deletion queues further ones, for the session's subagents and jobs. They all have this as their event id.
+    # A deletion queues further ones, for the session's subagents and jobs. They are all added under this name.
     name = f"{ending}{store.ids.next()}"
-    id = add_task(store, commit, key, Task(ending, facts, data={"dead_letters": True, "deletion": name}), name)
+    task = inbox.Task(ending, facts, data={"dead_letters": True, "deletion": name})
+    commit = store.commit()
+    id = inbox.add_task(store, commit, key, task, name)
     await commit.apply()
-    while do and (rows := await store.query(_PARTS, name, "open")):
-        await do(rows[0][0])
+
+    async def open_tasks() -> list[int]:
+        return [each.id for each in await inbox.unfinished_tasks(store, name) if each.state == "open"]
 
     async def has_ended() -> bool:
-        return not await store.query(_PARTS, name, "open")
+        return not await open_tasks()
 
+    while do and (ids := await open_tasks()):
+        await do(ids[0])
     if not await wait_for_gateway(has_ended):
-        if ending == "delete":  # nobody is waiting any more, so the gateway must see to the files
-            parts = await store.query(_OPEN_SESSIONS, name)
-            commit = store.commit()
-            for (each,) in parts or [(key,)]:
-                add_task(store, commit, each, Task("scrub"))
-            await commit.apply()
+        if ending == "delete":
+            await _queue_scrubbing(store, key, name)
         return Done(f"The {ending} of {key} is queued behind the session's running turn.")
-    for (each,) in [(id,), *await store.query(_PARTS, name, "dead")]:
-        if (outcome := (await store.query(_OUTCOME, each))[0][0]) != ending:
-            raise ValueError(f"The {ending} of {key} has ended as: {outcome}. The log has the detail.")
+    dead = [each.id for each in await inbox.unfinished_tasks(store, name) if each.state == "dead"]
+    for task_id in [id, *dead]:
+        row = await inbox.find(store, task_id)
+        if row and row.outcome_code != Code.TASK:
+            raise ValueError(f"The {ending} of {key} has ended as: {row.outcome}. The log has the detail.")
     if ending == "reset":
         return Done(f"Reset {key}.")
     await scrub(store)
     return Done(f"Deleted {key}.")
+
+
+async def _holds_something(store: Store, key: str) -> bool:
+    """A session that has had only commands, overheard talk or a dead letter has no record."""
+    if await inbox.unfinished_in(store, key) or await outbox.has_unfinished(store, key):
+        return True
+    for table in _OTHER_TABLES:
+        if await store.query(f"SELECT 1 FROM {table} WHERE session_key = ? LIMIT 1", key):
+            return True
+    return False
+
+
+async def _queue_scrubbing(store: Store, key: str, deletion: str) -> None:
+    """Nobody waits for the deletion any more, so the gateway must clear the store's files after each of its tasks."""
+    keys = [each.session_key for each in await inbox.unfinished_tasks(store, deletion)]
+    commit = store.commit()
+    for each in keys or [key]:
+        inbox.add_task(store, commit, each, inbox.Task("scrub"))
+    await commit.apply()
 
 
 async def plugin_patch(
@@ -145,18 +163,21 @@ async def plugin_patch(
 
 
 async def _load(store: Store, key: str) -> tuple[Session, SessionRecord] | None:
-    rows, stored = await asyncio.gather(store.query(_RECORDS, key), store.query(_EXTENSIONS, key))
-    if not rows:
+    record, stored = await asyncio.gather(_record(store, key), store.query(_EXTENSIONS, key))
+    if record is None:
         return None
-    try:
-        record = msgspec.json.decode(rows[0][1], type=SessionRecord)
-    except (msgspec.DecodeError, TypeError):
-        record = SessionRecord("unreadable")  # it must still be listed, and can be reset or deleted
     extensions: dict[str, dict[str, Any]] = {}
     for _, plugin_id, name, value in stored:
         extensions.setdefault(plugin_id, {})[name] = msgspec.json.decode(value)
     shared = {name: getattr(record, name) for name in Session.__struct_fields__ if hasattr(record, name)}
     return Session(key=key, plugin_extensions=extensions, **shared), record
+
+
+async def _record(store: Store, key: str) -> SessionRecord | None:
+    try:
+        return await sessions_table.load(store, key)
+    except MALFORMED:
+        return SessionRecord("unreadable")  # it must still be listed, and can be reset or deleted
 
 
 async def _existing(store: Store, key: str) -> tuple[Session, SessionRecord]:

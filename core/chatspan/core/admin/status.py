@@ -6,11 +6,11 @@ from typing import Literal
 import msgspec
 
 from chatspan.core.base.readable import ago
-from chatspan.core.store import Store
+from chatspan.core.store import Store, inbox
 from chatspan.sdk import SettingsError
 
 from . import steps_of
-from .dead_letters import TABLES, Kind
+from .dead_letters import QUEUES, Kind
 from .health import Node, nodes
 
 _SPANS = {"hour": (30, 120), "day": (48, 1800)}
@@ -18,10 +18,8 @@ _SPANS = {"hour": (30, 120), "day": (48, 1800)}
 _SAMPLE = 100
 
 TRY_TO_WRITE = "UPDATE health SET at = at"
-_QUEUE = "SELECT state, count(*), min(stored_at) FROM {table} WHERE state <> 'done' GROUP BY state"
 _APPROVALS = "SELECT count(*) FROM approvals WHERE decision IS NULL AND expires_at > ?"
-_COUNT = "SELECT count(*) FROM inbox WHERE stored_at >= ? AND stored_at < ?"
-_TRACES = f"SELECT trace FROM inbox WHERE stored_at >= ? AND stored_at < ? ORDER BY stored_at DESC LIMIT {_SAMPLE}"
+_PAIRING_REQUESTS = "SELECT count(*) FROM pairing WHERE expires_at > ?"
 
 
 class Queue(msgspec.Struct):
@@ -40,6 +38,8 @@ class Status(msgspec.Struct):
 
 
 class Bucket(msgspec.Struct):
+    """The traffic of one period, which starts `at`."""
+
     at: float
     events: int
     median_ms: float | None
@@ -49,18 +49,14 @@ class Bucket(msgspec.Struct):
 
 async def status(store: Store, here: Node | None = None) -> Status:
     """A gateway passes its own health, which is newer than its last report."""
-    known, queues = await nodes(store), {kind: Queue() for kind in TABLES}
+    known = await nodes(store)
     if here:
         known = [here, *(node for node in known if node.id != here.id)]
-    for kind, queue in queues.items():
-        for state, count, oldest in await store.query(_QUEUE.format(table=TABLES[kind].name)):
-            if state == "dead":
-                queue.dead = count
-            else:
-                queue.waiting, queue.oldest_at = count, oldest
+    queues = {kind: Queue(*await table.depth(store)) for kind, table in QUEUES.items()}
     ((approvals,),) = await store.query(_APPROVALS, time.time())
-    ((requests,),) = await store.query("SELECT count(*) FROM pairing WHERE expires_at > ?", time.time())
-    running, found = any(node.is_live for node in known), problems(known)
+    ((requests,),) = await store.query(_PAIRING_REQUESTS, time.time())
+    running = any(node.is_live for node in known)
+    found = problems(known)
     if not running and any(node.state == "stale" for node in known):
         try:  # a gateway also falls silent when it cannot write
             await store.write(TRY_TO_WRITE)
@@ -101,15 +97,19 @@ def faults(known: list[Node]) -> list[str]:
 
 async def traffic(store: Store, span: Literal["hour", "day"] = "day") -> list[Bucket]:
     count, seconds = _SPANS[span]
-    end, buckets = (int(time.time()) // seconds + 1) * seconds, []
+    end = (int(time.time()) // seconds + 1) * seconds
+    buckets = []
     for start in range(end - count * seconds, end, seconds):
         bounds = float(start), float(start + seconds)
-        ((events,),) = await store.query(_COUNT, *bounds)
-        traces = await store.query(_TRACES, *bounds) if events else []
-        waits = sorted(filter(None, (_ms_to_reply(trace) for (trace,) in traces)))
-        median, p95 = (waits[int(len(waits) * share)] if waits else None for share in (0.5, 0.95))
-        buckets.append(Bucket(start, events, median, p95))
+        events = await inbox.count_between(store, *bounds)
+        traces = await inbox.traces_between(store, *bounds, _SAMPLE) if events else []
+        waits = sorted(filter(None, map(_ms_to_reply, traces)))
+        buckets.append(Bucket(start, events, _quantile(waits, 0.5), _quantile(waits, 0.95)))
     return buckets
+
+
+def _quantile(ordered: list[float], share: float) -> float | None:
+    return ordered[int(len(ordered) * share)] if ordered else None
 
 
 def _ms_to_reply(trace: bytes | None) -> float | None:

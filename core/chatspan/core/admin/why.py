@@ -2,27 +2,30 @@
 
 import msgspec
 
+from chatspan.core.base.outcomes import Code
 from chatspan.core.base.readable import ago
 from chatspan.core.base.trace import Step, Trace
-from chatspan.core.store import Row, Store
+from chatspan.core.store import Row, Store, inbox, outbox
+from chatspan.core.telemetry.causes import Tone, meaning, tone_of_step
 
-from . import Limit, approvals, events, row_id, steps_of, unfinished
-from .causes import RETRY, Tone, meaning, tone_of_step
+from . import Limit, approvals, events, row_id, steps_of
 from .health import nodes
 
+NOTHING_FOUND = (
+    "No such event has reached chatspan, or it is older than limits.retention_days. If the ids are right and a message "
+    "was sent, the platform did not pass it on: `chatspan doctor` checks for privacy mode, a missing intent and a "
+    "leftover webhook."
+)
+_RETRY = "It is a dead letter: `chatspan outbox retry {id}` tries again."
 _MAX_REPLIES = 50
 
 # The table is of fixed size.
-_REFUSALS = "SELECT slot, at, account_id, chat_id, sender_id, message_id, reason FROM refusals"
-_EVENT = """SELECT stored_at, account_id, chat_id, message_id, session_key, state, outcome, trace
-    FROM inbox WHERE id = ?"""
-_REPLY = "SELECT stored_at, account_id, chat_id, state, error, trace FROM outbox WHERE id = ?"
-_EVENTS_AHEAD = f"SELECT count(*), min(id) FROM inbox WHERE {unfinished('open')} AND id < ? AND session_key = ?"
-_FIRST_IN_LANE = f"""SELECT id, error FROM outbox
-    WHERE {unfinished("open")} AND account_id = ? AND chat_id = ? ORDER BY id LIMIT 1"""
+_REFUSALS = "SELECT slot, at, account_id, chat_id, sender_id, message_id, reason, code FROM refusals"
 
 
 class Span(msgspec.Struct):
+    """One step of a story, timed from the story's start."""
+
     start_ms: float
     duration_ms: float
     kind: str
@@ -34,6 +37,8 @@ class Span(msgspec.Struct):
 
 
 class Story(msgspec.Struct):
+    """What became of one event, task, refusal or reply."""
+
     id: str
     at: float
     account_id: str
@@ -53,7 +58,9 @@ class Story(msgspec.Struct):
         return max((step.start_ms + step.duration_ms for step in self.steps), default=0)
 
     def conclude(self, outcome: str, tone: Tone, advice: str = "") -> None:
-        self.outcome, self.tone, self.advice = outcome, tone, advice
+        self.outcome = outcome
+        self.tone = tone
+        self.advice = advice
 
 
 async def why(
@@ -69,7 +76,8 @@ async def why(
     `target` is tried as the id of an event or a reply, as a chat, as "account:chat", as a message id,
     and as a session's key.
     """
-    if not (target := (target or "").strip()):
+    target = (target or "").strip()
+    if not target:
         return await _matching(store, account, chat, message, limit)
     if story := await _by_id(store, target):
         return [story]
@@ -106,51 +114,60 @@ async def _by_id(store: Store, id: str) -> Story | None:
         return _refused(rows[0]) if rows else None
     number = row_id(id)
     story = await _event(store, number)
-    if story is None and (rows := await store.query(_REPLY, number)):
-        story = Story(id=id, at=rows[0][0] or 0, account_id=rows[0][1], chat_id=rows[0][2], outcome="reply")
+    if story is None and (reply := await outbox.find(store, number)):
+        story = Story(id, reply.stored_at or 0, reply.account_id, reply.chat_id, outcome="reply")
         await _follow_replies(store, story, [(0, number)])
     return story
 
 
 def _refused(row: Row) -> Story:
-    slot, at, account, chat, sender, message, reason = row
+    slot, at, account, chat, sender, message, reason, code = row
     story = Story(f"refusal-{slot}", at, account, chat, message, sender)
-    story.conclude(reason, *meaning(reason, "quiet"))
+    story.conclude(reason, *meaning(code, "quiet"))
     story.steps.append(Span(0, 0, "access", "", "refused", story.tone))
     return story
 
 
 async def _event(store: Store, id: int) -> Story | None:
-    if not (rows := await store.query(_EVENT, id)):
+    row = await inbox.find(store, id)
+    if row is None:
         return None
-    at, account, chat, message, session_key, state, outcome, trace = rows[0]
-    story = Story(str(id), at or 0, account, chat, message, None, session_key, Trace(id).trace_id)
-    if account:
+    story = Story(
+        id=str(id),
+        at=row.stored_at or 0,
+        account_id=row.account_id,
+        chat_id=row.chat_id,
+        message_id=row.message_id,
+        session_key=row.session_key,
+        trace_id=Trace(id).trace_id,
+    )
+    if row.account_id:  # a task has none, and passes no access check
         story.steps.append(Span(0, 0, "access", "", "admitted", "good"))
-    if state == "open":
-        _add_steps(story, await _explain_wait(store, story, id), 0)
+    if row.state == "open":
+        _add_steps(story, await _explain_wait(store, story, id, row.session_key), 0)
         return story
 
-    story.conclude(outcome, *meaning(outcome, "good"))
-    if state == "dead":
-        story.tone, story.advice = "bad", f"{story.advice} {RETRY.format(id=id)}".strip()
-    steps = steps_of(trace)
+    story.conclude(row.outcome or "", *meaning(row.outcome_code, "good"))
+    if row.state == "dead":
+        story.tone = "bad"
+        story.advice = f"{story.advice} {_RETRY.format(id=id)}".strip()
+    steps = steps_of(row.trace)
     replies = _add_steps(story, steps, 0)
     for _, _, kind, name, verdict, _ in steps:
         # The turn that answered it is in the trace of the event that it was merged with.
-        if (kind, name) == ("inbox", "merged") and (rows := await store.query(_EVENT, row_id(verdict))):
-            offset = ((rows[0][0] or 0) - story.at) * 1000
-            replies += _add_steps(story, steps_of(rows[0][-1]), offset)
-    await _follow_replies(store, story, replies)
+        if (kind, name) == ("inbox", "merged") and (answered := await inbox.find(store, row_id(verdict))):
+            offset_ms = ((answered.stored_at or 0) - story.at) * 1000
+            replies += _add_steps(story, steps_of(answered.trace), offset_ms)
+    await _follow_replies(store, story, replies, was_held=row.outcome_code == Code.GUARD_FAILED)
     return story
 
 
-async def _explain_wait(store: Store, story: Story, id: int) -> list[Step]:
+async def _explain_wait(store: Store, story: Story, id: int, session_key: str) -> list[Step]:
     """Say what an open event waits for, and give its steps so far if its gateway has reported them."""
     live = [node for node in await nodes(store) if node.is_live]
-    ((ahead, first),) = await store.query(_EVENTS_AHEAD, id, story.session_key)
+    ahead, first = await inbox.ahead_of(store, id, session_key)
     pending = await approvals.pending(store)
-    if approval := next((each for each in pending if each.session_key == story.session_key), None):
+    if approval := next((each for each in pending if each.session_key == session_key), None):
         story.conclude(
             f"waiting for {'a turn, behind ' if ahead else ''}an approval of {approval.tool_name}",
             "waiting",
@@ -166,31 +183,40 @@ async def _explain_wait(store: Store, story: Story, id: int) -> list[Step]:
     return next((node.turns[story.id] for node in live if story.id in node.turns), [])
 
 
-async def _follow_replies(store: Store, story: Story, replies: list[tuple[float, int]]) -> None:
-    """Add their delivery attempts. The first that has not arrived decides how the story ends."""
+async def _follow_replies(
+    store: Store, story: Story, replies: list[tuple[float, int]], *, was_held: bool = False
+) -> None:
+    """Add their delivery attempts. The first that has not arrived decides how the story ends.
+
+    `was_held` says that a guard failed, which made a dead letter of the reply. When an operator retries that, it is
+    dispatched as a new reply, whose id is in its trace. So `replies` grows while this goes through it.
+    """
     undelivered = False
-    for index, (offset, id) in enumerate(replies):  # a retried reply adds the one that took its place
-        if index >= _MAX_REPLIES or not (rows := await store.query(_REPLY, id)):
+    for index, (offset_ms, id) in enumerate(replies):
+        if index >= _MAX_REPLIES:
+            break
+        reply = await outbox.find(store, id)
+        if reply is None:
             continue
-        _, account, chat, state, error, trace = rows[0]
-        steps = steps_of(trace)
-        replies += _add_steps(story, steps, offset)
+        successors = _add_steps(story, steps_of(reply.trace), offset_ms)
+        replies += successors
         if undelivered:
             continue
-        if state == "open":
-            ((first, error),) = await store.query(_FIRST_IN_LANE, account, chat) or [(id, error)]
-            behind = "" if first == id else f" behind reply {first}"
+        if reply.state == "open":
+            first = await outbox.first_waiting(store, reply.account_id, reply.chat_id) or reply
+            behind = "" if first.id == id else f" behind reply {first.id}"
+            error = f": {first.error}" if first.error else ""
             story.conclude(
-                f"{story.outcome}, but not yet delivered{behind}{f': {error}' if error else ''}",
+                f"{story.outcome}, but not yet delivered{behind}{error}",
                 "waiting",
                 "It is stored, and is sent as soon as the platform and the pace allow, while a gateway runs.",
             )
-        elif error:
-            advice = f"{story.advice} {RETRY.format(id=id) if state == 'dead' else ''}"
-            story.conclude(f"{story.outcome}, but not delivered: {error}", "bad", advice.strip())
-        elif story.outcome.startswith("refused_by") and any(kind == "outbox" for _, _, kind, *_ in steps):
+        elif reply.error:
+            advice = f"{story.advice} {_RETRY.format(id=id)}" if reply.state == "dead" else story.advice
+            story.conclude(f"{story.outcome}, but not delivered: {reply.error}", "bad", advice.strip())
+        elif was_held and successors:
             story.conclude("answered, once its held reply was retried", "good")
-        undelivered = state == "open" or bool(error)
+        undelivered = reply.state == "open" or bool(reply.error)
     story.steps.sort(key=lambda step: step.start_ms)
 
 
@@ -198,7 +224,8 @@ def _add_steps(story: Story, steps: list[Step], offset_ms: float) -> list[tuple[
     """Returns when each reply among them was stored, and its id."""
     replies = []
     for start, took, kind, name, verdict, span_id in steps:
-        start_ms, tone = max(0, offset_ms + start / 1000), tone_of_step(kind, name, verdict)
+        start_ms = max(0, offset_ms + start / 1000)
+        tone = tone_of_step(kind, name, verdict)
         story.steps.append(Span(start_ms, took / 1000, kind, name, verdict, tone, span_id))
         if kind == "outbox":
             replies.append((start_ms, row_id(verdict)))

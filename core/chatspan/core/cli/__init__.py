@@ -1,39 +1,82 @@
 """The `chatspan` command. A subcommand's module is imported only when it runs."""
 
-import pkgutil
 from typing import Any
 
 import click
 
 COMMANDS = {
-    "init": ("init:init", "Set up a bot, by a short dialogue or by flags."),
-    "doctor": ("doctor:doctor", "Check the settings, store, plugins, models and accounts."),
-    "run": ("run:run", "Run the gateway."),
-    "ask": ("ask:ask", "Run one turn of the agent and print its reply."),
-    "plugins": ("plugins:plugins", "List, install and switch plugins."),
-    "skills": ("skills:skills", "List, install and remove skills."),
-    "cron": ("cron:cron", "List, add, edit, remove and run scheduled jobs."),
-    "status": ("status:status", "Show each account's health, the queues and the dead letters."),
-    "why": ("why:why", "Show why a message was answered, or was not."),
-    "pairing": ("pairing:pairing", "Admit strangers, and take that back."),
-    "approvals": ("approvals:approvals", "Decide the tool calls that wait for an approver."),
-    "sessions": ("sessions:sessions", "List, show, reset, delete, export and patch sessions."),
-    "outbox": ("outbox:outbox", "List, show, retry and drop dead letters."),
-    "backup": ("store:backup", "Write the store to a file, also while the gateway runs."),
-    "store": ("store:store", "Copy a SQLite store to PostgreSQL."),
-    "new": ("new:new", "Start an adapter, a plugin or a bot."),
-    "schema": ("schema:schema", "Print the JSON Schema of the settings."),
+    "init": "Set up a bot, by a short dialogue or by flags.",
+    "doctor": "Check the settings, store, plugins, models and accounts.",
+    "run": "Run the gateway.",
+    "ask": "Run one turn of the agent and print its reply.",
+    "plugins": "List, install and switch plugins.",
+    "skills": "List, install and remove skills.",
+    "cron": "List, add, edit, remove and run scheduled jobs.",
+    "status": "Show each account's health, the queues and the dead letters.",
+    "why": "Show why a message was answered, or was not.",
+    "pairing": "Admit strangers, and take that back.",
+    "approvals": "Decide the tool calls that wait for an approver.",
+    "sessions": "List, show, reset, delete, export and patch sessions.",
+    "outbox": "List, show, retry and drop dead letters.",
+    "backup": "Write the store to a file, also while the gateway runs.",
+    "store": "Copy a SQLite store to PostgreSQL.",
+    "new": "Start an adapter, a plugin or a bot.",
+    "schema": "Print the JSON Schema of the settings.",
 }
-"""Each subcommand, with its place in this package and its line in `--help`."""
+"""Each subcommand, with its line in `--help`."""
+
+
+def _load(name: str) -> click.Command | None:
+    command: click.Command
+    match name:
+        case "init":
+            from .init import init as command
+        case "doctor":
+            from .doctor import doctor as command
+        case "run":
+            from .run import run as command
+        case "ask":
+            from .ask import ask as command
+        case "plugins":
+            from .plugins import plugins as command
+        case "skills":
+            from .skills import skills as command
+        case "cron":
+            from .cron import cron as command
+        case "status":
+            from .status import status as command
+        case "why":
+            from .why import why as command
+        case "pairing":
+            from .pairing import pairing as command
+        case "approvals":
+            from .approvals import approvals as command
+        case "sessions":
+            from .sessions import sessions as command
+        case "outbox":
+            from .outbox import outbox as command
+        case "backup":
+            from .store import backup as command
+        case "store":
+            from .store import store as command
+        case "new":
+            from .new import new as command
+        case "schema":
+            from .schema import schema as command
+        case _:
+            return None
+    return command
 
 
 class _Commands(click.Group):
+    """Lists its subcommands without loading them, and prints a `SettingsError` as one message."""
+
     def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
-        return pkgutil.resolve_name(f"{__name__}.{COMMANDS[name][0]}") if name in COMMANDS else None
+        return _load(name)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
-            formatter.write_dl([(name, summary) for name, (_, summary) in COMMANDS.items()])
+            formatter.write_dl(list(COMMANDS.items()))
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         try:

@@ -5,19 +5,37 @@ import logging
 
 import click
 
-from chatspan.core.app.runtime import Runtime
-from chatspan.core.app.setup import InCode, Setup
+from chatspan.core.app.offline import ask_once
+from chatspan.core.base.outcomes import Code
 from chatspan.core.base.redaction import Secrets
 from chatspan.core.config.file import ConfigFile
-from chatspan.core.store import store_at
 from chatspan.core.telemetry.logs import show_logs
 from chatspan.sdk import Address, Channel, Chat, InboundEvent, Inbox, Limits, Part, Sender
 
 from .options import config_option
 from .output import say
 
+_FAILURES = {
+    Code.BLOCKED,
+    Code.CANCELLED,
+    Code.ACCESS_LOST,
+    Code.BACKLOG_FULL,
+    Code.CONTENT_WITHHELD,
+    Code.CLAIM_FAILED,
+    Code.GUARD_FAILED,
+    Code.REPLY_REFUSED,
+    Code.MODEL_FAILED,
+    Code.AGENT_FAILED,
+    Code.UNREADABLE,
+    Code.SESSION_UNREADABLE,
+    Code.FAILED,
+}
+"""After these, the command exits with 1."""
+
 
 class _Asker(Channel):
+    """An account that prints what it is to send."""
+
     name = "ask"
     limits = Limits(text=2_000_000)
 
@@ -43,21 +61,8 @@ def ask(source: ConfigFile, agent: str | None, prompt: str) -> None:
     show_logs()
     logging.getLogger("chatspan").setLevel(logging.WARNING)
     secrets = Secrets()
-    config = source.read(secrets).for_one_turn(agent)
-    setup = Setup(config, source.base_dir, InCode(channels=[_Asker(owners=["local"])]), secrets)
+    event = InboundEvent(message_id="1", sender=Sender("local"), chat=Chat("local", "direct"), content=prompt)
     with secrets.kept_from_logs():
-        outcome = asyncio.run(_one_turn(source, setup, secrets, prompt))
-    if outcome.startswith(("failed", "blocked", "refused", "cancelled")):
+        outcome = asyncio.run(ask_once(source, secrets, agent, _Asker(owners=["local"]), event))
+    if outcome.code in _FAILURES:
         raise click.ClickException(f"The turn ended as: {outcome}")
-
-
-async def _one_turn(source: ConfigFile, setup: Setup, secrets: Secrets, prompt: str) -> str:
-    runtime = Runtime(setup, store_at(":memory:", setup.base_dir, serving=True), secrets)
-    runtime.one_shot, runtime.source = True, source if source.path else None
-    outcomes: list[str] = []
-    runtime.on_finished.append(lambda work, outcome: outcomes.append(outcome) if work.account_id else None)
-    async with runtime.running():
-        event = InboundEvent(message_id="1", sender=Sender("local"), chat=Chat("local", "direct"), content=prompt)
-        await runtime.accounts["ask"].inbox.put(event)
-        await runtime.settled()
-    return outcomes[0]

@@ -111,14 +111,18 @@ def _whole(value: Any) -> Any:
 
 def _next_run(job: Job) -> str:
     due = job.state.next_run_at_ms
-    return written(due, job.schedule.timezone) if due else "none" if job.enabled else "disabled"
+    if due:
+        return written(due, job.schedule.timezone)
+    return "none" if job.enabled else "disabled"
 
 
 def _row(job: Job) -> tuple[object, ...]:
-    schedule, state, text = job.schedule, job.state, " ".join((job.prompt or job.message or "").split())
-    seconds, error = schedule.every_seconds, state.last_error
+    schedule = job.schedule
+    state = job.state
+    seconds = schedule.every_seconds
     when = f"every {seconds:.10g} s" if seconds else f"{schedule.cron or schedule.at or '?'} {schedule.timezone}"
     to = job.to and ":".join(filter(None, (job.to.account_id, job.to.chat_id, job.to.thread_id)))
-    last = styled(f"{state.last_run_status}: {error}", "red") if error else state.last_run_status
+    last = styled(f"{state.last_run_status}: {state.last_error}", "red") if state.last_error else state.last_run_status
+    text = " ".join((job.prompt or job.message or "").split())
     text = text if len(text) <= 60 else f"{text[:59]}…"
     return job.id, job.name, when, _next_run(job), to, job.created_by, last, text

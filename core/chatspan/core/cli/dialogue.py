@@ -30,8 +30,11 @@ class Dialogue:
     """Takes each answer from its flag, then from the environment, and asks only for the rest."""
 
     def __init__(self, source: ConfigFile, *, asks: bool, checks: bool) -> None:
-        self.source, self.asks, self.checks = source, asks, checks
-        self.variables, self.secrets = source.variables(), Secrets()
+        self.source = source
+        self.asks = asks
+        self.checks = checks
+        self.variables = source.variables()
+        self.secrets = Secrets()
         self._last_url: str | None = None
         self._has_asked = False
 
@@ -108,11 +111,14 @@ class Dialogue:
             key = self.ask("API key (empty for none)", "", hide_input=True, default="", show_default=False)
         elif not (key or url or "OPENAI_BASE_URL" in self.variables):
             raise SettingsError("--model needs a server: pass --api-key or --base-url.")
-        table |= {"api_key": key} if key else {}
+        if key:
+            table["api_key"] = key
         self.secrets.learn(table)
         settings = parse_provider("default", table)
         name = name or self._choose_model(settings)
-        self.passes(partial(check_model, "default", settings, ModelRequest(name, "", (), ())), "the model")
+        self.passes(
+            partial(check_model, load_provider, "default", settings, ModelRequest(name, "", (), ())), "the model"
+        )
         return table, name
 
     def _choose_model(self, settings: ProviderSettings) -> str:

@@ -60,7 +60,9 @@ def _parse_settings(ctx: click.Context, param: click.Parameter, pairs: Sequence[
 
 def _keep_secret(source: ConfigFile, new: dict[str, str], wanted: str, value: str) -> str:
     """Add it to the new variables, and say how the settings refer to it. Someone else's variable stays as it is."""
-    name, number, value = wanted, 1, value.strip()
+    value = value.strip()
+    name = wanted
+    number = 1
     while source.variables().get(name, value) != value:
         number += 1
         name = f"{wanted}_{number}"
@@ -77,10 +79,12 @@ def _dotenv_line(name: str, value: str) -> str:
 def _save(source: ConfigFile, path: Path, settings: str, variables: Mapping[str, str]) -> None:
     """The `.env` is only added to, and is private before a secret enters it."""
     try:
-        text, lines = settings.encode(), "".join(_dotenv_line(*each) for each in variables.items()).encode()
+        text = settings.encode()
+        lines = "".join(_dotenv_line(*each) for each in variables.items()).encode()
         source.base_dir.mkdir(parents=True, exist_ok=True)
         if variables:
-            (dotenv := source.base_dir / ".env").touch(0o600)
+            dotenv = source.base_dir / ".env"
+            dotenv.touch(0o600)
             dotenv.chmod(0o600)
             with dotenv.open("ab") as file:
                 file.write(b"\n" + lines if file.tell() else lines)
@@ -142,7 +146,8 @@ def init(kind: str | None, path: str | None, force: bool, no_input: bool, no_che
         settings += _table("agents.default", {"model": name}, _AGENT_NOTES)
     _save(source, source.path, settings, variables)
 
-    say(f"\nStart the bot:\n  chatspan run{f' --config {shlex.quote(path)}' if path else ''}")
+    option = f" --config {shlex.quote(path)}" if path else ""
+    say(f"\nStart the bot:\n  chatspan run{option}")
     _say_how_to_reach_it(findings, with_progress("Creating the store", _owner_code(source, channel)))
 
 

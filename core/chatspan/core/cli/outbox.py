@@ -21,7 +21,7 @@ outbox = click.Group(help="Look at dead letters, inbound, outbound and injected,
 @click.option("--waiting", is_flag=True, help="Show what is still on its way instead.")
 @limit_option(100)
 @shows(dead_letters.listing)
-def list_(found: list[dead_letters.Letter]) -> None:
+def list_(found: list[dead_letters.DeadLetter]) -> None:
     """Show the dead letters, newest first."""
     rows = [(each.id, each.kind, ago(each.at), each.place, each.reason) for each in found]
     waiting = click.get_current_context().params["waiting"]
@@ -32,11 +32,11 @@ def list_(found: list[dead_letters.Letter]) -> None:
 @outbox.command()
 @click.argument("id")
 @shows(dead_letters.show)
-def show(letter: dead_letters.Letter) -> None:
+def show(found: dead_letters.DeadLetter) -> None:
     """Show one, with its text."""
-    title = f"{letter.id} ({letter.kind}, {letter.state})"
-    print_fields({"Id": title, "When": clock(letter.at), "Where": letter.place, "Reason": letter.reason})
-    say(f"\n{letter.text}")
+    title = f"{found.id} ({found.kind}, {found.state})"
+    print_fields({"Id": title, "When": clock(found.at), "Where": found.place, "Reason": found.reason})
+    say(f"\n{found.text}")
 
 
 async def _for_ids(
@@ -47,6 +47,6 @@ async def _for_ids(
     return await operation(store, "all" if every else " ".join(ids))
 
 
-_ids = click.Argument(["ids"], nargs=-1), click.Option(["--all", "every"], is_flag=True, help="Every one.")
+_ids = [click.Argument(["ids"], nargs=-1), click.Option(["--all", "every"], is_flag=True, help="Every one.")]
 action(outbox, "retry", partial(_for_ids, dead_letters.retry), "Queue dead letters again.", *_ids)
 action(outbox, "drop", partial(_for_ids, dead_letters.drop), "Give dead letters up, and remove their content.", *_ids)

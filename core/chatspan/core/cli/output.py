@@ -50,7 +50,9 @@ def styled(value: object, style: str = "") -> "Text":
     """A cell in a rich style, such as "red". `None` is empty."""
     from rich.text import Text
 
-    return value if isinstance(value, Text) else Text(as_text("" if value is None else str(value)), style)
+    if isinstance(value, Text):
+        return value
+    return Text(as_text("" if value is None else str(value)), style)
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], empty: str = "") -> None:
@@ -60,7 +62,9 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], empty:
 
     cells = [[styled(value) for value in row] for row in rows]
     if not cells:
-        return say(empty) if empty else None
+        if empty:
+            say(empty)
+        return
     table = Table(box=None, pad_edge=False, header_style="dim", show_header=any(headers))
     for index, header in enumerate(headers):
         whole = all(len(row[index]) <= 24 and " " not in row[index].plain for row in cells)

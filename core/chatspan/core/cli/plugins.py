@@ -1,4 +1,4 @@
-"""`chatspan plugins`."""
+"""`chatspan plugins`. The commands that load a whole gateway's code import it themselves, so the rest start quickly."""
 
 import asyncio
 
@@ -40,7 +40,8 @@ def inspect(source: ConfigFile, as_json: bool, name: str) -> None:
     facts = catalog.describe(catalog.load_alone(source, name), name)
     if as_json:
         return print_json(facts)
-    handlers, permissions = facts.pop("hooks"), facts.pop("permissions")
+    handlers = facts.pop("hooks")
+    permissions = facts.pop("permissions")
     lists = {key: ", ".join(names) or None for key, names in facts.items() if key != "name"}
     print_fields({"name": name} | {key: str(value).lower() for key, value in permissions.items()} | lists)
     if handlers:
@@ -53,7 +54,7 @@ def inspect(source: ConfigFile, as_json: bool, name: str) -> None:
 @click.argument("origin", metavar="SOURCE")
 def install(source: ConfigFile, origin: str) -> None:
     """Install from a path, a wheel, a git URL or a package name, if the policy and `before_install` allow it."""
-    _bring(source, origin, None)
+    _install(source, origin, None)
 
 
 @plugins.command()
@@ -62,7 +63,7 @@ def install(source: ConfigFile, origin: str) -> None:
 @click.argument("origin", metavar="[SOURCE]", required=False)
 def update(source: ConfigFile, name: str, origin: str | None) -> None:
     """Replace a plugin's code, by default from where it was installed. Its settings stay."""
-    _bring(source, origin, name)
+    _install(source, origin, name)
 
 
 @plugins.command()
@@ -70,9 +71,10 @@ def update(source: ConfigFile, name: str, origin: str | None) -> None:
 @click.argument("name")
 def remove(source: ConfigFile, name: str) -> None:
     """Take a plugin out of the settings, and delete its code if `install` put it there."""
+    from chatspan.core.app.offline import Offline
     from chatspan.core.install.plugins import remove
 
-    deleted = asyncio.run(remove(source, name))
+    deleted = asyncio.run(remove(source, name, Offline))
     say(f"Removed {name}{'' if deleted else ' from the settings; its code was left in place'}. {RELOAD}")
 
 
@@ -81,7 +83,7 @@ def remove(source: ConfigFile, name: str) -> None:
 @click.argument("name")
 def enable(source: ConfigFile, name: str) -> None:
     """Switch a plugin on, if it loads beside the others."""
-    from chatspan.core.install.trial import obstacle
+    from .trial import obstacle
 
     if name in (each.name for each in catalog.list_plugins(source)) and (problem := obstacle(source, name)):
         raise SettingsError(problem)
@@ -98,10 +100,13 @@ def disable(source: ConfigFile, name: str) -> None:
     say(f"Disabled {name}. {RELOAD}")
 
 
-def _bring(source: ConfigFile, origin: str | None, updating: str | None) -> None:
+def _install(source: ConfigFile, origin: str | None, updating: str | None) -> None:
+    from chatspan.core.app.offline import Offline
     from chatspan.core.install.plugins import install
 
-    for trial in asyncio.run(install(source, origin, say, updating)):
+    from .trial import try_out
+
+    for trial in asyncio.run(install(source, origin, say, Offline, try_out, updating)):
         done = f"{'Updated' if updating else 'Installed'} {trial.name}"
         if trial.lacks:
             say(f"{done}, but it is disabled. {trial.lacks}\nThen run: chatspan plugins enable {trial.name}")

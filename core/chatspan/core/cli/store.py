@@ -1,12 +1,12 @@
 """`chatspan backup` and `chatspan store copy`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 import click
 
 from chatspan.core.config.file import ConfigFile
-from chatspan.core.store import copying, store_at
+from chatspan.core.store import Store, copying, store_at
 from chatspan.core.store.sqlite import SqliteStore
 
 from .options import config_option
@@ -34,7 +34,7 @@ def backup(source: ConfigFile, file: Path) -> None:
             await copying.back_up(live.path, file)
         else:
             async with live:
-                await copying.back_up(cast("PostgresStore", live), file)
+                await copying.back_up(_as_postgres(live), file)
 
     with_progress("Backing up", run())
     say(f"Backed up to {file} ({file.stat().st_size / 1e6:.1f} MB).")
@@ -47,14 +47,15 @@ def store() -> None:
 
 @store.command()
 @config_option
-@click.argument("places", nargs=-1, required=True, metavar="[FILE] URL")
-def copy(source: ConfigFile, places: tuple[str, ...]) -> None:
+@click.argument("locations", nargs=-1, required=True, metavar="[FILE] URL")
+def copy(source: ConfigFile, locations: tuple[str, ...]) -> None:
     """Copy a SQLite store, by default that of the settings, into the empty PostgreSQL database at URL.
 
     Stop the gateway first. FILE is left as it is. A password may be given in PGPASSWORD.
     """
-    *files, url = places
-    location, folder = (files[0], Path.cwd()) if files else (source.store(), source.base_dir)
+    *files, url = locations
+    location = files[0] if files else source.store()
+    folder = Path.cwd() if files else source.base_dir
     old = store_at(location, folder, serving=False)
     new = store_at(url, folder, serving=False)
     if len(files) > 1 or not isinstance(old, SqliteStore) or not new.shared:
@@ -65,7 +66,14 @@ def copy(source: ConfigFile, places: tuple[str, ...]) -> None:
     async def run() -> int:
         assert old.path
         async with copying.in_present_format(old.path) as opened, new:
-            return await copying.copy(opened, cast("PostgresStore", new))
+            return await copying.copy(opened, _as_postgres(new))
 
     rows = with_progress("Copying", run())
     say(f"Copied {rows:,} rows. Set `store` to that URL, and do not run the old store again.")
+
+
+def _as_postgres(shared: Store) -> "PostgresStore":
+    from chatspan.core.store.postgres import PostgresStore  # its driver is an extra
+
+    assert isinstance(shared, PostgresStore)
+    return shared

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from chatspan.core.admin import causes, health, status
+from chatspan.core.admin import health, status
 from chatspan.core.admin import why as stories
 from chatspan.core.base.readable import ago, clock, duration
 from chatspan.core.store import Store
@@ -38,7 +38,7 @@ async def why(store: Store, target: str | None, as_json: bool, **filters: Any) -
     for story in reversed(found):
         _print_story(story)
     if not found:
-        say(causes.NOTHING_FOUND)
+        say(stories.NOTHING_FOUND)
     problems = status.problems(await health.nodes(store))
     print_table(("", ""), [(styled("Now", "dim"), styled(each, "red")) for each in problems])
 
@@ -61,7 +61,8 @@ def _print_story(story: stories.Story) -> None:
 
 
 def _row(step: stories.Span, total_ms: float) -> tuple[object, ...]:
-    at, took = (duration(ms / 1000).replace(" ", "") for ms in (step.start_ms, step.duration_ms))
+    at = duration(step.start_ms / 1000).replace(" ", "")
+    took = duration(step.duration_ms / 1000).replace(" ", "")
     start = min(int(step.start_ms / total_ms * _BAR_WIDTH), _BAR_WIDTH - 1)
     length = max(1, round(step.duration_ms / total_ms * _BAR_WIDTH))
     bar = styled("." * start, "dim") + styled(("#" * length)[: _BAR_WIDTH - start], _STYLES[step.tone])

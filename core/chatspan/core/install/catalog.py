@@ -23,11 +23,14 @@ class PluginEntry(Record):
 
 def list_plugins(source: ConfigFile, running: Registry | None = None) -> list[PluginEntry]:
     """It imports none of them. A `running` gateway's registry adds those that were passed in code."""
-    tables, points = plugin_tables(source), entry_points(group="chatspan.plugins")
+    tables = plugin_tables(source)
+    points = entry_points(group="chatspan.plugins")
     loaded = running.plugins if running else {}
     entries = []
     for name in dict.fromkeys([*tables, *loaded, *sorted(points.names)]):
-        table, origin, version = tables.get(name, {}), "", None
+        table = tables.get(name, {})
+        origin = ""
+        version = None
         state: State = "enabled"
         if table.get("path"):
             origin = str(table["path"])
@@ -66,7 +69,8 @@ def set_enabled(source: ConfigFile, name: str, enabled: bool, running: Registry 
 def describe(registry: Registry, name: str, *, live: bool = False) -> dict[str, Any]:
     """What a plugin does, under the budgets and permissions in force. Only a `live` registry has counted calls."""
     loaded = registry.plugins[name]
-    declared, allowed = loaded.plugin.declared, loaded.settings.hooks
+    declared = loaded.plugin.declared
+    allowed = loaded.settings.hooks
     handlers = [
         {
             "hook": "trusted_tool_policy" if handler in registry.policies else handler.name,
@@ -101,6 +105,7 @@ def describe(registry: Registry, name: str, *, live: bool = False) -> dict[str, 
 
 
 def _entry_of(source: ConfigFile, name: str, running: Registry | None = None) -> PluginEntry:
-    if name not in (known := {each.name: each for each in list_plugins(source, running)}):
+    known = {each.name: each for each in list_plugins(source, running)}
+    if name not in known:
         raise SettingsError(f'There is no plugin "{name}". {nearest(name, known)}')
     return known[name]

@@ -53,7 +53,10 @@ def read_project(project: Path) -> tuple[str, list[Requirement]]:
 async def gather(
     wanted: list[Requirement], fetch: Callable[[str], Awaitable[Package]], plugin: Package | None = None
 ) -> list[Package]:
-    """The wheels that this environment lacks. For a `plugin`, they also suit all that is installed."""
+    """The wheels that this environment lacks. For a `plugin`, they also suit all that is installed.
+
+    Each round finds one requirement that is not met, and fetches a wheel within all the versions asked of that name.
+    """
     present = installed()
     chosen = {name_of(plugin.distribution): plugin} if plugin else {}
     staying = [each for name, each in present.items() if plugin and name not in chosen]
@@ -63,12 +66,13 @@ async def gather(
         lacking = next((each for each in reached if not _is_met(each, known)), None)
         if lacking is None:
             return [package for name, package in chosen.items() if name in map(name_of, reached)]
-        name, versions = name_of(lacking), SpecifierSet()
+        name = name_of(lacking)
         if lacking.url:
             raise SettingsError(f"{name} is required by a URL, which cannot be staged. Install it yourself first.")
         if name == "chatspan" or (plugin and chosen.get(name) is plugin):
             raise SettingsError(f"It needs {lacking}, but this is {known[name].version}. Upgrade that first.")
         others = (each for other in staying if name_of(other) not in chosen for each in _needs_of(other))
+        versions = SpecifierSet()
         for each in (*reached, *others):
             if name_of(each) == name:
                 versions &= each.specifier
@@ -89,7 +93,9 @@ def _needs_of(installed: Distribution, extras: Iterable[str] = ()) -> list[Requi
 
 
 def _closure(wanted: list[Requirement], known: dict[str, Distribution]) -> list[Requirement]:
-    reached, seen = list(wanted), set()
+    """What is wanted, and all that the packages which meet it need in their turn."""
+    reached = list(wanted)
+    seen = set()
     for requirement in reached:  # which grows meanwhile
         key = (name_of(requirement), frozenset(requirement.extras))
         if key not in seen and _is_met(requirement, known):

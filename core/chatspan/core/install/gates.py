@@ -9,18 +9,17 @@ from typing import Literal, TypeVar
 
 import msgspec
 
-from chatspan.core.app.offline import runtime_of
-from chatspan.core.app.runtime import Runtime
-from chatspan.core.app.setup import InCode, Setup
 from chatspan.core.base.redaction import Secrets
 from chatspan.core.config import Config
 from chatspan.core.config.file import ConfigFile
 from chatspan.core.plugins.registry import Registry
 from chatspan.core.plugins.runner import Refused
+from chatspan.core.plugins.scope import Scopes
 from chatspan.core.store import Store, store_at
 from chatspan.sdk import Block, Install, SettingsError, hooks
 from chatspan.sdk.programs import ProgramFailed, locate, minimal_environment, run_program
 
+from .loading import LoadPlugins
 from .staging import Stage
 
 Mode = Literal["install", "update"]
@@ -34,10 +33,12 @@ class _Answer(msgspec.Struct):
 
 @dataclass(frozen=True)
 class Gates:
+    """Whatever is staged passes `judge` before any of its code is built, imported or copied into place."""
+
     config: Config
     base_dir: Path
     stage: Stage
-    judges: Runtime | None
+    scopes: Scopes | None
     """The plugins, if one of them handles `before_install`."""
     tell: Callable[[str], None]
 
@@ -70,9 +71,9 @@ class Gates:
         return None if answer.decision == "allow" else f"the install policy refuses it: {answer.reason}"
 
     async def _plugins_object(self, install: Install) -> str | None:
-        if self.judges is None:
+        if self.scopes is None:
             return None
-        scope = self.judges.scope()
+        scope = self.scopes.new()
         try:
             results = await scope.collect(hooks.before_install, install, scope.context())
         except Refused as error:
@@ -81,28 +82,30 @@ class Gates:
             if isinstance(result, Block):
                 return " ".join(filter(None, ["a plugin refuses it:", result.reason, result.message]))
             for message in result.messages:
-                self.tell(self.judges.secrets.scrub(f"{result.severity}: {install.target_name}: {message}"))
+                self.tell(scope.secrets.scrub(f"{result.severity}: {install.target_name}: {message}"))
         return None
 
 
 @asynccontextmanager
 async def open_gates(
-    source: ConfigFile, origin: str, tell: Callable[[str], None], updating: str | None = None
+    source: ConfigFile, origin: str, tell: Callable[[str], None], load: LoadPlugins, updating: str | None = None
 ) -> AsyncIterator[Gates]:
     """With a stage that is deleted afterwards. `tell` is given each finding."""
     secrets = Secrets()
     secrets.learn(origin)
-    config, base_dir = source.read(secrets), source.base_dir
+    config = source.read(secrets)
+    base_dir = source.base_dir
     try:
         async with AsyncExitStack() as stack:
             stack.enter_context(secrets.kept_from_logs())
             root = stack.enter_context(tempfile.TemporaryDirectory(prefix="chatspan-"))
-            runtime = None
-            if config.plugins and (setup := _judges(config, base_dir, secrets, updating)):
+            scopes = None
+            if config.plugins and _has_guards(config, base_dir, updating):
                 store = await stack.enter_async_context(present_store(config, base_dir, serving=False))
-                runtime = runtime_of(setup, store, secrets)
-                stack.push_async_callback(setup.close)
-            yield Gates(config, base_dir, Stage(Path(root), config.security.install_max_mb), runtime, tell)
+                loaded = _load_guards(lambda each: load(each, base_dir, store, secrets), config, updating)
+                stack.push_async_callback(loaded.close)
+                scopes = loaded.scopes
+            yield Gates(config, base_dir, Stage(Path(root), config.security.install_max_mb), scopes, tell)
     except (SettingsError, OSError) as error:
         raise SettingsError(secrets.scrub(str(error))) from None
 
@@ -115,23 +118,23 @@ def present_store(config: Config, base_dir: Path, *, serving: bool) -> Store:
     return store
 
 
-def _judges(config: Config, base_dir: Path, secrets: Secrets, updating: str | None) -> Setup | None:
-    """The plugins, if one handles `before_install`. One that cannot load may be a guard, so it blocks."""
+def _has_guards(config: Config, base_dir: Path, updating: str | None) -> bool:
+    """Whether a plugin handles `before_install`. If none does, neither the store nor the accounts are needed."""
+    registry = _load_guards(lambda each: Registry(each, base_dir), config, updating)
+    return hooks.before_install in registry.handlers
 
-    def load(build: Callable[[Config], T]) -> T:
+
+def _load_guards(load: Callable[[Config], T], config: Config, updating: str | None) -> T:
+    """A plugin that cannot be loaded may be a guard, so it blocks the installation."""
+    try:
         try:
-            return build(config)
+            return load(config)
         except SettingsError:
             if updating is None:
                 raise
         # If all is well without the plugin that is being updated, the update may be its repair.
         others = {name: table for name, table in config.plugins.items() if name != updating}
-        return build(config.model_copy(update={"plugins": others}))
-
-    try:
-        if hooks.before_install not in load(lambda config: Registry(config, base_dir)).handlers:
-            return None
-        return load(lambda config: Setup(config, base_dir, InCode(), secrets))
+        return load(config.model_copy(update={"plugins": others}))
     except SettingsError as error:
         raise SettingsError(
             f"{error}\nNothing is installed until every enabled plugin can judge it. Fix that first, or use "

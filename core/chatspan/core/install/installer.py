@@ -40,6 +40,8 @@ class Package:
 
 
 class Installer:
+    """Runs pip or uv on one named package at a time, always with `--no-deps`."""
+
     def __init__(self, stage: Stage) -> None:
         self._stage = stage
         has_pip = importlib.util.find_spec("pip") is not None
@@ -70,7 +72,8 @@ class Installer:
 
     async def build(self, project: Path, tools: Sequence[Package]) -> Package:
         """Only `tools` and what is installed already take part."""
-        out, toolbox = self._stage.new_folder(), self._stage.new_folder()
+        out = self._stage.new_folder()
+        toolbox = self._stage.new_folder()
         if tools:
             await self.install(tools, "--target", toolbox)
         path = os.pathsep.join([str(toolbox / "bin"), os.environ.get("PATH", os.defpath)])

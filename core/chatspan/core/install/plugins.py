@@ -10,21 +10,19 @@ from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
 
-from chatspan.core.app.offline import runtime_of
-from chatspan.core.app.setup import InCode, Setup
 from chatspan.core.base.redaction import Secrets
 from chatspan.core.config import Config
 from chatspan.core.config.file import ConfigFile
 from chatspan.core.config.importing import beside
-from chatspan.core.plugins.services import MARK_REMOVED, dismiss
+from chatspan.core.plugins.records import mark_removed
 from chatspan.sdk import Install, SettingsError
 
 from .dependencies import gather, installed, name_of, read_project
 from .gates import Gates, Mode, open_gates, present_store
 from .installer import Installer, Package
+from .loading import LoadPlugins, Trial, TryOut
 from .staging import Stage, delete, is_git_url, local_path, placed
 from .tables import drop_table, plugin_tables, require_file, set_keys, table_of
-from .trial import Trial, try_out
 
 GROUP = "chatspan.plugins"
 _LOOKS_LIKE_A_FILE = re.compile(r"[/\\]|^[.~]|\.(py|whl|zip|gz|tgz|tar|bz2|xz)$")
@@ -32,29 +30,37 @@ _URL_CREDENTIALS = re.compile(r"(?<=http://)[^/]*@|(?<=https://)[^/]*@")
 
 
 async def install(
-    source: ConfigFile, origin: str | None, tell: Callable[[str], None], updating: str | None = None
+    source: ConfigFile,
+    origin: str | None,
+    tell: Callable[[str], None],
+    load: LoadPlugins,
+    try_out: TryOut,
+    updating: str | None = None,
 ) -> list[Trial]:
     """The plugins that it brought. `updating` names one whose code is replaced, from its `source` by default."""
     require_file(source)
     if updating:
         table_of(source, updating)
         origin = origin or source.read().plugins[updating].source
-    if not (origin := (origin or "").strip()):
+    origin = (origin or "").strip()
+    if not origin:
         raise SettingsError(f"Say where to get it: chatspan plugins update {updating or 'NAME'} SOURCE")
-    async with open_gates(source, origin, tell, updating) as gates:
-        return await _Installation(source, gates, origin, updating).run()
+    async with open_gates(source, origin, tell, load, updating) as gates:
+        return await _Installation(source, gates, try_out, origin, updating).run()
 
 
-async def remove(source: ConfigFile, name: str) -> bool:
+async def remove(source: ConfigFile, name: str, load: LoadPlugins) -> bool:
     """Drop its table. Its code is deleted only if `install` put it there; the result says whether it was."""
-    table, points = table_of(source, name), entry_points(group=GROUP)
-    secrets, config = Secrets(), None
+    table = table_of(source, name)
+    points = entry_points(group=GROUP)
+    secrets = Secrets()
+    config = None
     with suppress(SettingsError):  # settings that cannot be read must not hinder it
         config = source.read(secrets)
     drop_table(source, name)  # first, since a plugin that stays must keep its state
     if config:
         with suppress(SettingsError):  # nor must a running gateway
-            await _take_leave(name, config, source.base_dir, secrets)
+            await _erase_state(name, config, source.base_dir, secrets, load)
     if not table.get("source"):
         return False
     if path := table.get("path"):
@@ -71,27 +77,34 @@ async def remove(source: ConfigFile, name: str) -> bool:
     return True
 
 
-async def _take_leave(name: str, config: Config, base_dir: Path, secrets: Secrets) -> None:
+async def _erase_state(name: str, config: Config, base_dir: Path, secrets: Secrets, load: LoadPlugins) -> None:
     """Have its state removed. If no gateway has it in memory, this is also the last chance for its cleanups."""
     async with present_store(config, base_dir, serving=False) as store:
-        if not await store.write(MARK_REMOVED, name) or store.shared:
+        if not await mark_removed(store, name) or store.shared:
             return
     off = {name: config.plugins[name].model_copy(update={"enabled": False})}
     with secrets.kept_from_logs():
         async with present_store(config, base_dir, serving=True) as store:  # which a running gateway refuses
             rest = config.model_copy(update={"plugins": config.plugins | off})
-            await dismiss(runtime_of(Setup(rest, base_dir, InCode(), secrets), store, secrets), name)
+            await load(rest, base_dir, store, secrets).plugin_records.dismiss(name)
 
 
 class _Installation:
-    def __init__(self, source: ConfigFile, gates: Gates, origin: str, updating: str | None) -> None:
-        self._source, self._gates, self._origin, self._updating = source, gates, origin, updating
+    """One `install` or `update`. Nothing outside the stage changes until all has passed the gates and a trial."""
+
+    def __init__(self, source: ConfigFile, gates: Gates, try_out: TryOut, origin: str, updating: str | None) -> None:
+        self._source = source
+        self._gates = gates
+        self._try_out = try_out
+        self._origin = origin
+        self._updating = updating
         self._mode: Mode = "update" if updating else "install"
         self._name = ""
         """As the gates were told it."""
 
     async def run(self) -> list[Trial]:
-        origin, stage = self._origin, self._gates.stage
+        origin = self._origin
+        stage = self._gates.stage
         if not (is_git_url(origin) or _LOOKS_LIKE_A_FILE.search(origin)):
             return await self._by_name()
         staged = await stage.fetch(origin)
@@ -142,9 +155,10 @@ class _Installation:
 
     async def _add_file(self, staged: Path) -> Trial:
         await self._judge(staged.name.removesuffix(".py"), staged)
-        trial = await try_out(self._source, staged)
+        trial = await self._try_out(self._source, staged, ())
         path = Path("plugins", trial.name + (".py" if staged.is_file() else ""))
-        target, table = self._source.base_dir / path, self._gates.config.plugins.get(trial.name)
+        target = self._source.base_dir / path
+        table = self._gates.config.plugins.get(trial.name)
         is_there = table and table.path and beside(self._source.base_dir, table.path).exists()
         self._check([trial], is_there=bool(is_there))
         if target.resolve() == Path(self._origin).resolve():
@@ -157,7 +171,9 @@ class _Installation:
         return trial
 
     async def _add_package(self, package: Package, extras: set[str] | None = None) -> list[Trial]:
-        about, points, before = package.distribution, entry_points(group=GROUP), installed()
+        about = package.distribution
+        points = entry_points(group=GROUP)
+        before = installed()
         names = sorted(about.entry_points.select(group=GROUP).names)
         if not names or name_of(about) == "chatspan":
             raise SettingsError(f'The package {about.name} is no plugin: it needs an entry point in "{GROUP}".')
@@ -167,7 +183,7 @@ class _Installation:
         wanted = Requirement(about.name)
         wanted.extras = extras or set()
         packages = await gather([wanted], self._fetch_dependency, package)
-        trials = [await try_out(self._source, name, [each.folder for each in packages]) for name in names]
+        trials = [await self._try_out(self._source, name, [each.folder for each in packages]) for name in names]
         tables = [self._gates.config.plugins.get(name) for name in names]
         self._check(trials, is_there=any(each and (each.path or name_of(about) in before) for each in tables))
         installer = Installer(self._gates.stage)
@@ -176,7 +192,8 @@ class _Installation:
             for trial in trials:
                 self._record(trial, None, self._origin)
         except BaseException:
-            if added := [name for each in packages if (name := name_of(each.distribution)) not in before]:
+            brought = [name_of(each.distribution) for each in packages]
+            if added := [name for name in brought if name not in before]:
                 with suppress(SettingsError):
                     await installer.uninstall(*added)
             raise

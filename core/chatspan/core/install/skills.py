@@ -8,23 +8,25 @@ from chatspan.sdk import Install, SettingsError, nearest
 from chatspan.sdk.skills import MAX_SKILLS, read_skill_folder, skill_folders
 
 from .gates import Mode, open_gates
+from .loading import LoadPlugins
 from .staging import delete, local_path, placed
 
 
-async def install(source: ConfigFile, origin: str, tell: Callable[[str], None]) -> tuple[str, Mode]:
+async def install(source: ConfigFile, origin: str, tell: Callable[[str], None], load: LoadPlugins) -> tuple[str, Mode]:
     """One of the same name is replaced."""
     given = local_path(origin.strip()).resolve()
     if source.base_dir.resolve().is_relative_to(given):
         raise SettingsError(
             f"{given} holds the bot's own files, which the agent could then read. Give the skill its own folder."
         )
-    async with open_gates(source, origin, tell) as gates:
+    async with open_gates(source, origin, tell, load) as gates:
         staged = await gates.stage.fetch(origin.strip())
         if staged.is_file():
             staged = staged.rename(gates.stage.new_folder() / "SKILL.md").parent
         if not (staged / "SKILL.md").is_file():
             raise SettingsError(f"{staged.name} is no skill: it has no SKILL.md. Name the folder that holds one.")
-        skill, folders = read_skill_folder(staged, staged.name), _folders(source)
+        skill = read_skill_folder(staged, staged.name)
+        folders = _folders(source)
         target = folders.get(skill.name, source.base_dir / gates.config.skills.expanduser() / skill.name)
         if given.is_relative_to(target.resolve()):  # the staged copy lacks files that the folder has
             raise SettingsError(f"{skill.name} is in its place already. A reload takes up your edits.")

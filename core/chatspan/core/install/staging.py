@@ -18,7 +18,7 @@ from chatspan.sdk.programs import ProgramFailed, run_program
 
 MAX_FILES = 50_000
 FETCH_SECONDS = 900
-_LITTER = ("__pycache__", "__MACOSX", ".venv", "venv", ".tox", "node_modules", ".mypy_cache", ".DS_Store")
+_IGNORED = ("__pycache__", "__MACOSX", ".venv", "venv", ".tox", "node_modules", ".mypy_cache", ".DS_Store")
 _DAMAGED = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, ValueError)
 _GIT_URL = re.compile(r"git\+|git@|git://|ssh://|https?://")
 
@@ -32,8 +32,11 @@ def local_path(source: str) -> Path:
 
 
 class Stage:
+    """A temporary folder, with a limit on the size of each thing that is brought into it."""
+
     def __init__(self, root: Path, max_mb: float) -> None:
-        self.root, self._max_mb = root, max_mb
+        self.root = root
+        self._max_mb = max_mb
 
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.root))
@@ -50,11 +53,12 @@ class Stage:
         if staged.is_dir() or staged.suffix in (".py", ".whl", ".md"):
             return staged
         folder = self.unpack(staged)
-        inside = [each for each in folder.iterdir() if each.name not in _LITTER]
+        inside = [each for each in folder.iterdir() if each.name not in _IGNORED]
         return inside[0] if len(inside) == 1 and inside[0].is_dir() else folder
 
     def unpack(self, archive: Path) -> Path:
-        folder, tally = self.new_folder() / archive.name.partition(".")[0], _Tally(archive.name, self._max_mb)
+        folder = self.new_folder() / archive.name.partition(".")[0]
+        tally = _Tally(archive.name, self._max_mb)
         folder.mkdir(exist_ok=True)
         try:
             if zipfile.is_zipfile(archive):
@@ -83,7 +87,8 @@ class Stage:
             tally.add(path.name, path.lstat().st_size, is_plain=not path.is_symlink())
 
     def _copy(self, source: Path, target: Path) -> None:
-        tally, root = _Tally(source.name, self._max_mb), source.resolve()
+        tally = _Tally(source.name, self._max_mb)
+        root = source.resolve()
 
         def copy_file(file: str, to: str) -> None:
             name = os.path.relpath(to, target.parent)
@@ -91,13 +96,13 @@ class Stage:
             shutil.copy(file, to)
 
         def leave_out(folder: str, names: list[str]) -> list[str]:
-            for path in (Path(folder, name) for name in names if name not in _LITTER):
+            for path in (Path(folder, name) for name in names if name not in _IGNORED):
                 if path.is_symlink() and not (path.is_file() and path.resolve().is_relative_to(root)):
                     raise SettingsError(
                         f"{source.name} is refused: {path.relative_to(source)} is a link, but not to one of its "
                         "own files. Put what it means in its place."
                     )
-            return [name for name in names if name in _LITTER or Path(folder, name) == self.root]
+            return [name for name in names if name in _IGNORED or Path(folder, name) == self.root]
 
         if source.is_dir():
             shutil.copytree(source, target, ignore=leave_out, copy_function=copy_file)
@@ -128,10 +133,14 @@ class _Tally:
     """Refuses an entry before it is written."""
 
     def __init__(self, name: str, max_mb: float) -> None:
-        self._name, self._max_mb, self._files, self._bytes = name, max_mb, 0, 0
+        self._name = name
+        self._max_mb = max_mb
+        self._files = 0
+        self._bytes = 0
 
     def add(self, entry: str, size: int, *, is_plain: bool) -> None:
-        self._files, self._bytes = self._files + 1, self._bytes + size
+        self._files += 1
+        self._bytes += size
         path = PureWindowsPath(entry)  # which reads both kinds of slash
         if path.anchor or ".." in path.parts:
             problem = f"{entry[:200]} would be written outside its folder"
@@ -153,9 +162,10 @@ def placed(staged: Path, target: Path) -> Iterator[None]:
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as beside:
-            new, old = Path(beside, "new"), Path(beside, "old")
+            new = Path(beside, "new")
+            old = Path(beside, "old")
             if staged.is_dir():
-                shutil.copytree(staged, new, ignore=shutil.ignore_patterns(".git", *_LITTER))
+                shutil.copytree(staged, new, ignore=shutil.ignore_patterns(".git", *_IGNORED))
             else:
                 shutil.copy(staged, new)
             with suppress(FileNotFoundError):

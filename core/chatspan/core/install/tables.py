@@ -72,8 +72,10 @@ def _edit(source: ConfigFile, change: Callable[[Any], object], tidier: Callable[
     """`tidier` proposes a better text than tomlkit's. Neither is written unless it means just what was asked."""
     require_file(source)
     assert source.path
-    file, before = source.path.resolve(), read_text(source.path)
-    document, wanted = tomlkit.parse(before), tomllib.loads(before)
+    file = source.path.resolve()
+    before = read_text(source.path)
+    document = tomlkit.parse(before)
+    wanted = tomllib.loads(before)
     change(document.setdefault("plugins", tomlkit.table(is_super_table=True)))
     change(wanted.setdefault("plugins", {}))
     for after in (tidier(before, document.as_string()), document.as_string()):

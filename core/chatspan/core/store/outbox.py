@@ -5,7 +5,7 @@ session, so every write that could bring its words back tests that it still is.
 """
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -15,6 +15,8 @@ from chatspan.core.base.trace import Step
 from chatspan.sdk import Address
 
 from .database import Batch, Commit, Row, Store
+from .paging import Span, spans
+from .queues import QueueTable
 
 TOPIC = "outbox"
 """Announced when there may be rows to claim."""
@@ -75,7 +77,7 @@ class ClaimedRow(NamedTuple):
 
 
 def add(commit: Commit, id: int, to: Address, key: str | None, holder: str, body: bytes, at: float) -> None:
-    """`holder` is this process if it will send the reply itself, and else ''. A repeated `key` is in `commit.skipped`."""
+    """`holder` is this process if it sends the reply itself, and else ''. A repeated `key` is in `commit.skipped`."""
     commit.add(_ADD, id, to.account_id, to.chat_id, key, holder, 1 if holder else 0, body, at)
 
 
@@ -213,7 +215,70 @@ def claim_all(commit: Commit, holder: str) -> Commit:
     return commit.add(sql, holder, holder)
 
 
-# With several nodes. This SQL is PostgreSQL's own; the inbox's module says why its conditions are spelt so.
+def spans_before(store: Store, before: float) -> AsyncIterator[Span]:
+    """The rows that were stored before this time, in batches for `delete_finished`."""
+    return spans(store, "outbox", "stored_at", before)
+
+
+async def delete_finished(
+    store: Store, first: float, last: float, state: str, before: float, keep_keys_from: int | None = None
+) -> None:
+    """Delete the done or the dead rows of one span, but for those that were retried since `before`.
+
+    Rows that have a send key are also kept if their id is `keep_keys_from` or later.
+    """
+    sql = "DELETE FROM outbox WHERE stored_at BETWEEN ? AND ? AND state = ? AND coalesce(retried_at, 0) < ?"
+    if keep_keys_from is None:
+        await store.write(sql, first, last, state, before)
+    else:
+        await store.write(f"{sql} AND (send_key IS NULL OR id < ?)", first, last, state, before, keep_keys_from)
+
+
+# For an operator. A retried reply counts as never claimed, so it is sent even where one in doubt would not be.
+QUEUE = QueueTable(
+    name="outbox",
+    place="account_id || ':' || chat_id",
+    reason="error",
+    content="body",
+    on_retry="holder = '', claims = 0, error = NULL, retried_at = ?",
+    on_drop="body = NULL, error = 'dropped: ' || error",
+    dependents="files WHERE outbox_id",
+)
+
+
+class ReplyRow(NamedTuple):
+    """How the delivery of a reply stands."""
+
+    id: int
+    stored_at: float | None
+    account_id: str
+    chat_id: str
+    state: str
+    error: str | None
+    trace: bytes | None
+
+
+_SELECT_REPLY = f"SELECT {', '.join(ReplyRow._fields)} FROM outbox"
+
+
+async def find(store: Store, id: int) -> ReplyRow | None:
+    rows = await store.query(f"{_SELECT_REPLY} WHERE id = ?", id)
+    return ReplyRow(*rows[0]) if rows else None
+
+
+async def first_waiting(store: Store, account_id: str, chat_id: str) -> ReplyRow | None:
+    """The reply that the chat's other open replies wait behind."""
+    sql = f"{_SELECT_REPLY} WHERE {_OPEN} AND account_id = ? AND chat_id = ? ORDER BY id LIMIT 1"
+    rows = await store.query(sql, account_id, chat_id)
+    return ReplyRow(*rows[0]) if rows else None
+
+
+async def has_unfinished(store: Store, place: str) -> bool:
+    """`place` is "account:chat"."""
+    return bool(await store.query(f"SELECT 1 FROM outbox WHERE state <> 'done' AND {QUEUE.place} = ? LIMIT 1", place))
+
+
+# With several nodes. This SQL is PostgreSQL's own; inbox/shared.py says why its conditions are spelt so.
 LATEST_ID = "(SELECT max(id) FROM outbox)"
 OPEN_ELSEWHERE = f"SELECT 1 FROM outbox WHERE {_OPEN} AND holder <> ?"
 _ACCOUNT_LEASED = "EXISTS (SELECT 1 FROM leases WHERE kind = 'account' AND name = account_id OFFSET 0)"

@@ -1,10 +1,13 @@
 """The sessions table: one record for each session, which says where its present conversation begins."""
 
+from collections.abc import AsyncIterator
+
 import msgspec
 
 from chatspan.sdk import Address, SessionEndReason
 
 from .database import Batch, Commit, Store
+from .paging import Span, spans
 
 _RECORD = Batch("SELECT session_key, record FROM sessions WHERE session_key IN ({rows})")
 _SAVE = Batch(
@@ -69,6 +72,16 @@ async def keys(store: Store, prefix: str = "") -> list[str]:
     return [
         key for (key,) in await store.query("SELECT session_key FROM sessions WHERE session_key LIKE ?", f"{prefix}%")
     ]
+
+
+async def keys_after(store: Store, key: str, limit: int) -> list[str]:
+    sql = "SELECT session_key FROM sessions WHERE session_key > ? ORDER BY session_key LIMIT ?"
+    return [each for (each,) in await store.query(sql, key, limit)]
+
+
+def key_spans(store: Store) -> AsyncIterator[Span]:
+    """All sessions, in batches for `idle_tasks_between`."""
+    return spans(store, "sessions", "session_key")
 
 
 async def idle_tasks_between(store: Store, first: str, last: str, before: float) -> list[tuple[str, float]]:

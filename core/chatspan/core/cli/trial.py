@@ -12,17 +12,12 @@ from chatspan.core.base.redaction import Secrets
 from chatspan.core.config import PluginSettings
 from chatspan.core.config.file import ConfigFile
 from chatspan.core.config.importing import import_entry_point, import_file
+from chatspan.core.install.loading import Trial
 from chatspan.core.plugins.registry import find_plugin
 from chatspan.sdk import Plugin, SettingsError
 from chatspan.sdk.programs import ProgramFailed, run_program
 
 LOAD_SECONDS = 120
-
-
-class Trial(msgspec.Struct):
-    name: str
-    lacks: str | None = None
-    """What must be put right before it can be enabled."""
 
 
 async def try_out(source: ConfigFile, name_or_path: str | Path, packages: Sequence[Path] = ()) -> Trial:
@@ -35,8 +30,10 @@ async def try_out(source: ConfigFile, name_or_path: str | Path, packages: Sequen
             env=os.environ | {"PYTHONPATH": path},
         )
         answer = msgspec.json.decode(output.rpartition("\0")[2], type=Trial | str)
-    except (ProgramFailed, msgspec.DecodeError) as error:
-        answer = f"Loading it {error if isinstance(error, ProgramFailed) else 'ended the process'}"
+    except ProgramFailed as error:
+        answer = f"Loading it {error}"
+    except msgspec.DecodeError:
+        answer = "Loading it ended the process"
     if isinstance(answer, Trial):
         return answer
     if isinstance(name_or_path, Path):  # the stage is gone by the time that this is read
@@ -46,7 +43,8 @@ async def try_out(source: ConfigFile, name_or_path: str | Path, packages: Sequen
 
 def obstacle(source: ConfigFile, name: str, **keys: object) -> str | None:
     """What would stop the start once it is enabled with these keys, such as a name that another plugin has taken."""
-    config = source.read(secrets := Secrets()).for_one_turn(None)
+    secrets = Secrets()
+    config = source.read(secrets).for_one_turn(None)
 
     def fault(enabled: bool) -> str | None:
         table = config.plugins.get(name, PluginSettings()).model_copy(update=keys | {"enabled": enabled})
@@ -57,7 +55,9 @@ def obstacle(source: ConfigFile, name: str, **keys: object) -> str | None:
             return secrets.scrub(str(error))
         return None
 
-    return found if (found := fault(True)) and found != fault(False) else None
+    found = fault(True)
+    # A fault that is there without the plugin too is not its own.
+    return found if found and found != fault(False) else None
 
 
 def _load(source: ConfigFile, name: str) -> Trial:

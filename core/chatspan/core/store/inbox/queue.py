@@ -1,18 +1,7 @@
-"""The inbox table: every event and task, from the commit that accepts it to the tombstone that remembers it.
-
-| Column | Holds |
-|---|---|
-| `state` | `open` until it has an outcome; then `done`, with its body removed, or `dead`, with its body kept. |
-| `holder` | The process that has the row in memory, or '' while it is there for any process to claim. |
-| `claims` | How many processes have taken it. More than one means that an earlier one died or stopped with it. |
-| `attempt` | How many times its handling has begun. A row that only waited through a crash is not counted. |
-| `event_id` | With the account and chat it is unique, which is how a repeated event is known. |
-
-A task has no account. Its `chat_id` is its session's key, so that its `event_id` is unique within that session.
-"""
+"""The way of a row through the inbox: adding, claiming, finishing, and in the end deleting it."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -20,16 +9,16 @@ import msgspec
 from chatspan.core.base import clock
 from chatspan.core.base.outcomes import Outcome
 from chatspan.core.base.trace import Step
+from chatspan.core.store.database import Batch, Commit, Row, Store
+from chatspan.core.store.paging import Span, spans
 from chatspan.sdk import Context, InboundEvent, Record
-
-from .database import Batch, Commit, Row, Store
 
 TOPIC = "inbox"
 """Announced when there may be rows to claim."""
 
 # The first test picks the partial index of unfinished rows.
-_OPEN = "state <> 'done' AND state = 'open'"
-_CLAIMED_COLUMNS = "id, account_id, session_key, claims, attempt, stored_at, retried_at, body"
+OPEN = "state <> 'done' AND state = 'open'"
+CLAIMED_COLUMNS = "id, account_id, session_key, claims, attempt, stored_at, retried_at, body"
 
 _ADD = Batch(
     """INSERT INTO inbox (id, account_id, chat_id, event_id, message_id, session_key, holder, claims, body, stored_at)
@@ -75,7 +64,7 @@ class ClaimedRow(NamedTuple):
 def add_event(
     commit: Commit, id: int, account_id: str, event: InboundEvent, body: bytes, session_key: str, holder: str, at: float
 ) -> None:
-    """`holder` is this process if it will handle the event itself, and else ''. A repeat ends up in `commit.skipped`."""
+    """`holder` is this process if it will handle the event itself, and else ''. A repeat is in `commit.skipped`."""
     event_id = event.event_id or event.message_id
     claims = 1 if holder else 0
     commit.add(_ADD, id, account_id, event.chat.id, event_id, event.message_id, session_key, holder, claims, body, at)
@@ -108,7 +97,7 @@ def set_attempt(store: Store, id: int, attempt: int) -> asyncio.Future[list[Row]
 
 def reset_attempts(store: Store, holder: str) -> asyncio.Future[list[Row]]:
     """After an orderly stop, which shows that none of this process's rows killed it."""
-    return store.write(f"UPDATE inbox SET attempt = 1 WHERE {_OPEN} AND holder = ? AND attempt > 1", holder)
+    return store.write(f"UPDATE inbox SET attempt = 1 WHERE {OPEN} AND holder = ? AND attempt > 1", holder)
 
 
 async def is_open(store: Store, id: int) -> bool:
@@ -140,66 +129,25 @@ async def oldest_unfinished_id(store: Store) -> int | None:
 
 async def read(store: Store, id: int) -> list[ClaimedRow]:
     """One row as if it were claimed, for a command that handles it while no gateway runs."""
-    return [ClaimedRow(*row) for row in await store.query(f"SELECT {_CLAIMED_COLUMNS} FROM inbox WHERE id = ?", id)]
+    return [ClaimedRow(*row) for row in await store.query(f"SELECT {CLAIMED_COLUMNS} FROM inbox WHERE id = ?", id)]
 
 
 async def has_unclaimed(store: Store, holder: str) -> bool:
-    return bool(await store.query(f"SELECT 1 FROM inbox WHERE {_OPEN} AND holder <> ? LIMIT 1", holder))
+    return bool(await store.query(f"SELECT 1 FROM inbox WHERE {OPEN} AND holder <> ? LIMIT 1", holder))
 
 
 def claim_all(commit: Commit, holder: str) -> Commit:
     """For a store's only gateway, which knows that any other holder is gone. `commit.rows` are `ClaimedRow`s."""
-    sql = f"UPDATE inbox SET holder = ?, claims = claims + 1 WHERE {_OPEN} AND holder <> ? RETURNING {_CLAIMED_COLUMNS}"
+    sql = f"UPDATE inbox SET holder = ?, claims = claims + 1 WHERE {OPEN} AND holder <> ? RETURNING {CLAIMED_COLUMNS}"
     return commit.add(sql, holder, holder)
 
 
-# With several nodes. This SQL is PostgreSQL's own.
-#
-# Statistics say nothing about a queue that is empty one second and long the next, so the planner is left no choice:
-# each of these conditions fits the predicate of one index alone, and OFFSET 0 keeps a look-up a look-up.
-_OPEN_BY_KEY = "state LIKE 'open'"
-_UNHELD = "holder || state = 'open'"
-_LEASED = "EXISTS (SELECT 1 FROM leases WHERE kind = '{kind}' AND name = {name} OFFSET 0)"
-
-LATEST_ID = "(SELECT max(id) FROM inbox)"
-# Locking only a session's first row keeps nodes from waiting for each other. A node leaves the events of an account
-# that is missing from its settings to those that have it. Parameters: the node's accounts, and how many sessions.
-UNLEASED_SESSIONS = f"""SELECT session_key FROM inbox AS first WHERE {_UNHELD}
-    AND NOT {_LEASED.format(kind="session", name="session_key")}
-    AND NOT EXISTS (SELECT 1 FROM inbox WHERE {_OPEN_BY_KEY}
-        AND session_key = first.session_key AND holder = '' AND id + 0 < first.id OFFSET 0)
-    AND (account_id = ANY(?) OR NOT {_LEASED.format(kind="account", name="account_id")})
-    ORDER BY id LIMIT ? FOR UPDATE SKIP LOCKED"""
-LEASE_HAS_OPEN_ROWS = f"EXISTS (SELECT 1 FROM inbox WHERE {_OPEN_BY_KEY} AND session_key = leases.name OFFSET 0)"
-
-_CLAIM = f"""UPDATE inbox SET holder = ?, claims = claims + 1 WHERE {{rows}}
-    RETURNING {_CLAIMED_COLUMNS}, (SELECT updated_at FROM sessions WHERE session_key = inbox.session_key)"""
-_CLAIM_FROM_FEW = _CLAIM.format(
-    rows=f"{_UNHELD} AND ? = (SELECT holder FROM leases WHERE kind = 'session' AND name = session_key)"
-)
-_CLAIM_FROM_MANY = _CLAIM.format(
-    rows=f"""id = ANY(ARRAY(SELECT id FROM leases, LATERAL (
-        SELECT id FROM inbox WHERE {_OPEN_BY_KEY} AND session_key = name AND inbox.holder = '' OFFSET 0
-    ) AS unheld WHERE kind || '' = 'session' AND leases.holder = ?)) AND state || '' = 'open'"""
-)
+def spans_before(store: Store, before: float) -> AsyncIterator[Span]:
+    """The rows that were stored before this time, in batches for `delete_finished`."""
+    return spans(store, "inbox", "stored_at", before)
 
 
-def claim_leased(commit: Commit, node: str, *, many_wait: bool) -> Commit:
-    """Take the new rows of this node's sessions. Each of `commit.rows` is a `ClaimedRow` and its session's `updated_at`.
-
-    With few rows waiting it is cheaper to start from them, and with many from the node's leases.
-    """
-    return commit.add(_CLAIM_FROM_MANY if many_wait else _CLAIM_FROM_FEW, node, node)
-
-
-def release_all(commit: Commit, node: str) -> None:
-    """Offer a node's open rows to the others, provided that its row in `nodes` is gone."""
-    gone = "NOT EXISTS (SELECT 1 FROM nodes WHERE nodes.id = holder)"
-    commit.add(f"UPDATE inbox SET holder = '' WHERE {_OPEN} AND holder = ? AND {gone}", node)
-
-
-def open_by_account(store: Store) -> asyncio.Future[list[Row]]:
-    return store.query(f"SELECT account_id, count(*) FROM inbox WHERE {_OPEN} GROUP BY account_id")
-
-
-OPEN_ELSEWHERE = f"SELECT 1 FROM inbox WHERE {_OPEN} AND holder <> ?"
+async def delete_finished(store: Store, first: float, last: float, state: str, before: float) -> None:
+    """Delete the done or the dead rows of one span, but for those that were retried since `before`."""
+    sql = "DELETE FROM inbox WHERE stored_at BETWEEN ? AND ? AND state = ? AND coalesce(retried_at, 0) < ?"
+    await store.write(sql, first, last, state, before)
