@@ -1,124 +1,86 @@
-"""Which process handles what. Alone on its store, a gateway takes every account and every row."""
+"""A gateway that is alone on its store. It takes every account and every row."""
 
 import asyncio
-import secrets
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-from chatspan.core.base.tasks import on_each
-from chatspan.core.inbound import item as work
-from chatspan.core.outbound import outbox
-from chatspan.sdk import Address
+from chatspan.core.inbound.receivers import Receivers
 
-if TYPE_CHECKING:
-    from chatspan.core.accounts.account import Account
-    from chatspan.core.app.runtime import Runtime
-    from chatspan.core.inbound.session import Session
-
-_CLAIM = "UPDATE {table} SET holder = ?, claims = claims + 1 WHERE {unclaimed} RETURNING {columns}"
-_UNCLAIMED = "state <> 'done' AND state = 'open' AND holder <> ?"  # the first test picks the partial index
-_LATEST_IDS = "SELECT (SELECT max(id) FROM inbox), (SELECT max(id) FROM outbox)"
-_FORGIVE = "UPDATE inbox SET attempt = 1 WHERE state <> 'done' AND state = 'open' AND holder = ? AND attempt > 1"
+from chatspan.core.accounts.account import Account, Accounts
+from chatspan.core.base.tasks import Tasks, on_each
+from chatspan.core.inbound.sessions import Sessions
+from chatspan.core.outbound.outbox import Outbox
+from chatspan.core.store import Commit, Store
+from chatspan.core.store import inbox as inbox_table
+from chatspan.core.store import outbox as outbox_table
 
 
 class Placement:
-    takes_all_sessions = True
-    """A new inbox row goes straight to this process's session, rather than by way of the store."""
-    nodes = 1
+    """The rows that it stores go straight to their session or lane, and need no claim.
 
-    def __init__(self, runtime: "Runtime") -> None:
-        self.runtime = runtime
-        self.holder = secrets.token_hex(4)
-        """Marks the rows that this process has in memory."""
+    It claims those that have another holder, or none: what an earlier run left unfinished, tasks, and what a command
+    has added or retried. The store's lock makes sure that no other holder is still alive.
+
+    The gateway calls `open`, `start`, `stop` and `close` in that order.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        accounts: Accounts,
+        sessions: Sessions,
+        outbox: Outbox,
+        receivers: Receivers,
+        receiving: Tasks,
+        holder: str,
+    ) -> None:
+        self._store = store
+        self._accounts = accounts
+        self._sessions = sessions
+        self._outbox = outbox
+        self._receivers = receivers
+        self._receiving = receiving
+        self.holder = holder
+        """Marks the rows that this process has in memory. It is new at every start."""
 
     def open(self) -> None:
         """The store has just been opened."""
 
+    async def start(self) -> None:
+        """Pick up what is unfinished, then begin to receive."""
+        store = self._store
+        # A wrong clock may have left ids that lie ahead. New rows must still sort after those.
+        for id in await asyncio.gather(inbox_table.latest_id(store), outbox_table.latest_id(store)):
+            store.ids.follow(id)
+        # The outbox comes first, so that a resumed turn's reply queues behind those that were already waiting.
+        for topic, claim in ((outbox_table.TOPIC, self.claim_outbox), (inbox_table.TOPIC, self.claim_inbox)):
+            changed = store.watch(topic)
+            await claim()
+            self._receiving.spawn(on_each(changed, claim))
+        for account in self._accounts.values():
+            self._receivers.start(account)
+
+    async def stop(self) -> None:
+        """The stop was orderly, which shows that no unfinished message has killed the process."""
+        if not self._store.problem:
+            await asyncio.wait([inbox_table.reset_attempts(self._store, self.holder)], timeout=1)
+
     async def close(self) -> None:
         """Nothing more will be sent or written."""
 
-    async def start(self) -> None:
-        """Pick up what is unfinished, then begin to receive."""
-        runtime = self.runtime
-        # A wrong clock may have left ids that lie ahead. New rows must still sort after those.
-        for id in (await runtime.store.query(_LATEST_IDS))[0]:
-            runtime.store.ids.follow(id or 0)
-        for topic, claim in (("outbox", self.claim_outbox), ("inbox", self.claim_inbox)):
-            change = runtime.store.watch(topic)
-            await claim()
-            runtime.receivers.spawn(on_each(change, claim))
-        for account in runtime.accounts.values():
-            account.start()
-
-    async def accounts_changed(self, removed: Sequence["Account"], added: Sequence["Account"]) -> None:
-        """After a reload; `runtime.accounts` is up to date. An account that must reconnect is in both lists."""
-        if ending := [account.task for account in removed if account.task and account.task.cancel()]:
-            await asyncio.wait(ending, timeout=5)
+    async def accounts_changed(self, removed: Sequence[Account], added: Sequence[Account]) -> None:
+        """After a reload, which has already updated `accounts`. An account that must reconnect is in both lists."""
+        await self._receivers.stop(removed)
         for account in added:
-            account.start()
-
-    async def stop(self) -> None:
-        """An orderly stop shows that no unfinished message killed the process."""
-        if not self.runtime.store.problem:
-            await asyncio.wait([self.runtime.store.write(_FORGIVE, self.holder)], timeout=1)
-
-    def sends_for(self, account_id: str) -> bool:
-        """This process runs the account's outbox."""
-        return True
-
-    async def confirm(self) -> None:
-        """Return once this process may still act for what it holds. It is awaited before every send."""
-
-    def has_room(self, account_id: str) -> bool:
-        """Each account has `limits.open_events` to itself, so that one that is stuck stops no other."""
-        return self.backlog(account_id) < self.runtime.setup.config.limits.open_events
-
-    def backlog(self, account_id: str = "") -> int:
-        """An account's unfinished inbox and outbox rows. Without an account, the gateway's own tasks."""
-        return self.runtime.sessions.open_by_account[account_id] + self.runtime.outbox.open_by_account[account_id]
-
-    def left_in_store(self, account_id: str, rows: int) -> None:
-        """New inbox rows are on their way to the store, for any process to take."""
-
-    def is_full_elsewhere(self, to: Address) -> bool:
-        """Another process has `limits.chat_outbox` replies waiting for this chat."""
-        return False
-
-    async def has_undelivered(self, to: Address) -> bool:
-        return self.runtime.outbox.is_busy(to)
-
-    async def others_have_settled(self) -> bool:
-        return True
-
-    async def count_message(self, sender_key: str, written_at: float) -> int:
-        """Count one more of a sender's messages, and say how many they wrote in the same minute."""
-        return self.runtime.sender_limits.count(sender_key, written_at)
-
-    def enrichment_forgotten(self) -> None:
-        """A plugin has dropped cached fields here."""
-
-    def session_rests(self, session: "Session") -> None:
-        """The session has no unfinished row in memory."""
+            self._receivers.start(account)
 
     async def claim_inbox(self) -> None:
-        await self._claim("inbox", work.CLAIMED_COLUMNS)
+        if await inbox_table.has_unclaimed(self._store, self.holder):
+            claim = inbox_table.claim_all(self._store.commit(), self.holder)
+            await claim.then(lambda: self._sessions.resume(map(inbox_table.ClaimedRow._make, claim.rows))).apply()
 
     async def claim_outbox(self) -> None:
-        await self._claim("outbox", outbox.CLAIMED_COLUMNS)
+        if await outbox_table.has_unclaimed(self._store, self.holder):
+            await self._apply_outbox_claim(outbox_table.claim_all(self._store.commit(), self.holder))
 
-    async def _claim(self, table: str, columns: str) -> None:
-        store = self.runtime.store
-        if await store.query(f"SELECT 1 FROM {table} WHERE {_UNCLAIMED} LIMIT 1", self.holder):
-            commit = store.commit().add(
-                _CLAIM.format(table=table, unclaimed=_UNCLAIMED, columns=columns), self.holder, self.holder
-            )
-            resume = self.runtime.sessions.resume if table == "inbox" else self.runtime.outbox.resume
-            await commit.then(lambda: resume(commit.rows)).apply()
-
-
-def placement_for(runtime: "Runtime") -> Placement:
-    if not (runtime.store.shared and runtime.store.serving):
-        return Placement(runtime)
-    from .cluster import Cluster
-
-    return Cluster(runtime)
+    async def _apply_outbox_claim(self, claim: Commit) -> None:
+        await claim.then(lambda: self._outbox.resume(map(outbox_table.ClaimedRow._make, claim.rows))).apply()

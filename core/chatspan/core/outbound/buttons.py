@@ -3,16 +3,14 @@
 import logging
 import secrets
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import msgspec
 
 from chatspan.core.base import clock
+from chatspan.core.plugins.scope import Scope
 from chatspan.core.store import Commit, Store
 from chatspan.sdk import Address, Button, Context, Key, Limits, Part, Presentation, Suppression, markdown, nearest
-
-if TYPE_CHECKING:
-    from chatspan.core.plugins.scope import Scope
 
 log = logging.getLogger("chatspan")
 
@@ -31,10 +29,11 @@ _FIND = "SELECT action, value FROM buttons WHERE token = ? AND account_id = ? AN
 
 
 def register(
-    scope: "Scope", ctx: Context, to: Address, presentation: Presentation, commit: Commit, refusals: list[Suppression]
+    scope: Scope, ctx: Context, to: Address, presentation: Presentation, commit: Commit, refusals: list[Suppression]
 ) -> tuple[list[Key], list[str]]:
     """The buttons that can be sent, and a line of text for each that cannot."""
-    keys, notes = [], []
+    keys = []
+    notes = []
 
     def refuse(what: str, why: object) -> None:
         log.warning("A button was left out of a reply to %s:%s: %s", to.account_id, to.chat_id, why)
@@ -51,14 +50,14 @@ def register(
     return keys, notes
 
 
-def _register_one(scope: "Scope", ctx: Context, to: Address, button: Button, commit: Commit) -> Key:
+def _register_one(scope: Scope, ctx: Context, to: Address, button: Button, commit: Commit) -> Key:
     if not button.label.strip() or bool(button.action) == bool(button.url):
         raise ValueError("a button needs a label, and either an action or a url")
     if len(button.value) > MAX_VALUE_CHARS:
         raise ValueError(f"a button's value holds at most {MAX_VALUE_CHARS} characters")
     token = button.action
     if token and not token.startswith(APPROVE):
-        action = _qualified(token, ctx.plugin_id, list(scope.setup.actions))
+        action = _qualified(token, ctx.plugin_id, list(scope.registry.actions))
         token = secrets.token_hex(8)
         value = msgspec.json.encode(button.value)
         commit.add(_ADD, token, to.account_id, to.chat_id, action, value, clock.stamp(), ctx.session_key)
@@ -72,10 +71,16 @@ async def look_up(store: Store, token: str, at: Address) -> tuple[str, str] | No
 
 
 def as_text(keys: Sequence[Key]) -> list[str]:
-    def how(key: Key) -> str:
-        return key.url or (key.token if key.token and key.token.startswith(APPROVE) else f"/press {key.token}")
+    """For a channel without buttons: a line for each, with the link or the command that does the same."""
+    return [f"{key.label}: {_typed_form(key)}" for key in keys]
 
-    return [f"{key.label}: {how(key)}" for key in keys]
+
+def _typed_form(key: Key) -> str:
+    if key.url:
+        return key.url
+    if key.token and key.token.startswith(APPROVE):
+        return key.token
+    return f"/press {key.token}"
 
 
 def with_keys(parts: list[Part], keys: Sequence[Key], limits: Limits) -> list[Part]:
@@ -93,6 +98,7 @@ def _in_groups(items: Sequence[T], size: int) -> tuple[tuple[T, ...], ...]:
 
 
 def _qualified(action: str, plugin_id: str | None, known: list[str]) -> str:
+    """The action's full name, `plugin:action`. A short name means the sender's own, or else the only such action."""
     for name in (action, f"{plugin_id}:{action}"):
         if name in known:
             return name

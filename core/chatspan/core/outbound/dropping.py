@@ -1,29 +1,31 @@
 """Replies that must not go on: those that `/stop` has dropped, and those whose session was deleted.
 
-The store carries the word, since the reply may be in another process's hands. Whoever drops a reply marks its row
-and announces the topic. A delivery reads its row again before its next send, but only after such an announcement.
+The news travels through the store, since another process may hold the reply. Whoever drops a reply marks its row
+and announces `ERASED_TOPIC`. A job reads its row again before its next send, but only after such an announcement.
 """
 
 from chatspan.core.store import Store
+from chatspan.core.store import outbox as outbox_table
+from chatspan.core.store.outbox import Dropped
 from chatspan.sdk import Address
 
 from .item import UNREADABLE, OutboxItem, decode_item
+from .send_job import SendJob
 
-STOPPED = "stopped by /stop"
-DELETED = "its session was deleted"
-STOP_MARK = f"dropped: {STOPPED}"
-"""In `error`. The row stays open until its holder has ended it, since only that one knows what has arrived."""
+ERASED_TOPIC = "erased"
 
-_TOPIC = "erased"
-_WAITING = "SELECT id, body FROM outbox WHERE state <> 'done' AND state = 'open' AND account_id = ? AND chat_id = ?"
-_MARK = "UPDATE outbox SET error = ? WHERE id = ? AND state = 'open'"
-_STATE = "SELECT state, error FROM outbox WHERE id = ?"
+REASONS = {Dropped.STOPPED: "stopped by /stop", Dropped.DELETED: "its session was deleted"}
+"""What plugins and traces are told."""
+
+
+class ReplyDropped(Exception):
+    """The rest of the reply is not wanted. `SendJob.dropped` says why."""
 
 
 class Drops:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._announced = store.watch(_TOPIC)
+        self._announced = store.watch(ERASED_TOPIC)
         self._announcements = 0
 
     def announcements(self) -> int:
@@ -33,36 +35,43 @@ class Drops:
             self._announcements += 1
         return self._announcements
 
-    async def reason_for(self, id: int) -> str | None:
-        for state, error in await self._store.query(_STATE, id):
-            if error == STOP_MARK:
-                return STOPPED
-            if state == "done":
-                return DELETED
-        return None
+    def may_affect(self, job: SendJob) -> bool:
+        """Whether `raise_if_dropped` has anything to do. It seldom has, and this test is much cheaper."""
+        return job.dropped is not None or job.drops_seen != self.announcements()
+
+    async def raise_if_dropped(self, job: SendJob) -> None:
+        if job.dropped is None and self.may_affect(job):
+            job.drops_seen = self.announcements()
+            if reason := await outbox_table.why_dropped(self._store, job.id):
+                job.drop(reason)
+        if job.dropped:
+            raise ReplyDropped
 
     async def mark_stopped(self, at: Address, sender_id: str | None) -> list[int]:
         """Mark one sender's unsent replies in this chat or thread, or anyone's, and give their ids."""
         ids = []
-        for id, body in await self._store.query(_WAITING, at.account_id, at.chat_id):
+        for id, body in await outbox_table.waiting_for(self._store, at):
             try:
-                parcel = decode_item(body)
+                item = decode_item(body)
             except UNREADABLE:
                 continue
-            if parcel.to == at and is_reply_to(parcel, sender_id):
+            if item.to == at and is_reply_to(item, sender_id):
                 ids.append(id)
         if ids:
             commit = self._store.commit()
             for id in ids:
-                commit.add(_MARK, STOP_MARK, id)
-            self._store.announce(commit, _TOPIC)
+                outbox_table.ask_to_stop(commit, id)
+            self._store.announce(commit, ERASED_TOPIC)
             await commit.apply()
         return ids
 
 
-def is_reply_to(parcel: OutboxItem, sender_id: str | None) -> bool:
-    """Reminders, notices and a command's short answer, such as that to an earlier `/stop`, are not stopped."""
-    person = parcel.ctx.on_behalf_of
-    if person is None or parcel.origin in ("notice", "cron", "heartbeat"):
+def is_reply_to(item: OutboxItem, sender_id: str | None) -> bool:
+    """Whether a `/stop` covers the item: this sender's, or with `None` one that stops everybody's replies.
+
+    Reminders, notices and a command's short answer, such as that to an earlier `/stop`, are never stopped.
+    """
+    person = item.ctx.on_behalf_of
+    if person is None or item.origin in ("notice", "cron", "heartbeat"):
         return False
-    return sender_id in (None, person.id) and (parcel.origin != "command" or len(parcel.parts) > 1)
+    return sender_id in (None, person.id) and (item.origin != "command" or len(item.parts) > 1)

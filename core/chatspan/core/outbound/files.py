@@ -3,22 +3,21 @@
 import asyncio
 import logging
 import mimetypes
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
+from chatspan.core.accounts.account import Account
 from chatspan.core.base.redaction import Secrets
+from chatspan.core.plugins.scope import Scope
 from chatspan.sdk import File, Limits, Media, MediaKind, Part, Suppression, markdown
-from chatspan.sdk.models import ModelError
 
 from .texts import name_of
 
-if TYPE_CHECKING:
-    from chatspan.core.accounts.account import Account
-    from chatspan.core.plugins.scope import Scope
-
 log = logging.getLogger("chatspan")
+
+Speak = Callable[[str], Awaitable[bytes | None]]
+"""Turns plain words into Ogg audio. It gives `None` if no speech model is set, or if that fails."""
 
 MAX_FILES = 50
 _KINDS: dict[str, MediaKind] = {
@@ -30,21 +29,23 @@ _KINDS: dict[str, MediaKind] = {
     "audio/mp4": "audio",
 }
 _ALBUMS = {"image": "visual", "video": "visual", "audio": "audio", "document": "document"}
+"""Files share an album only with those of the same group. A kind that is missing here is always sent alone."""
 
 
 async def gather(
-    scope: "Scope", account: "Account", media: Sequence[Media], refusals: list[Suppression]
+    scope: Scope, account: Account, media: Sequence[Media], refusals: list[Suppression]
 ) -> tuple[list[File], list[str]]:
     """The files that can be sent, and a line of text for each that cannot."""
-    files, notes = [], []
+    files = []
+    notes = []
     for item in media[:MAX_FILES]:
         name = name_of(item)
         try:
             data = await _content(scope, item, account.channel.limits.upload_bytes)
             if data is not None and not account.uploads:
                 raise ValueError("this channel carries no files")
-            if data and scope.runtime.secrets.masks_text:
-                data = await asyncio.to_thread(_without_secrets, data, scope.runtime.secrets)
+            if data and scope.secrets.masks_text:
+                data = await asyncio.to_thread(_without_secrets, data, scope.secrets)
         except (ValueError, OSError, RuntimeError) as error:  # a loop of symbolic links is a RuntimeError
             log.warning("The file %r was not attached: %s", item.path or name, error)
             refusals.append(Suppression("refused_file", "", f"{item.path or name}: {error}"))
@@ -75,7 +76,8 @@ def _without_secrets(data: bytes, secrets: Secrets) -> bytes:
         raise ValueError("it holds a secret, and is no text in which that could be masked") from None
 
 
-async def _content(scope: "Scope", item: Media, limit: int) -> bytes | None:
+async def _content(scope: Scope, item: Media, limit: int) -> bytes | None:
+    """The file's bytes, or `None` for a URL, which the platform fetches by itself."""
     if [item.path, item.data, item.url].count(None) != 2:
         raise ValueError("give exactly one of `path`, `data` and `url`")
     if item.url is not None:
@@ -84,7 +86,8 @@ async def _content(scope: "Scope", item: Media, limit: int) -> bytes | None:
         return None
     data = item.data
     if item.path is not None:
-        data = await asyncio.to_thread(_read, scope.setup.base_dir / item.path, scope.setup.media_dirs, limit + 1)
+        registry = scope.registry
+        data = await asyncio.to_thread(_read, registry.base_dir / item.path, registry.media_dirs, limit + 1)
     if not data or len(data) > limit:
         raise ValueError(f"it is empty, or past the channel's {limit:,} bytes")
     return data
@@ -100,18 +103,12 @@ def _read(path: Path, allowed: Sequence[Path], limit: int) -> bytes:
         return file.read(limit)
 
 
-async def speech(scope: "Scope", account: "Account", text: str) -> File | None:
+async def speech(speak: Speak, account: Account, text: str) -> File | None:
     """The text as a voice message, if that can be had."""
-    voice = scope.setup.config.voice
-    if not (voice.speech_model and account.uploads):
+    if not account.uploads:
         return None
-    try:
-        words = markdown.to_plain(markdown.parse(text))
-        audio = await scope.setup.providers[voice.provider].speak(voice.speech_model, voice.voice, words)
-    except ModelError as error:
-        log.warning("A reply is written instead of spoken: %s", error)
-        return None
-    return File("voice", "voice.ogg", "audio/ogg", audio)
+    audio = await speak(markdown.to_plain(markdown.parse(text)))
+    return None if audio is None else File("voice", "voice.ogg", "audio/ogg", audio)
 
 
 def with_files(parts: list[Part], files: Sequence[File], limits: Limits, *, may_caption: bool) -> list[Part]:

@@ -1,13 +1,20 @@
-"""The hooks that may change or stop a reply, and where a reply that one of them held back goes on."""
+"""The hooks that may change or stop a reply.
+
+A handler that cancels a reply ends it. A handler that fails has not judged it, so the reply is *held back*: it
+becomes a dead letter, as it was at that point. A retry goes on from the failed handler, since those before it have
+already made their changes and must not make them twice.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
-from chatspan.core.plugins.registry import Handler
+from chatspan.core.base.outcomes import Code, Outcome
+from chatspan.core.plugins.handler import Handler
 from chatspan.core.plugins.runner import Failure
+from chatspan.core.plugins.scope import Scope
 from chatspan.sdk import (
     Cancel,
     Context,
@@ -25,9 +32,6 @@ from chatspan.sdk import (
 
 from . import texts
 from .item import content_of
-
-if TYPE_CHECKING:
-    from chatspan.core.plugins.scope import Scope
 
 _HOOKS_IN_ORDER = (hooks.before_dispatch, hooks.reply_payload_sending, hooks.message_sending, hooks.reply_dispatch)
 
@@ -47,6 +51,20 @@ class Sent(msgspec.Struct):
     delivery_ids: list[str] = []
     suppressed: list[Suppression] = []
     refused: list[HeldBack] = []
+    _first_outcome: Outcome | None = None
+
+    @property
+    def outcome(self) -> Outcome | None:
+        """Its first suppression, as the outcome of the event that it answers."""
+        if not self.suppressed:
+            return None
+        return self._first_outcome or Outcome(Code.REPLY_REFUSED, detail=self.suppressed[0].outcome)
+
+    def suppress(self, suppression: Suppression, outcome: Outcome) -> None:
+        """Add a suppression that has an outcome code of its own."""
+        if not self.suppressed:
+            self._first_outcome = outcome
+        self.suppressed.append(suppression)
 
     def result(self) -> SendResult:
         return SendResult(tuple(self.delivery_ids), tuple(self.suppressed))
@@ -67,7 +85,7 @@ class Guards:
 
     __slots__ = ("_ctx", "_passed", "_scope", "sent")
 
-    def __init__(self, scope: "Scope", ctx: Context, message: Dispatch, passed: tuple[str, ...] = ()) -> None:
+    def __init__(self, scope: Scope, ctx: Context, message: Dispatch, passed: tuple[str, ...] = ()) -> None:
         self._scope = scope
         self._ctx = ctx
         self._passed = passed
@@ -75,7 +93,9 @@ class Guards:
 
     async def rewrite(self, usage: UsageState | None) -> None:
         """Run the three rewriting hooks. Known secrets are masked before them, and again if they changed anything."""
-        sent, handlers, secrets = self.sent, self._scope.handlers, self._scope.runtime.secrets
+        sent = self.sent
+        handlers = self._scope.handlers
+        secrets = self._scope.secrets
         if secrets.masks_text:
             sent.message = await texts.without_secrets(sent.message, secrets)
         masked = sent.message
@@ -107,7 +127,7 @@ class Guards:
             if handler is at:
                 break
             passed[name] = None
-        secrets = self._scope.runtime.secrets
+        secrets = self._scope.secrets
         message = await texts.without_secrets(self.sent.message.replace(payloads=payloads), secrets)
         self.sent.refused.append(HeldBack(message, secrets.storable(why), tuple(passed)))
 
@@ -144,7 +164,8 @@ class Guards:
 
     async def _judge_texts(self, handler: Handler, payload: ReplyPayload, rendering: texts.Rendering) -> ReplyPayload:
         """Show one handler every text of the payload that the chat will see or hear."""
-        content, spoken = content_of(payload), payload.spoken_text
+        content = content_of(payload)
+        spoken = payload.spoken_text
         judged = await self._judge(handler, content)
         if spoken:
             spoken = judged if spoken == content else await self._judge(handler, spoken)
@@ -161,9 +182,10 @@ class Guards:
     async def _judge_rendered(self, handler: Handler, source: str, rendering: texts.Rendering) -> str:
         """If the markup hid a word that the handler then changes, the text is sent as it left it, unformatted."""
         shown = await rendering.if_it_hides_words(source)
-        if shown is None or (judged := await self._judge_extra(handler, shown)) == shown:
+        if shown is None:
             return source
-        return texts.as_source(judged)
+        judged = await self._judge_extra(handler, shown)
+        return source if judged == shown else texts.as_source(judged)
 
     async def _judge_extra(self, handler: Handler, text: str) -> str:
         """What a handler only adds is left out here, or a footer would end up in every label and URL."""
@@ -181,15 +203,18 @@ class Guards:
         raise _Stopped(result)
 
     async def _stop(self, handler: Handler, result: Cancel | Failure, payloads: tuple[ReplyPayload, ...]) -> None:
-        hook, plugin_id = handler.name, handler.plugin_id
+        hook = handler.name
+        plugin_id = handler.plugin_id
         if isinstance(result, Cancel):
-            outcome = f"cancelled_by_{hook}_hook"
-            self.sent.suppressed.append(Suppression(outcome, plugin_id, result.reason, result.metadata))
+            outcome = Outcome(Code.CANCELLED, by=plugin_id, detail=hook)
+            self.sent.suppress(Suppression(str(outcome), plugin_id, result.reason, result.metadata), outcome)
         else:
-            self.sent.suppressed.append(Suppression(f"refused_by_{hook}_hook", plugin_id, result.reason))
+            outcome = Outcome(Code.GUARD_FAILED, by=plugin_id, detail=hook)
+            self.sent.suppress(Suppression(str(outcome), plugin_id, result.reason), outcome)
             await self.hold_back(payloads, f'the {hook} guard of "{plugin_id}" failed: {result.reason}', handler)
 
     def _handlers(self, hook: Hook[Any, Any]) -> Sequence[Handler]:
+        """The hook's handlers that this reply has still to pass."""
         handlers = self._scope.handlers.get(hook, ())
         if not self._passed:
             return handlers
@@ -205,7 +230,7 @@ class Guards:
                 yield f"{name}/{seen[name]}", handler
 
 
-async def guard(scope: "Scope", ctx: Context, message: Dispatch, usage: UsageState | None = None) -> Sent:
+async def guard(scope: Scope, ctx: Context, message: Dispatch, usage: UsageState | None = None) -> Sent:
     """Mask secrets and run the three rewriting hooks, for text that does not go through the outbox."""
     guards = Guards(scope, ctx, message)
     await guards.rewrite(usage)

@@ -6,6 +6,8 @@ from chatspan.sdk import Address, Context, Dispatch, Origin, Part, Record, Reply
 
 
 class OutboxItem(Record):
+    """The body of an outbox row. Stores of earlier versions hold these, so a field keeps its stored name."""
+
     to: Address
     origin: Origin
     ctx: Context
@@ -15,6 +17,7 @@ class OutboxItem(Record):
     """The bytes of their files are stored apart."""
     has_files: bool = False
     direct: bool = False
+    """It is known to go to a direct chat, which a group's rate limit does not cover."""
     pin: bool = False
     reaction: tuple[str, str] | None = None
     """The message id and the emoji."""
@@ -22,12 +25,12 @@ class OutboxItem(Record):
     """Messages that show an unfinished form of this one. The parts replace them, and any left are deleted."""
     unanswered: Part | None = None
     """One more preview may show, with an unknown id. Sending this under its nonce brings that id back."""
-    unguarded: Dispatch | None = None
-    """Set on a dead letter that has not passed the hooks. It is never sent; retrying dispatches it anew."""
+    pending_hooks: Dispatch | None = msgspec.field(default=None, name="unguarded")
+    """Set on a dead letter that has not passed the hooks. It is never sent; retrying dispatches it again."""
     passed: tuple[str, ...] = ()
-    """The handlers that `unguarded` has been through already, which a retry leaves out."""
+    """The handlers that `pending_hooks` has been through already, which a retry leaves out."""
     files_refused: int = 0
-    """How many files the platform refused. They have left `parts`, but their bytes keep their places in the store."""
+    """How many files the platform refused. They have left `parts`, but the stored files keep their numbers."""
     stored_at: float = 0
     """The clock's reading when it entered the outbox."""
     history_key: str | None = None
@@ -47,6 +50,7 @@ class OutboxItem(Record):
         return self.replace(parts=parts, previews=(), reaction=None)
 
 
+encode_item = msgspec.json.Encoder().encode
 decode_item = msgspec.json.Decoder(OutboxItem).decode
 UNREADABLE = (msgspec.MsgspecError, TypeError, ValueError, RecursionError)
 """What decoding raises for a damaged row, or for one that a later version wrote."""

@@ -1,0 +1,59 @@
+"""Keeping histories in line with what the chats really got.
+
+Only a history's own session may write to it, and that may be busy or on another node. So nothing here touches a
+history: it queues a task for the session, in the commit that calls for the change.
+"""
+
+import logging
+
+from chatspan.core.accounts.account import Accounts
+from chatspan.core.accounts.session_keys import SessionKeys
+from chatspan.core.store import Commit, Store
+from chatspan.core.store.inbox import Task, add_task
+from chatspan.sdk import Context
+
+from .guards import Sent
+from .item import OutboxItem
+
+log = logging.getLogger("chatspan")
+
+
+class HistoryNotes:
+    def __init__(self, store: Store, session_keys: SessionKeys, accounts: Accounts) -> None:
+        self._store = store
+        self._session_keys = session_keys
+        self._accounts = accounts
+
+    def note(self, commit: Commit, ctx: Context, sent: Sent, once: str | None = None) -> None:
+        """Put what a job or subagent sent, as the hooks left it, into the history of the chat that it went to."""
+        text = sent.text() if sent.delivery_ids else ""
+        if not text:
+            return
+        to = sent.message.to
+        key = self._session_keys.at(to)
+        if key == ctx.session_key:
+            return
+        account = self._accounts.get(to.account_id)
+        source = Context(
+            channel=account.channel.name if account else None,
+            account_id=to.account_id,
+            address=to,
+            agent_id=ctx.agent_id or "default",
+            trigger=ctx.trigger or "cron",
+            job_id=ctx.job_id,
+        )
+        add_task(self._store, commit, key, Task("note", source, text), once)
+
+    def correct(self, commit: Commit, item: OutboxItem, delivered: str) -> None:
+        """A reply enters the history before it is sent. Put that right if the chat has got only `delivered`."""
+        before = item.content if item.remembered is None else item.remembered
+        if item.history_key is None or delivered == before:
+            return
+        try:
+            keys = {item.history_key}
+            if item.ctx.trigger not in (None, "user"):  # `note` has put it into the chat's own history as well
+                keys.add(self._session_keys.at(item.to))
+            for key in keys:
+                add_task(self._store, commit, key, Task("correction", item.ctx, delivered, {"before": before}))
+        except Exception:  # the row must end all the same
+            log.exception("The history of %s could not be corrected", item.history_key)
