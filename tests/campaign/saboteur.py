@@ -80,7 +80,7 @@ async def overrun(event, ctx):
     await asyncio.Event().wait()
 
 
-async def insist(self, statements, *, writes, original=Store._insist):
+async def transact_with_retries(self, statements, *, writes, original=Store._transact_with_retries):
     def what():
         return repr([(" ".join(sql.split()), params) for sql, params in statements]) if writes else ""
 
@@ -90,7 +90,7 @@ async def insist(self, statements, *, writes, original=Store._insist):
     return outcomes
 
 
-Store._insist = insist
+Store._transact_with_retries = transact_with_retries
 signal.signal(signal.SIGUSR1, arm)
 time.time = wrong_time
 signal.signal(signal.SIGUSR2, jump)

@@ -9,6 +9,6 @@ def settings_annotation(cls: type) -> Any:
     if owner is None:
         return None
     # Only this one annotation is resolved, since others may name imports made for type checkers.
-    alone = type("alone", (), {"__annotations__": {"settings": owner.__annotations__["settings"]}})
-    alone.__module__ = owner.__module__
-    return get_type_hints(alone, localns=dict(vars(owner)))["settings"]
+    stand_in = type("stand_in", (), {"__annotations__": {"settings": owner.__annotations__["settings"]}})
+    stand_in.__module__ = owner.__module__
+    return get_type_hints(stand_in, localns=dict(vars(owner)))["settings"]

@@ -1,10 +1,11 @@
-"""The adapter's seam: a `Channel` to write, and the `Inbox` that it is given."""
+"""What an adapter is made of: a `Channel` to write, and the `Inbox` that it is given."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Any, ClassVar, Protocol, get_type_hints
+from typing import Any, ClassVar, Protocol
 
+from ._annotations import settings_annotation
 from ._errors import InvalidEvent, SettingsError
 from ._identity import ExtensionFields
 from ._inbound import InboundEvent
@@ -70,7 +71,7 @@ class Inbox(Protocol):
         """
 
     def trouble(self, problem: str) -> None:
-        """Log a problem that the adapter is riding out, and show it as the account's health until `alive`."""
+        """Log a problem that the adapter is recovering from, and show it as the account's health until `alive`."""
 
     def route(self, path: str, handler: RouteHandler, *, max_bytes: int = 1 << 20) -> AbstractAsyncContextManager[None]:
         """Serve POSTs to `path` on the gateway's HTTP server for the length of an `async with`."""
@@ -103,15 +104,11 @@ class Channel(ABC):
     @classmethod
     def settings_model(cls) -> type[ChannelSettings]:
         """The class that `settings` is annotated with."""
-        owner = next((base for base in cls.__mro__ if "settings" in getattr(base, "__annotations__", ())), None)
-        if owner is None:
+        model = settings_annotation(cls)
+        if model is None:
             return ChannelSettings
-        # Only this one annotation is resolved, since others may name imports made for type checkers.
-        alone = type("alone", (), {"__annotations__": {"settings": owner.__annotations__["settings"]}})
-        alone.__module__ = owner.__module__
-        model = get_type_hints(alone, localns=dict(vars(owner)))["settings"]
         if not (isinstance(model, type) and issubclass(model, ChannelSettings)):
-            raise SettingsError(f"Annotate {owner.__name__}.settings with a subclass of ChannelSettings.")
+            raise SettingsError(f"Annotate {cls.__name__}.settings with a subclass of ChannelSettings.")
         return model
 
     @abstractmethod

@@ -46,7 +46,7 @@ class Host(Protocol):
 if TYPE_CHECKING:
     _Host = Host
 else:
-    _Host = Any  # a context is stored without its host
+    _Host = Any  # msgspec resolves this annotation and cannot decode a protocol. A host is never stored.
 
 
 class Requester(Record, kw_only=True):

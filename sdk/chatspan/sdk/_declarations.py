@@ -56,6 +56,8 @@ class CommandDeclaration:
 
 @dataclass
 class Declarations:
+    """All that one plugin has declared, each kind in the order of its decorators."""
+
     handlers: list[HandlerDeclaration] = field(default_factory=list)
     enrichers: list[EnricherDeclaration] = field(default_factory=list)
     tools: list[ToolDeclaration] = field(default_factory=list)

@@ -58,9 +58,9 @@ class ExtensionFields(BaseModel):
         try:
             return cls.model_validate_json(msgspec.json.encode(stored), by_name=True, extra="ignore")
         except ValidationError as error:
-            for fault in error.errors():
-                field = ".".join(map(str, (cls.extension_key, *fault["loc"])))
-                log.warning("The stored extension field %s does not fit %s: %s", field, cls.__name__, fault["msg"])
+            for problem in error.errors():
+                field = ".".join(map(str, (cls.extension_key, *problem["loc"])))
+                log.warning("The stored extension field %s does not fit %s: %s", field, cls.__name__, problem["msg"])
             return None
 
 
@@ -83,7 +83,7 @@ class ChatFields(ExtensionFields):
 
 
 class Sender(Record):
-    """`id` is the platform's permanent id, never a name that can change hands."""
+    """Who wrote. `id` is the platform's permanent id, never a name that can change hands."""
 
     id: OpaqueId
     name: str | None = None
@@ -100,7 +100,7 @@ class Sender(Record):
 
 
 class Chat(Record):
-    """`parent_ids` are the places that hold this chat, nearest first, such as a category and a server."""
+    """`parent_ids` are the ids of what holds this chat, nearest first, such as a category and a server."""
 
     id: OpaqueId
     kind: ChatKind
@@ -115,6 +115,7 @@ class Chat(Record):
 
 
 def _with_fields(holder: Sender | Chat, fields: ExtensionFields, kind: type) -> dict[str, Any]:
+    """The changes to a sender or a chat that add these fields."""
     if not isinstance(fields, kind):
         raise TypeError(f"{type(holder).__name__}.extend takes {kind.__name__}, not {type(fields).__name__}")
     key = fields.extension_key

@@ -13,7 +13,10 @@ class Rate(Record):
 
 
 class Limits(Record, kw_only=True):
+    """What a platform allows. The gateway splits and paces replies to stay within it."""
+
     text: int = 4000
+    """The longest text of one message, counted in `unit`."""
     unit: Unit = "characters"
     markup: Markup = "plain"
     """Which rendering of the tree the adapter sends, and so which one is measured."""

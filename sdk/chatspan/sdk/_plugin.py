@@ -152,11 +152,12 @@ class Plugin(Generic[Config]):
         self._require(not isinstance(roles, str) and not isinstance(agents, str), "roles and agents are lists")
 
         def declare(function: Function) -> Function:
-            called = name or function.__name__
-            self._require(re.fullmatch(r"[A-Za-z0-9_-]{1,64}", called), f'tool "{called}": use 1 to 64 of A-Za-z0-9_-')
-            about = inspect.getdoc(function) or ""
+            tool_name = name or function.__name__
+            is_valid = re.fullmatch(r"[A-Za-z0-9_-]{1,64}", tool_name)
+            self._require(is_valid, f'tool "{tool_name}": use 1 to 64 of A-Za-z0-9_-')
+            description = inspect.getdoc(function) or ""
             self.declared.tools.append(
-                ToolDeclaration(function, called, about, owner_only, tuple(roles), tuple(agents), timeout_ms)
+                ToolDeclaration(function, tool_name, description, owner_only, tuple(roles), tuple(agents), timeout_ms)
             )
             return function
 
@@ -222,11 +223,11 @@ class Plugin(Generic[Config]):
 
     def _declare_command(self, into: list[CommandDeclaration], name: Any, owner_only: bool) -> Any:
         def declare(function: AnyHandler) -> AnyHandler:
-            called = name.removeprefix("/") if isinstance(name, str) else function.__name__
-            self._require(re.fullmatch(r"[a-z0-9_]{1,32}", called), f'"{called}": use 1 to 32 of a-z0-9_')
-            self._require_async(function, called)
-            summary = (inspect.getdoc(function) or called).splitlines()[0][:100]
-            into.append(CommandDeclaration(function, called, summary, owner_only))
+            command = name.removeprefix("/") if isinstance(name, str) else function.__name__
+            self._require(re.fullmatch(r"[a-z0-9_]{1,32}", command), f'"{command}": use 1 to 32 of a-z0-9_')
+            self._require_async(function, command)
+            summary = (inspect.getdoc(function) or command).splitlines()[0][:100]
+            into.append(CommandDeclaration(function, command, summary, owner_only))
             return function
 
         return declare(name) if callable(name) else declare

@@ -21,4 +21,5 @@ class Record(_Frozen, msgspec.Struct, frozen=True, omit_defaults=True, repr_omit
             """A copy with these fields changed."""
 
     else:
+        # This is msgspec's own method, written in C. A wrapper in Python would slow down every hook call.
         replace = msgspec.Struct.__replace__

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
     _OnResolution = Callable[[Resolution], Awaitable[None] | None] | None
 else:
-    _OnResolution = Any
+    _OnResolution = Any  # msgspec resolves this annotation, and cannot decode a callable.
 
 
 class Handled(Record):
@@ -37,6 +37,8 @@ class Cancel(Record):
 
 
 class UseModel(Record):
+    """Chooses the provider or the model for this run."""
+
     provider: str | None = None
     model: str | None = None
 
@@ -49,6 +51,8 @@ class AddContext(Record):
 
 
 class EditPrompt(Record):
+    """Replaces the system prompt, or adds text before or after it, for this run."""
+
     system_prompt: str | None = None
     prepend_system: str | None = None
     append_system: str | None = None

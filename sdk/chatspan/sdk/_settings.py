@@ -31,8 +31,9 @@ def _as_base_url(value: object) -> object:
             raise ValueError("a URL starts with its scheme, such as https://")
         try:
             parts = urlsplit(value)
-            host, _ = parts.hostname, parts.port
-        except ValueError:  # its words may quote a password
+            host = parts.hostname
+            _ = parts.port  # Reading the port is what checks it.
+        except ValueError:  # Its message may quote a password.
             host = None
         if not host:
             raise ValueError("its host or port is malformed; a URL reads like https://host:8080/path")
@@ -116,27 +117,32 @@ def validate_settings(model: type[M], values: Mapping[str, Any], where: str = ""
     try:
         return model.model_validate(values)
     except ValidationError as error:
-        lines = []
-        for fault in error.errors():
-            path = [str(step) for step in fault["loc"]]
-            key = ".".join(filter(None, [where, *path]))
-            if fault["type"] == "extra_forbidden":
-                problem = f"unknown key. {nearest(path[-1], _keys_at(model, path[:-1]))}"
-            elif fault["type"] == "missing":
-                problem = "is missing; add it."
-            elif fault["type"] in ("model_type", "dict_type"):
-                problem = f"should be a table, headed [{key}]"
-            elif fault["type"] == "tuple_type" and isinstance(fault["input"], dict):
-                problem = f"should be a list; a list of tables heads each one with [[{key}]]"
-            elif fault["type"] == "tuple_type":
-                problem = 'should be a list, such as ["one", "two"]'
-            else:
-                problem = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
-            lines.append(f"{key}: {problem}" if key else problem)
+        lines = [_explain(details, model, where) for details in error.errors()]
         raise SettingsError("\n".join(lines)) from None
 
 
+def _explain(details: Mapping[str, Any], model: type[BaseModel], where: str) -> str:
+    """One of pydantic's errors, in the terms of a TOML file and without the value."""
+    path = [str(step) for step in details["loc"]]
+    key = ".".join(filter(None, [where, *path]))
+    match details["type"]:
+        case "extra_forbidden":
+            problem = f"unknown key. {nearest(path[-1], _keys_at(model, path[:-1]))}"
+        case "missing":
+            problem = "is missing; add it."
+        case "model_type" | "dict_type":
+            problem = f"should be a table, headed [{key}]"
+        case "tuple_type" if isinstance(details["input"], dict):
+            problem = f"should be a list; a list of tables heads each one with [[{key}]]"
+        case "tuple_type":
+            problem = 'should be a list, such as ["one", "two"]'
+        case _:
+            problem = details["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    return f"{key}: {problem}" if key else problem
+
+
 def _keys_at(model: type[BaseModel], path: list[str]) -> Iterable[str]:
+    """The keys of the table at this path. A step that is no field is a name or an index, and is passed over."""
     for step in path:
         if field := model.model_fields.get(step):
             model = _model_in(field.annotation) or model
@@ -144,6 +150,7 @@ def _keys_at(model: type[BaseModel], path: list[str]) -> Iterable[str]:
 
 
 def _model_in(annotation: Any) -> type[BaseModel] | None:
+    """The first model within an annotation such as `dict[str, Rule]`."""
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         return annotation
     return next(filter(None, map(_model_in, get_args(annotation))), None)

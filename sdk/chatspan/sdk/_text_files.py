@@ -8,6 +8,7 @@ MAX_FILE_BYTES = 1 << 20
 
 
 def read_text(path: Path) -> str:
+    """Read a UTF-8 file, with or without a byte order mark. Whatever is wrong raises `SettingsError`."""
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise SettingsError(f"{path.name}: it is larger than 1 MiB, which is the limit.")
@@ -15,7 +16,7 @@ def read_text(path: Path) -> str:
     except OSError as error:
         raise SettingsError(f"{path.name}: {path} cannot be read: {error.strerror}.") from None
     except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
+        text = None
+    if text is None or "\0" in text:  # UTF-16 can pass for UTF-8 with a NUL after each letter.
         raise SettingsError(f"{path.name}: it is not UTF-8 text. Save it again with that encoding.")
     return text

@@ -23,6 +23,7 @@ def whole_characters(text: str) -> str:
 
 
 def as_payload(reply: Reply) -> ReplyPayload:
+    """A checked payload from what an agent or a plugin gave as a reply."""
     if not isinstance(reply, str | ReplyPayload):
         raise TypeError(f"a reply is a str or a ReplyPayload, not {type(reply).__name__}")
     payload = ReplyPayload(whole_characters(reply)) if isinstance(reply, str) else checked(reply)

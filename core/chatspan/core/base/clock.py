@@ -3,6 +3,14 @@
 The system's clock is compared with the monotonic one, which nobody can set. When it steps away, both times
 are possible until the step has lasted for `DOUBT_SECONDS`. Meanwhile each function here gives the one that
 keeps things for longer. There is one system clock, so the state is the process's and not a gateway's.
+
+Choose the function by what a wrong answer would cost:
+
+- `stamp` dates a row. Too early a date would have the row expire too soon, so it gives the later time.
+- `earliest` and `has_passed` decide that something has expired. They go by the earlier time.
+- `likeliest` plans ahead. It gives the time as it would be without the step.
+
+For a duration within one process, such as a timeout, use `time.monotonic` instead.
 """
 
 import asyncio
@@ -10,6 +18,7 @@ import sys
 import time
 
 DOUBT_SECONDS = 600
+"""How long a step of the clock must last before it is believed."""
 SETTLE_SECONDS = 3
 """A process that starts has nothing to compare the clock with, so it watches it for this long."""
 _STEP_SECONDS = 60
@@ -17,38 +26,50 @@ _STEP_SECONDS = 60
 
 
 class _Watch:
-    """An offset is the system's time less the time that has gone by. It changes only when the clock is set."""
+    """An offset is the system's time less the time that has gone by. It changes only when the clock is set.
+
+    No timer runs. Each call of `read` works out the present offset, and compares it with the believed one.
+    """
 
     def __init__(self) -> None:
         self.began = time.monotonic()
         self._slept = _seconds_asleep()
         self.offset = time.time() - self.began - self._slept
+        """The offset that is believed."""
         self.confirmed = False
-        """The offset has lasted, so it is not just what the clock happened to say at the start."""
+        """The offset has lasted, so it is not just what the clock happened to show at the start."""
         self._former_offset = self.offset
+        """The offset before the last step that came to be believed."""
         self._doubted_offset: float | None = None
+        """The offset since a step that is not yet believed. `_doubted_since` is when that step was first seen."""
         self._doubted_since = 0.0
 
     def read(self) -> tuple[float, float]:
-        """What the clock says, and what it would say without a step that is still in doubt."""
-        said = time.time()
+        """What the clock shows, and what it would show without a step that is still in doubt."""
+        shown = time.time()
         monotonic = time.monotonic()
-        if not _agree(said - monotonic - self._slept, self.offset):
-            self._slept = _seconds_asleep()  # a laptop that wakes has not had its clock set
-        offset = said - monotonic - self._slept
+        if not _agree(shown - monotonic - self._slept, self.offset):
+            # A laptop that wakes has not had its clock set. Asking costs two more calls, so it is done only here.
+            self._slept = _seconds_asleep()
+        offset = shown - monotonic - self._slept
         if _agree(offset, self.offset) or _agree(offset, self._former_offset):
+            # The clock runs evenly, or has been put right again. Taking its offset each time follows its drift.
             self.offset = offset
             self.confirmed = self.confirmed or monotonic - self.began >= SETTLE_SECONDS
             self._doubted_offset = None
         elif self._doubted_offset is None or not _agree(offset, self._doubted_offset):
+            # It has stepped, or stepped again. The period of doubt starts here.
             self._doubted_offset = offset
             self._doubted_since = monotonic
         elif monotonic - self._doubted_since >= DOUBT_SECONDS:
-            # If the clock is set back to what it was, that is believed at once.
+            # The step has lasted, so it is believed. A step back to the old offset will be believed at once,
+            # unless that offset was never confirmed and so was probably the wrong one.
             self._former_offset = self.offset if self.confirmed else offset
             self.offset = offset
             self._doubted_offset = None
-        return said, said if self._doubted_offset is None else monotonic + self._slept + self.offset
+        if self._doubted_offset is None:
+            return shown, shown
+        return shown, monotonic + self._slept + self.offset
 
 
 def _seconds_asleep() -> float:
@@ -69,9 +90,9 @@ _watch = _Watch()
 
 def stamp() -> float:
     """The time to store with a row. A clock that has just stepped back does not make the row look old."""
-    said, expected = _watch.read()
+    shown, expected = _watch.read()
     # If the clock stepped soon after the start, it was most likely wrong before. Just then, nobody can tell yet.
-    return max(said, expected) if _watch.confirmed or _seconds_to_settle() > 0 else said
+    return max(shown, expected) if _watch.confirmed or _seconds_to_settle() > 0 else shown
 
 
 def earliest() -> float:
@@ -81,14 +102,14 @@ def earliest() -> float:
 
 def likeliest() -> float:
     """The time to plan from, as for "in an hour". A step in either direction is ignored while it is in doubt."""
-    said, expected = _watch.read()
-    return expected if _watch.confirmed else said
+    shown, expected = _watch.read()
+    return expected if _watch.confirmed else shown
 
 
 def is_certain() -> bool:
     """Whether the clock has run evenly for long enough to judge other readings by it."""
-    said, expected = _watch.read()
-    return _watch.confirmed and said == expected
+    shown, expected = _watch.read()
+    return _watch.confirmed and shown == expected
 
 
 async def has_passed(moment: float) -> bool:

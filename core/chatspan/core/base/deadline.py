@@ -1,4 +1,11 @@
-"""Time limits that cost next to nothing until the work first waits: for our own code, and for other people's."""
+"""Time limits that cost next to nothing until the work first waits: for our own code, and for other people's.
+
+`within` runs the gateway's own code in the caller's task. `isolated` runs a plugin's, a tool's or an adapter's
+code in a task of its own, which can be left behind if it will not end.
+
+Both take the first step of the work before they set any timer, since most work ends without waiting. The time
+therefore counts from the first wait, and neither can interrupt code that blocks the event loop.
+"""
 
 import asyncio
 import sys
@@ -12,7 +19,10 @@ from .isolation import start
 T = TypeVar("T")
 
 _CLEANUP_SECONDS = 0.25
+"""How long cancelled work has for its `finally` blocks."""
 _TIMER_SLACK = 0.002
+"""A timer may fire a little early. With less than this left, the time counts as up."""
+_MAX_CANCELLATIONS = 2
 
 
 class Overdue(TimeoutError):
@@ -29,19 +39,21 @@ def within(
 ) -> Generator[Any, Any, T]:
     """Await `work` in this task, or raise `Overdue`. `longest_wait` also bounds each single wait in it.
 
-    InboxItem that reports its own signs of life passes `silence`, which gives the seconds since the last one. Then
+    Work that reports its own signs of life passes `silence`, which gives the seconds since the last one. Then
     `longest_wait` bounds that instead.
 
     `asyncio.timeout` sets a timer even for work that never waits, and it hangs with a library that swallows
     its cancellation. Here such work is cancelled once more, then closed. Other people's code needs `isolated`.
     """
+    # This is `await work` written out, so that it can act between the steps. Each step yields the future that the
+    # work waits for, which is passed up to the task. What the task throws in, such as a cancellation, is passed down.
     try:
         awaited = work.send(None)
     except StopIteration as finished:
         return finished.value  # type: ignore[no-any-return]
     alarm = _Alarm(seconds, longest_wait, silence)
     try:
-        while alarm.strikes < 2:
+        while alarm.cancellations < _MAX_CANCELLATIONS:
             try:
                 yield awaited
             except BaseException as error:
@@ -50,17 +62,18 @@ def within(
                 awaited = work.send(None)
             if longest_wait and not silence:
                 alarm.waiting_since = alarm.now()
-        with suppress(RuntimeError):
+        with suppress(RuntimeError):  # `close` raises this if the work waits yet again.
             work.close()
     except StopIteration as finished:
-        if not alarm.strikes:
+        # Work that was cancelled is overdue, even if it caught that and returned or raised something else.
+        if not alarm.cancellations:
             return finished.value  # type: ignore[no-any-return]
     except FAILURES:
-        if not alarm.strikes:
+        if not alarm.cancellations:
             raise
     finally:
         alarm.timer.cancel()
-    raise alarm.verdict()
+    raise alarm.error()
 
 
 async def isolated(seconds: float | None, work: Coroutine[Any, Any, T], cleanup_seconds: float = _CLEANUP_SECONDS) -> T:
@@ -82,6 +95,8 @@ async def isolated(seconds: float | None, work: Coroutine[Any, Any, T], cleanup_
     except asyncio.CancelledError:
         task.stop(cleanup_seconds)
         if task.is_awaitable():
+            # Wait for its clean-up, so that it does not overlap what the caller does next. Cancelling the caller
+            # has cancelled the future that it awaited, so a new one is needed.
             task.ended = task.get_loop().create_future()
             await task.ended
         raise
@@ -94,25 +109,34 @@ async def isolated(seconds: float | None, work: Coroutine[Any, Any, T], cleanup_
 class _Alarm:
     """Cancels the current task when the time is up, and again and again after that."""
 
-    strikes = 0
+    cancellations = 0
+    """How often it has cancelled the task."""
     _stalled = False
 
     def __init__(self, seconds: float, longest_wait: float, silence: Callable[[], float] | None) -> None:
         self._silence = silence
         task = asyncio.current_task()
         assert task is not None
-        self._task, self._cancelled_before, self._seconds = task, task.cancelling(), seconds
+        self._task = task
+        self._cancelled_before = task.cancelling()
+        self._seconds = seconds
         loop = task.get_loop()
         if longest_wait:
-            self.now, self._longest_wait = loop.time, longest_wait
-            self.waiting_since = self._began = loop.time()
+            self.now = loop.time
+            self._longest_wait = longest_wait
+            self._began = loop.time()
+            self.waiting_since = self._began
             self.timer = loop.call_later(min(seconds, longest_wait), self._check)
         else:
-            self.timer = loop.call_later(seconds, self._strike)
+            self.timer = loop.call_later(seconds, self._cancel)
 
-    def verdict(self) -> BaseException:
-        """Take back its own cancellations, and say what to raise."""
-        for _ in range(self.strikes):
+    def error(self) -> BaseException:
+        """Take back its own cancellations, and say what to raise.
+
+        A task counts the requests to cancel it. If one is left over, someone else has cancelled the task meanwhile,
+        as a shutdown does. That must not be turned into a timeout, which the caller might catch and retry.
+        """
+        for _ in range(self.cancellations):
             self._task.uncancel()
         if self._task.cancelling() > self._cancelled_before:
             return asyncio.CancelledError()
@@ -124,16 +148,18 @@ class _Alarm:
         """One timer serves all the waits: it is moved only when it comes due."""
         if self._silence:
             self.waiting_since = self.now() - self._silence()
-        overdue_at, stalled_at = self._began + self._seconds, self.waiting_since + self._longest_wait
-        if (left := min(overdue_at, stalled_at) - self.now()) > _TIMER_SLACK:
+        overdue_at = self._began + self._seconds
+        stalled_at = self.waiting_since + self._longest_wait
+        left = min(overdue_at, stalled_at) - self.now()
+        if left > _TIMER_SLACK:
             self.timer = self._task.get_loop().call_later(left, self._check)
         else:
             self._stalled = stalled_at < overdue_at
-            self._strike()
+            self._cancel()
 
-    def _strike(self) -> None:
-        self.strikes += 1
-        self.timer = self._task.get_loop().call_later(_CLEANUP_SECONDS, self._strike)
+    def _cancel(self) -> None:
+        self.cancellations += 1
+        self.timer = self._task.get_loop().call_later(_CLEANUP_SECONDS, self._cancel)
         self._task.cancel()
 
 

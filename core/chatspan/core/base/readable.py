@@ -13,6 +13,7 @@ def as_text(text: str) -> str:
 
 
 def duration(seconds: float) -> str:
+    """Such as "4.2 s" or "17 min"."""
     if 0 < seconds < 0.0001:
         return f"{seconds * 1000:.2f} ms"
     for unit, size, up_to in (("ms", 0.001, 1), ("s", 1, 120), ("min", 60, 7200), ("h", 3600, 172_800)):

@@ -1,22 +1,25 @@
 """Keeping tokens and keys out of replies, logs, errors and rows."""
 
+import base64
 import json
 import logging
+import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
 from types import MappingProxyType
 from typing import Any
-from urllib.parse import quote, unquote
+from urllib.parse import quote, unquote, unquote_to_bytes
 
 from pydantic import BaseModel, SecretStr
 
 MASK = "***"
-_SHORTEST = 6  # masking a shorter value would garble even a log
+_SHORTEST = 6
+"""Masking a shorter value would garble even a log."""
 _LONGER_THAN_A_WORD = 12
 _SHORTEST_WITH_DIGITS = 8
-_MAX_PASSING = 256
+_MAX_REVEALED = 256
 _SHORTEST_BEGINNING = 4
 _MARKUP = "\\*_~`|"
 _HAS_MARKUP = re.compile(f"[{re.escape(_MARKUP)}]").search
@@ -27,20 +30,30 @@ _SECRET_NAME = re.compile(
     r"(token|secret|password|passwd|credentials?|(^|api|access|auth|private|secret|signing)[_-]?key)$", re.IGNORECASE
 )
 _URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/\s]+)@")
+_PROXY_VARIABLES = ("HTTPS_PROXY", "HTTP_PROXY", "ALL_PROXY")
 _URL_PARAMETER = re.compile(r"[?&]([\w-]+)=([^&\s]+)")
 
 
 class Secrets:
-    """The secret values of one gateway."""
+    """The secret values of one gateway. It starts with the passwords of the proxies that the environment names.
+
+    There are two strengths of masking. `scrub` masks every value, and is for what operators read. `scrub_text`
+    leaves values that could be ordinary words, and is for the conversation.
+    """
 
     def __init__(self) -> None:
-        self._lasting: set[str] = set()
-        self._passing: dict[str, None] = {}
+        self._configured: set[str] = set()
+        self._revealed: dict[str, None] = {}
         """What handlers gave to tools, oldest first. There can be one for each user, so only the latest are kept."""
         self._values: list[str] = []
+        """Every form of every secret, longest first."""
         self._long_values: list[str] = []
+        """Those of them that cannot be ordinary words."""
         self.masks_text = False
         """There is a value that `scrub_text` would mask."""
+        for name, value in os.environ.items():
+            if name.upper() in _PROXY_VARIABLES:
+                self._learn_proxy(value)
 
     def learn(self, value: object, name: str = "") -> None:
         """Find the secrets in some settings: by their type, by their key's name, and in URLs."""
@@ -57,13 +70,13 @@ class Secrets:
         elif isinstance(value, str):
             named = [(name, value.strip()), *_URL_PARAMETER.findall(value)]
             found = [text for key, text in named if _SECRET_NAME.search(key)] + _URL_PASSWORD.findall(value)
-            if new := {form for text in found for form in _forms(text)} - self._lasting:
-                self._lasting |= new
+            if new := {form for text in found for form in _forms(text)} - self._configured:
+                self._configured |= new
                 self._sort()
 
     def learn_variable(self, name: str, value: str) -> None:
         """An environment variable is a secret if its name says so, whatever the type of the setting it fills."""
-        is_count = value.isdigit() and "TOKENS" in name.upper()  # as in MAX_TOKENS
+        is_count = value.isdigit() and "TOKENS" in name.upper()  # As in MAX_TOKENS.
         self.learn(value, "secret" if _SECRET_VARIABLE.search(name) and not is_count else name)
 
     def reveal(self, value: Any) -> Any:
@@ -75,19 +88,27 @@ class Secrets:
         if not isinstance(value, SecretStr):
             return value
         text = value.get_secret_value()
-        is_new = text not in self._passing
-        self._passing.pop(text, None)
-        self._passing[text] = None
-        if len(self._passing) > _MAX_PASSING:
-            del self._passing[next(iter(self._passing))]
+        is_new = text not in self._revealed
+        self._revealed.pop(text, None)
+        self._revealed[text] = None
+        if len(self._revealed) > _MAX_REVEALED:
+            del self._revealed[next(iter(self._revealed))]
         if is_new:
             self._sort()
         return text
 
+    def _learn_proxy(self, url: str) -> None:
+        """The URL may lack its scheme, and a password may hold characters that ought to have been escaped."""
+        login = url.strip().split("://", 1)[-1].rpartition("@")[0]
+        if password := login.partition(":")[2]:
+            # An HTTP library's error may show the request's headers, and so the login as Proxy-Authorization has it.
+            in_header = base64.b64encode(unquote_to_bytes(os.fsencode(login))).decode()
+            self.learn([password, in_header], "password")
+
     def _sort(self) -> None:
         """Longest first, so that a secret which holds another is masked whole."""
-        passing = (form for text in self._passing for form in _forms(text.strip().removeprefix("Bearer ")))
-        self._values = sorted(self._lasting.union(passing), key=len, reverse=True)
+        revealed = (form for text in self._revealed for form in _forms(text.strip().removeprefix("Bearer ")))
+        self._values = sorted(self._configured.union(revealed), key=len, reverse=True)
         self._long_values = [value for value in self._values if _is_no_word(value)]
         self.masks_text = bool(self._long_values)
 
@@ -110,7 +131,10 @@ class Secrets:
         return any(value.encode(errors="replace") in data for value in self._long_values)
 
     def may_end_in_secret(self, text: str) -> bool:
-        """Whether a text that is still growing ends with the beginning of a secret."""
+        """Whether a text that is still growing ends with the beginning of a secret.
+
+        Only letters and digits are compared, since markup may stand between them.
+        """
         for value in self._long_values:
             tail = _NOT_ALPHANUMERIC.sub("", text[-2 * len(value) :])
             letters = _NOT_ALPHANUMERIC.sub("", value)
@@ -128,7 +152,7 @@ class Secrets:
         if isinstance(value, list | tuple):
             return [self.scrub_json(inner) for inner in value]
         if isinstance(value, str):
-            return MASK if value and value in self._passing else self.scrub_text(value)
+            return MASK if value and value in self._revealed else self.scrub_text(value)
         return value
 
     def storable(self, problem: object) -> str:
@@ -165,7 +189,7 @@ class Secrets:
         try:
             yield
         finally:
-            active = False  # another gateway's factory may be wrapped around this one
+            active = False  # Another gateway's factory may be wrapped around this one, which then cannot be removed.
             if logging.getLogRecordFactory() is make_record:
                 logging.setLogRecordFactory(previous)
 
@@ -175,9 +199,12 @@ class Secrets:
         except Exception:
             message = f"{record.msg} {record.args}"
         if (clean := self.scrub(message)) != message:
-            record.msg, record.args = clean, None
+            record.msg = clean
+            record.args = None
         if record.exc_info:
-            record.exc_text, record.exc_info = logging.Formatter().formatException(record.exc_info), None
+            # A handler would format the exception itself, unmasked, so it is given only the text.
+            record.exc_text = logging.Formatter().formatException(record.exc_info)
+            record.exc_info = None
         if record.exc_text:
             record.exc_text = self.scrub(record.exc_text)
         if record.stack_info:

@@ -1,4 +1,4 @@
-"""Tasks that someone answers for: a failure is logged, and a stop cancels them."""
+"""Groups of tasks that have an owner: a failure is logged, and a stop cancels them."""
 
 import asyncio
 import logging
@@ -13,6 +13,8 @@ MAX_BACKGROUND = 10_000
 
 
 class Tasks:
+    """A group of tasks that are stopped together. `on_end` is called each time that one of them ends."""
+
     def __init__(self, on_end: Callable[[], object] | None = None) -> None:
         self._running: set[asyncio.Task[Any]] = set()
         self._on_end = on_end

@@ -34,7 +34,7 @@ def find_provider(api: str, key: str) -> type[Provider]:
     return found
 
 
-@cache  # an error is not cached, so a reload finds a package that was installed meanwhile
+@cache  # An error is not cached, so a reload finds a package that was installed meanwhile.
 def _find(group: str, name: str, key: str, base: type, noun: str) -> Any:
     names = installed_names(group)
     if name not in names:

@@ -18,11 +18,13 @@ from .parsing import parse_config
 
 DEFAULT_FILE = Path("chatspan.toml")
 _VARIABLE = re.compile(r"\$(\$?)\{\s*([A-Za-z_]\w*)\s*\}")
+"""`${NAME}`, or `$${NAME}` for that very text."""
 _SHELL_VARIABLE = re.compile(r"^\$([A-Z][A-Z0-9_]*_(?:TOKEN|KEY|SECRET|URL))$|(?<!\$)\$\{([A-Z][A-Z0-9_]*):[-?=]")
+"""What a shell would fill in and chatspan does not: `$NAME` and `${NAME:-default}`."""
 _BOT_TOKEN = re.compile(r"([A-Z]+)_BOT_TOKEN")
 _TOKEN_KEY = re.compile(r"^channels\.(\w+)\.token:", re.MULTILINE)
 _CURLY_QUOTES = "“”„‘’«»"
-_SLIPS = (
+_COMMON_MISTAKES = (
     (r"^\s*(```|~~~)", "Remove the ``` lines that came along when it was copied."),
     ("[\xa0\u2000-\u200b\u202f\u3000\ufeff]", "It holds an invisible or non-breaking space; type the line anew."),
     (f"[{_CURLY_QUOTES}]", 'It holds curly quotes; use straight ones, as in "value".'),
@@ -37,7 +39,7 @@ _SLIPS = (
 
 @dataclass(frozen=True)
 class ConfigFile:
-    """With no `path`, the settings come from the environment and a `.env` in `base_dir`."""
+    """Where the settings are read from. With no `path`, they come from the environment and a `.env` in `base_dir`."""
 
     path: Path | None
     base_dir: Path
@@ -49,12 +51,13 @@ class ConfigFile:
         return cls(path if given or path.exists() else None, path.parent)
 
     def store(self) -> str:
-        """Only this key, so that a gateway can be looked at without its variables, or amid an edit."""
+        """Read only the `store` key, so that a gateway can be looked at without its variables, or amid an edit."""
         return (self.read(only="store") if self.path else Config()).store
 
     def read(self, secrets: Secrets | None = None, *, only: str = "") -> Config:
-        """`secrets` learns the values of variables that are named like secrets."""
-        variables, secrets = self.variables(), secrets or Secrets()
+        """Read the settings, or `only` one key. `secrets` learns the variables that are named like secrets."""
+        variables = self.variables()
+        secrets = secrets or Secrets()
         try:
             if self.path is None:
                 return parse_config(_from_environment(variables))
@@ -82,7 +85,7 @@ class ConfigFile:
             for binding in parse_stream(io.StringIO(read_text(dotenv))):
                 if binding.error or (binding.value or "").startswith(tuple(_CURLY_QUOTES)):
                     text, line = binding.original
-                    line += text.count("\n", 0, len(text) - len(text.lstrip()))  # it begins with the blank lines
+                    line += text.count("\n", 0, len(text) - len(text.lstrip()))  # It includes blank lines before it.
                     raise SettingsError(f".env: line {line} is not NAME=value. {_advice(text, 'Check its quotes.')}")
                 found.append((binding.key or "", binding.value))
         if environment:
@@ -95,8 +98,8 @@ def _parsed(text: str) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except ValueError as error:
-        place = re.search(r"at line (\d+)", str(error))
-        line = text.split("\n")[int(place[1]) - 1] if place else text.rstrip().rpartition("\n")[2]
+        position = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(position[1]) - 1] if position else text.rstrip().rpartition("\n")[2]
         key = re.match(r"\s*([a-z_.]+)\s*[=:]", line)
         repeated = re.search("overwrite|twice", str(error))
         usual = "It is given twice; keep one." if repeated else 'Text goes in straight quotes, as key = "value".'
@@ -105,7 +108,7 @@ def _parsed(text: str) -> dict[str, Any]:
 
 
 def _advice(line: str, usual: str) -> str:
-    return next((advice for slip, advice in _SLIPS if re.search(slip, line)), usual)
+    return next((advice for pattern, advice in _COMMON_MISTAKES if re.search(pattern, line)), usual)
 
 
 def _filled_in(value: Any, variables: Mapping[str, str], secrets: Secrets, key: str) -> Any:
@@ -116,8 +119,9 @@ def _filled_in(value: Any, variables: Mapping[str, str], secrets: Secrets, key: 
         }
     if isinstance(value, list):
         return [_filled_in(inner, variables, secrets, key) for inner in value]
-    if isinstance(value, str) and (slip := _SHELL_VARIABLE.search(value)):
-        raise SettingsError(f"{key}: write the variable as ${{{slip[1] or slip[2]}}}, in braces and with no default.")
+    if isinstance(value, str) and (mistake := _SHELL_VARIABLE.search(value)):
+        meant = mistake[1] or mistake[2]
+        raise SettingsError(f"{key}: write the variable as ${{{meant}}}, in braces and with no default.")
 
     def look_up(match: re.Match[str]) -> str:
         escaped, name = match.groups()

@@ -17,7 +17,8 @@ _PREFIX = "chatspan_file_"
 
 
 @contextmanager
-def _blaming(key: str, source: object) -> Iterator[None]:
+def _loading(key: str, source: object) -> Iterator[None]:
+    """Around an import: any failure becomes a `SettingsError` that names the setting, the file and the line."""
     try:
         yield
     except SettingsError as error:
@@ -41,8 +42,8 @@ def building(key: str) -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
-        place = f"{frame.filename}, line {frame.lineno}"
-        raise SettingsError(f"{key}: it cannot be built: {type(error).__name__}: {error} ({place})") from None
+        location = f"{frame.filename}, line {frame.lineno}"
+        raise SettingsError(f"{key}: it cannot be built: {type(error).__name__}: {error} ({location})") from None
 
 
 def beside(base_dir: Path, given: Path | str) -> Path:
@@ -58,10 +59,10 @@ def import_file(given: Path | str, base_dir: Path, key: str) -> types.ModuleType
         raise SettingsError(f"{key}: there is no file {file}. A path is relative to the settings file.")
     module = types.ModuleType(f"{_PREFIX}{path.stem.replace('.', '_')}_{uuid.uuid4().hex[:8]}")
     module.__file__ = str(file)
-    module.__path__ = [str(file.parent)]  # so that `from . import neighbour` works
+    module.__path__ = [str(file.parent)]  # This makes `from . import neighbour` work.
     module.__package__ = module.__name__
-    sys.modules[module.__name__] = module  # annotations are resolved through it
-    with _blaming(key, file):
+    sys.modules[module.__name__] = module  # Annotations are resolved through it.
+    with _loading(key, file):
         # Compiled here, since cached bytecode can miss an edit made within the same second.
         exec(compile(file.read_bytes(), file, "exec"), vars(module))
     return module
@@ -83,6 +84,7 @@ def modules_of(files: set[str]) -> dict[str, types.ModuleType]:
 
 
 def forget_files(files: set[str]) -> None:
+    """Unload those modules and their neighbours, so that reloads do not pile them up."""
     for name in modules_of(files):
         del sys.modules[name]
 
@@ -95,7 +97,7 @@ def import_object(reference: str, base_dir: Path, key: str) -> Any:
     if source.endswith(".py"):
         module = import_file(source, base_dir, key)
     else:
-        with _blaming(key, source):
+        with _loading(key, source):
             module = importlib.import_module(source)
     if not hasattr(module, name):
         public = [known for known in vars(module) if not known.startswith("_")]
@@ -112,5 +114,5 @@ def import_entry_point(group: str, name: str, key: str) -> Any:
             f'{key}: no installed package has a {group} entry point "{name}". {nearest(name, installed.names)} '
             "Install its package, or give its file as `path`."
         )
-    with _blaming(key, installed[name].value):
+    with _loading(key, installed[name].value):
         return installed[name].load()

@@ -42,7 +42,7 @@ def parse_config(tables: Mapping[str, Any]) -> Config:
                 providers[name] = parse_provider(name, table) if isinstance(table, Mapping) else table
             except SettingsError as error:
                 problems.append(str(error))
-                providers[name] = ProviderSettings()  # a stand-in, so that the other keys are still checked
+                providers[name] = ProviderSettings()  # A stand-in, so that the other keys are still checked.
         tables = {**tables, "providers": providers}
     try:
         config = validate_settings(model, tables)
@@ -68,6 +68,7 @@ def config_model(tool_sources: Iterable[str], agent_tools: Iterable[str]) -> typ
 
 
 def _claims(group: str, keys: set[str], prefix: str) -> Claims:
+    """The sources in an entry point group that claim these keys, which `Config` itself does not know."""
     if not keys:
         return ()
     installed = installed_names(group)
@@ -80,7 +81,7 @@ def _claims(group: str, keys: set[str], prefix: str) -> Claims:
     return tuple(claims.items())
 
 
-@cache  # building a model takes many milliseconds
+@cache  # Building a model takes many milliseconds.
 def _extended_config(top_level: Claims, in_agents: Claims) -> type[Config]:
     fields = _fields(Config, top_level)
     if agent_fields := _fields(AgentSettings, in_agents):

@@ -1,11 +1,15 @@
-"""The only durable state. Each feature keeps its own SQL, written once for both databases."""
+"""The only durable state. SQL is written once for both databases.
+
+The inbox, outbox and sessions tables each have a module here. Any other table's SQL is with its feature.
+"""
 
 from importlib.util import find_spec
 from pathlib import Path
 
 from chatspan.sdk import SettingsError
 
-from .database import Batch, Commit, Row, Store, StoreUnavailable
+from .batch import Batch, Row
+from .database import Commit, Store, StoreUnavailable
 
 __all__ = ["Batch", "Commit", "Row", "Store", "StoreUnavailable", "store_at"]
 

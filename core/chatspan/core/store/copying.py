@@ -24,9 +24,10 @@ _ROWS_AT_ONCE = 100
 
 async def copy(source: SqliteStore, target: "PostgresStore") -> int:
     """Copy every row into an empty store, in one transaction, and say how many there were."""
-    from .postgres import FAILURES, reason
+    from .postgres import FAILURES, reason  # It needs asyncpg, which is an extra.
 
-    total, tables = 0, schema.tables()
+    total = 0
+    tables = schema.tables()
     try:
         with closing(sqlite3.connect(str(source.path))) as db:
             check_pages(db)
@@ -62,17 +63,19 @@ async def in_present_format(path: Path) -> AsyncIterator[SqliteStore]:
             raise StoreInUse(f"store: another chatspan is already running on {path}. Stop it first.") from None
         if _is_of_earlier_format(path):
             folder = stack.enter_context(tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}."))
-            original, path = path, Path(folder, "upgraded")
-            await back_up(original, path)
+            upgraded = Path(folder, "upgraded")
+            await back_up(path, upgraded)
+            path = upgraded
         yield await stack.enter_async_context(SqliteStore(path, serving=False))
 
 
 def _is_of_earlier_format(path: Path) -> bool:
     try:
         with closing(sqlite3.connect(path)) as db:
-            return db.execute(schema.VERSION).fetchall() in [[(each,)] for each in range(1, len(schema.MIGRATIONS))]
+            rows = db.execute(schema.VERSION).fetchall()
     except sqlite3.Error:
-        return False  # opening it as a store says what is wrong
+        return False  # Opening it as a store says what is wrong.
+    return len(rows) == 1 and rows[0][0] in range(1, len(schema.MIGRATIONS))
 
 
 async def back_up(store: "Path | PostgresStore", path: Path) -> None:
@@ -81,10 +84,10 @@ async def back_up(store: "Path | PostgresStore", path: Path) -> None:
     A file is not opened as a store, which would upgrade it: a backup is what one makes before an upgrade.
     """
     try:
-        with _whole_or_not_at_all(path) as draft, closing(sqlite3.connect(draft, check_same_thread=False)) as db:
+        with _written_atomically(path) as draft, closing(sqlite3.connect(draft, check_same_thread=False)) as db:
             if isinstance(store, Path):
                 with closing(sqlite3.connect(store, check_same_thread=False)) as source:
-                    source.execute(schema.VERSION).fetchall()  # it may be another program's file
+                    source.execute(schema.VERSION).fetchall()  # It may be another program's file.
                     await asyncio.to_thread(source.backup, db)
                 check_pages(db)
             else:
@@ -112,11 +115,13 @@ async def _dump(store: "PostgresStore", db: sqlite3.Connection) -> None:
 
 
 @contextmanager
-def _whole_or_not_at_all(path: Path) -> Iterator[Path]:
+def _written_atomically(path: Path) -> Iterator[Path]:
+    """Give a temporary file, which is moved to `path` only if the block succeeds."""
     if path.exists():
         raise SettingsError(f"{path} exists already, and was not changed. Name a new file.")
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as folder:
-        (draft := Path(folder, "draft")).touch(0o600)
+        draft = Path(folder, "draft")
+        draft.touch(0o600)
         yield draft
         os.replace(draft, path)
 

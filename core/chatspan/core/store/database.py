@@ -1,65 +1,54 @@
-"""Group commit: all that is asked of the store while one transaction runs shares the next."""
+"""Group commit: all that is asked of the store while one transaction runs shares the next.
+
+A durable commit costs a flush of the disk however little it holds, so many callers share each. They queue `Commit`
+objects. One writer task takes all that are queued as a group, and runs the group as one transaction:
+
+1. the plain writes, in the order in which they were queued;
+2. the writes of each `Batch`, combined;
+3. the reads, which thus see every write of their group, even one that was queued after them.
+
+It then runs each commit's callbacks and resolves its future, in the order of the queue.
+
+A group can fail in two ways. `StoreUnavailable` is no fault of its statements, so a gateway retries it whole
+until it works, while new commits queue up behind it. Any other error is some statement's fault, so each commit
+is run again alone, and only the guilty one fails.
+
+Subclasses supply the connection: see `connect`, `transact` and `disconnect`.
+"""
 
 import asyncio
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
 from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
 from chatspan.sdk import SettingsError
 
+from .batch import Batch, Row, Statement
 from .ids import Ids
 
 log = logging.getLogger("chatspan")
 
-Row = tuple[Any, ...]
-Statement = tuple[str, Sequence[Any]]
-Outcome = tuple[list[Row], int]
+Result = tuple[list[Row], int]
 """A statement's rows, and how many it changed."""
 
-_MAX_BATCH_ROWS = 256
+_FIRST_RETRY_SECONDS = 0.05
+_LONGEST_RETRY_SECONDS = 2
+_CLOSING_SECONDS = 2
 
 
 class StoreUnavailable(Exception):
     """The store cannot be used just now: it is locked, full or out of reach."""
 
 
-@dataclass(frozen=True, eq=False)
-class Batch:
-    """A busy statement whose rows, from all callers, are put in for `{rows}` and run at once.
-
-    In a transaction, batches run after the plain writes, and in no set order among themselves.
-    """
-
-    sql: str
-    row: str = "(?)"
-    key_columns: int = 0
-    """Of rows that agree in this many leading values, only the last is written."""
-    present: "Batch | None" = None
-    """For an insert that skips conflicts: selects those of the given ids that are stored."""
-
-    def statements(self, rows: Sequence[Row]) -> Iterator[Statement]:
-        if self.key_columns:
-            rows = list({row[: self.key_columns]: row for row in rows}.values())
-        start = 0
-        while left := len(rows) - start:
-            # Few distinct sizes, so that the database's cache of prepared statements holds them all.
-            size = left if left <= 16 else min(_MAX_BATCH_ROWS, left - left % 16)
-            yield _expand(self, size), list(chain.from_iterable(rows[start : start + size]))
-            start += size
-
-
-@lru_cache(maxsize=1024)
-def _expand(batch: Batch, size: int) -> str:
-    return batch.sql.replace("{rows}", ", ".join([batch.row] * size))
-
-
 class Commit:
-    """Writes that are stored together or not at all."""
+    """Writes that are stored together or not at all.
+
+    Pass it to everything that has a part in one change, then `apply` it, once. Nothing is queued before that, so a
+    commit that is dropped has no effect. After that it cannot be withdrawn: cancelling the wait does not stop it.
+    """
 
     __slots__ = ("_store", "callbacks", "done", "reads", "rows", "skipped", "writes")
 
@@ -77,7 +66,10 @@ class Commit:
         return self
 
     def then(self, callback: Callable[..., object], *args: Any) -> Self:
-        """Call this right after the commit, in commit order, even if the waiter has been cancelled."""
+        """Call this right after the commit, in commit order, even if the waiter has been cancelled.
+
+        Use it for a change in memory that must agree with the store. It is not called if the commit fails.
+        """
         self.callbacks.append((callback, args))
         return self
 
@@ -91,7 +83,8 @@ class Commit:
 class Store(ABC):
     """One connection. A read sees every write that was queued before it.
 
-    A serving store waits out an outage, retrying the same transaction, so writes should be repeatable.
+    A gateway's store is `serving`: it waits out an outage, retrying the same transaction, so writes should be
+    repeatable. A command's store raises `SettingsError` instead. Open it with `async with`.
     """
 
     shared = False
@@ -111,10 +104,13 @@ class Store(ABC):
         self.supervised = False
         """Someone acts on `fenced` and `lost`. Until then, a write that meets either raises."""
         self.busy = False
-        self._closed = False
+        """A commit is queued or running. `on_idle` is called each time that this ends."""
         self.on_idle: Callable[[], object] | None = None
+        self._closed = False
         self._queue: list[Commit] = []
+        """The commits of the next transaction."""
         self._group: list[Commit] = []
+        """The commits of the transaction that is running."""
         self._queued = asyncio.Event()
         self._watchers: dict[str, list[asyncio.Event]] = {}
 
@@ -126,7 +122,7 @@ class Store(ABC):
     async def disconnect(self) -> None: ...
 
     @abstractmethod
-    async def transact(self, statements: Sequence[Statement], *, writes: bool) -> list[Outcome]:
+    async def transact(self, statements: Sequence[Statement], *, writes: bool) -> list[Result]:
         """Run one transaction. Raise `StoreUnavailable` if the same one may work later."""
 
     def announce(self, commit: Commit, topic: str) -> None:
@@ -147,15 +143,17 @@ class Store(ABC):
     async def __aexit__(self, *exc_info: object) -> None:
         try:
             if not self.problem:
-                await asyncio.wait([self.commit().apply()], timeout=2)
+                # An empty commit ends only when all that were queued before it have.
+                await asyncio.wait([self.commit().apply()], timeout=_CLOSING_SECONDS)
         finally:
             self._writer.cancel()
             await asyncio.wait([self._writer])
             await self.disconnect()
 
     def _refuse_from_here_on(self, writer: object) -> None:
+        """The writer has ended, so fail all that wait for it, who would otherwise wait for ever."""
         self._closed = True
-        waiting = [*self._group, *self._queue]  # a caller outside the gateway may be among them
+        waiting = [*self._group, *self._queue]  # A caller outside the gateway may be among them.
         self._group = []
         self._queue = []
         self.busy = False
@@ -165,7 +163,7 @@ class Store(ABC):
     def _refuse(self, commit: Commit) -> None:
         if not commit.done.done():
             commit.done.set_exception(StoreUnavailable(self.problem or "the store was closed"))
-            commit.done.exception()
+            commit.done.exception()  # This keeps asyncio from logging it, if nobody awaits the future.
 
     def commit(self) -> Commit:
         return Commit(self)
@@ -194,7 +192,8 @@ class Store(ABC):
                     event.set()
 
     def enqueue(self, commit: Commit) -> None:
-        if not self._queue:
+        """This is for `Commit.apply`."""
+        if not self._queue:  # Only a group's first commit needs these steps. A closed store's queue is always empty.
             if self._closed:
                 self._refuse(commit)
                 return
@@ -203,28 +202,31 @@ class Store(ABC):
         self._queue.append(commit)
 
     async def _serve(self) -> None:
+        """The writer task. It runs one group at a time, which is what keeps commits in order."""
         while True:
             await self._queued.wait()
             self._queued.clear()
-            self._group, self._queue = self._queue, []
-            await self._settle(self._group)
+            self._group = self._queue
+            self._queue = []
+            await self._complete(self._group)
             self._group = []
             self.busy = bool(self._queue)
             if self.on_idle and not self.busy:
                 self.on_idle()
 
-    async def _settle(self, group: list[Commit]) -> None:
+    async def _complete(self, group: list[Commit]) -> None:
+        """Run the group, and tell each of its commits how that went."""
         try:
             await self._run(group)
         except Exception as error:
-            if len(group) > 1:  # one bad write must not fail the others
+            if len(group) > 1:  # All was rolled back, and one bad write must not fail the others.
                 for commit in group:
-                    await self._settle([commit])
+                    await self._complete([commit])
                 return
             (commit,) = group
             if not commit.done.done():
                 commit.done.set_exception(error)
-                if self.serving and commit.writes:  # if nobody waits for it, only the collector would tell
+                if self.serving and commit.writes:  # There may be nobody waiting to hear of it.
                     log.error("The store has refused a write: %s", commit.done.exception())
             return
         for commit in group:
@@ -238,13 +240,14 @@ class Store(ABC):
                 commit.done.set_result(commit.rows)
 
     async def _run(self, group: list[Commit]) -> None:
+        """Run the group as one transaction, and give each commit its rows."""
         statements: list[Statement] = []
-        answers: list[tuple[Commit, int]] = []
+        result_at: list[tuple[Commit, int]] = []  # Each plain statement's commit, and its index in `statements`.
         batches: dict[Batch, list[Row]] = {}
         for commit in group:
             for sql, params in commit.writes:
                 if isinstance(sql, str):
-                    answers.append((commit, len(statements)))
+                    result_at.append((commit, len(statements)))
                     statements.append((sql, params))
                 elif sql in batches:
                     batches[sql].append(params)
@@ -253,37 +256,48 @@ class Store(ABC):
         written = {batch: _append(statements, batch, rows) for batch, rows in batches.items()}
         writes = bool(statements)
 
+        # For each batched read, the commits that ask for each key. A key that several ask for is read once.
         lookups: dict[Batch, dict[Row, list[Commit]]] = {}
         for commit in group:
             if commit.reads:
                 sql, params = commit.reads
                 if isinstance(sql, str):
-                    answers.append((commit, len(statements)))
+                    result_at.append((commit, len(statements)))
                     statements.append((sql, params))
                 else:
                     lookups.setdefault(sql, {}).setdefault(params, []).append(commit)
-        looked_up = {batch: _append(statements, batch, list(askers)) for batch, askers in lookups.items()}
+        looked_up = {batch: _append(statements, batch, list(readers)) for batch, readers in lookups.items()}
 
-        outcomes = await self._insist(statements, writes=writes) if statements else []
-        for commit, index in answers:
-            commit.rows = outcomes[index][0]
+        results = await self._transact_with_retries(statements, writes=writes) if statements else []
+        for commit, index in result_at:
+            commit.rows = results[index][0]
         for batch, span in looked_up.items():
-            for row in _rows_of(outcomes[span]):
+            for row in _rows_of(results[span]):
                 for commit in lookups[batch][row[:1]]:
                     commit.rows.append(row)
         for batch, span in written.items():
-            if batch.present and sum(count for _, count in outcomes[span]) != len(batches[batch]):
-                ids = [row[:1] for row in batches[batch]]
-                found = await self._insist(list(batch.present.statements(ids)), writes=False)
-                skipped = group[0].skipped.union(id for (id,) in set(ids).difference(_rows_of(found)))
-                for commit in group:
-                    commit.skipped = skipped
+            if batch.present and sum(count for _, count in results[span]) != len(batches[batch]):
+                await self._find_skipped(group, batch.present, batches[batch])
 
-    async def _insist(self, statements: Sequence[Statement], *, writes: bool) -> list[Outcome]:
-        wait = 0.05
+    async def _find_skipped(self, group: list[Commit], present: Batch, rows: list[Row]) -> None:
+        """An insert has skipped some of these rows, as it does for a redelivered event. Find out which.
+
+        That is rare, so this extra read is cheaper than having every insert return its ids. All commits of the
+        group get the same set, in which each looks up its own ids.
+        """
+        ids = [row[:1] for row in rows]
+        found = await self._transact_with_retries(list(present.statements(ids)), writes=False)
+        missing = set(ids).difference(_rows_of(found))
+        skipped = group[0].skipped.union(id for (id,) in missing)
+        for commit in group:
+            commit.skipped = skipped
+
+    async def _transact_with_retries(self, statements: Sequence[Statement], *, writes: bool) -> list[Result]:
+        """Wait out an outage. A command does not, and neither does a gateway that nobody would ever stop."""
+        wait = _FIRST_RETRY_SECONDS
         while True:
             try:
-                outcomes = await self.transact(statements, writes=writes)
+                results = await self.transact(statements, writes=writes)
             except StoreUnavailable as error:
                 if not self.serving or (self.lost.is_set() and not self.supervised):
                     raise SettingsError(f"store: {error}") from None
@@ -291,19 +305,20 @@ class Store(ABC):
                     log.error("The store cannot be written (%s). Nothing is acknowledged until it can.", error)
                 self.problem = str(error)
                 await asyncio.sleep(wait)
-                wait = min(wait * 2, 2)
+                wait = min(wait * 2, _LONGEST_RETRY_SECONDS)
             else:
                 if self.problem:
                     log.info("The store works again.")
                     self.problem = None
-                return outcomes
+                return results
 
 
 def _append(statements: list[Statement], batch: Batch, rows: Sequence[Row]) -> slice:
+    """Add the batch's statements, and say where their results will be."""
     start = len(statements)
     statements.extend(batch.statements(rows))
     return slice(start, len(statements))
 
 
-def _rows_of(outcomes: Sequence[Outcome]) -> Iterator[Row]:
-    return chain.from_iterable(rows for rows, _ in outcomes)
+def _rows_of(results: Sequence[Result]) -> Iterator[Row]:
+    return chain.from_iterable(rows for rows, _ in results)

@@ -6,7 +6,7 @@ import time
 _EPOCH = 1_735_689_600  # 2025-01-01; 51 bits of microseconds last until 2096
 _TAG_BITS = 12
 TAGS = 1 << _TAG_BITS
-_LAST_TICK = (1 << 51) - (1 << 45)  # it leaves room to count on from there
+_LAST_TICK = (1 << 51) - (1 << 45)  # A clock beyond this is ignored, which leaves room to count on.
 
 
 class Ids:

@@ -1,4 +1,13 @@
-"""The store of several nodes: PostgreSQL. A serving store is one node, and writes only while it has its row."""
+"""The store of several nodes: PostgreSQL. A serving store is one node, and writes only while it has its row.
+
+Each write transaction of a node begins by updating that node's row in `nodes`. This one update does three jobs:
+
+- It renews the node's lease.
+- It fences the node. Others delete the row of a node whose lease has run out, and take over its work. The update
+  then finds no row, so a node that was only frozen can never write again.
+- It counts the node's commits. If the connection breaks during COMMIT, the node cannot know whether that took
+  effect, and tries the transaction again. The count then tells it, so that nothing is ever written twice.
+"""
 
 import asyncio
 import logging
@@ -20,7 +29,8 @@ import asyncpg  # type: ignore[import-untyped]
 from chatspan.sdk import SettingsError
 
 from . import schema
-from .database import Batch, Commit, Outcome, Statement, Store, StoreUnavailable
+from .batch import Batch, Statement
+from .database import Commit, Result, Store, StoreUnavailable
 from .ids import TAGS
 from .postgres_url import login_of
 
@@ -30,10 +40,10 @@ _STALLED_SECONDS = 30
 _MIGRATION_LOCK = int.from_bytes(b"chatspan")
 FAILURES = (asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError, OSError)
 # SQLSTATE classes: the connection, the login, a right, a timeout, a lock, a shutdown, the disk, damage.
-_MAY_PASS = ("08", "25", "28", "3D", "42501", "53", "55", "57", "58", "XX")
-_RELIED_ON = {"default_transaction_isolation": "read committed", "synchronous_commit": "on"}
+_TRANSIENT_STATES = ("08", "25", "28", "3D", "42501", "53", "55", "57", "58", "XX")
+_REQUIRED_SETTINGS = {"default_transaction_isolation": "read committed", "synchronous_commit": "on"}
 # Plan as SQLite does, by index alone: a plan that suits the empty tables would be kept after they have grown.
-_PLANNER = {
+_PLANNER_SETTINGS = {
     **dict.fromkeys(("enable_seqscan", "enable_bitmapscan", "enable_hashjoin", "enable_mergejoin", "jit"), "off"),
     "plan_cache_mode": "force_generic_plan",
 }
@@ -55,22 +65,24 @@ DISCONNECT_EXPIRED = """SELECT pg_terminate_backend(pid) FROM pg_stat_activity
     JOIN nodes ON application_name = 'chatspan ' || nodes.id
     WHERE expires_at < clock_timestamp() AND wait_event_type = 'Client' AND usename = current_user"""
 
-_RESPELT = re.compile(r"'[^']*'|\?|\bBLOB\b")
+_DIALECT_TOKENS = re.compile(r"'[^']*'|\?|\bBLOB\b")
 _GIVES_NO_ROWS = re.compile(r"\s*(INSERT|UPDATE|DELETE)\b(?!.*\bRETURNING\b)", re.DOTALL)
 
 
 @lru_cache(maxsize=1024)
-def _respell(sql: str) -> tuple[str, bool]:
+def _translate(sql: str) -> tuple[str, bool]:
     """The statement as PostgreSQL spells it, and whether it gives rows."""
     numbers = iter(range(1, len(sql)))
 
     def spelling(found: re.Match[str]) -> str:
-        return f"${next(numbers)}" if found[0] == "?" else "BYTEA" if found[0] == "BLOB" else found[0]
+        if found[0] == "?":
+            return f"${next(numbers)}"
+        return "BYTEA" if found[0] == "BLOB" else found[0]  # A string literal is matched only to be left as it is.
 
-    return _RESPELT.sub(spelling, sql), not _GIVES_NO_ROWS.match(sql)
+    return _DIALECT_TOKENS.sub(spelling, sql), not _GIVES_NO_ROWS.match(sql)
 
 
-def _place(url: str) -> str:
+def _describe_server(url: str) -> str:
     """The server and database, without the login."""
     with suppress(ValueError):
         parts = urlsplit(url)
@@ -84,13 +96,15 @@ def _place(url: str) -> str:
 
 
 class PostgresStore(Store):
+    """`node` is this process's id among the nodes. `place` names the server for messages, without the login."""
+
     shared = True
     db: Any = None
     """The asyncpg connection."""
 
     def __init__(self, url: str, *, serving: bool, lease_seconds: float) -> None:
         super().__init__(serving=serving)
-        self.place = _place(url)
+        self.place = _describe_server(url)
         self.lease_seconds = lease_seconds
         self._login = login_of(url)
         self._backend_pid = 0
@@ -98,22 +112,28 @@ class PostgresStore(Store):
         self.reconnected_at = float("-inf")
         """When the last outage ended. It may have held up the other nodes too."""
         self._expiry = _EXPIRY.format(seconds=lease_seconds)
-        self._commits, self._patience = 0, _STALLED_SECONDS
-        self._in_doubt: list[Outcome] | None = None
-        self._renewed = (0.0, 0.0)
+        self._commits = 0
+        self._timeout_seconds = _STALLED_SECONDS
+        self._in_doubt: list[Result] | None = None
+        """The results of a transaction whose COMMIT was sent and has not been answered."""
+        self._renewed_monotonic = 0.0
+        self._renewed_time = 0.0
 
     def lease_age(self) -> float:
-        """By two clocks, since one stands still while the machine sleeps and the other can be set back."""
-        return max(time.monotonic() - self._renewed[0], time.time() - self._renewed[1])
+        """The seconds since the lease was renewed.
+
+        It goes by two clocks, since one stands still while the machine sleeps and the other can be set back.
+        """
+        return max(time.monotonic() - self._renewed_monotonic, time.time() - self._renewed_time)
 
     def announce(self, commit: Commit, topic: str) -> None:
         super().announce(commit.add(_NOTIFY, topic), topic)
 
     async def connect(self) -> None:
         try:
-            await self._dial()
+            await self._open_connection()
             await self._migrate()
-            while self.serving:
+            while self.serving:  # Draw until the tag is one that no other node has, so that ids never collide.
                 self.ids.tag = random.randrange(TAGS)
                 if await self.db.fetch(_JOIN.format(expiry=self._expiry), self.node, self.ids.tag):
                     break
@@ -142,24 +162,26 @@ class PostgresStore(Store):
         if self.db:
             self.db.terminate()
 
-    async def transact(self, statements: Sequence[Statement], *, writes: bool) -> list[Outcome]:
+    async def transact(self, statements: Sequence[Statement], *, writes: bool) -> list[Result]:
         connected = False
         try:
-            async with asyncio.timeout(self._patience if self.serving else None):
+            async with asyncio.timeout(self._timeout_seconds if self.serving else None):
                 if self.db.is_closed():
-                    await self._dial()
-                    if self.serving:  # a frozen node's locks may be what the last try waited for
+                    await self._open_connection()
+                    if self.serving:  # A frozen node's locks may be what the last try waited for.
                         await self.db.execute(DISCONNECT_EXPIRED)
                     self.reconnected_at = time.monotonic()
-                    self.wake()
+                    self.wake()  # Notifications may have been missed meanwhile.
                 connected = True
-                outcomes = await (self._write(statements) if writes else self._run_all(statements))
+                results = await (self._write(statements) if writes else self._run_all(statements))
         except Exception as error:
-            passes = isinstance(error, FAILURES) and getattr(error, "sqlstate", "08").startswith(_MAY_PASS)
-            if self.db.is_closed() or (passes and not isinstance(error, asyncpg.InterfaceError)):
+            is_transient = isinstance(error, FAILURES) and getattr(error, "sqlstate", "08").startswith(
+                _TRANSIENT_STATES
+            )
+            if self.db.is_closed() or (is_transient and not isinstance(error, asyncpg.InterfaceError)):
                 self.db.terminate()
-                if isinstance(error, TimeoutError) and connected:  # it may only have been slow
-                    self._patience *= 2
+                if isinstance(error, TimeoutError) and connected:  # It may only have been slow.
+                    self._timeout_seconds *= 2
                 doubt = "; the change may have been made" if self._in_doubt and not self.serving else ""
                 raise StoreUnavailable(f"{self.place}: {reason(error)}{doubt}") from None
             try:
@@ -167,27 +189,25 @@ class PostgresStore(Store):
             except FAILURES:
                 self.db.terminate()
             self._in_doubt = None
-            if isinstance(error, asyncpg.DeadlockDetectedError):  # the other transaction goes on, and then this
+            if isinstance(error, asyncpg.DeadlockDetectedError):  # The other transaction goes on, and then this.
                 return await self.transact(statements, writes=writes)
-            if isinstance(error, asyncpg.CharacterNotInRepertoireError) and (
-                (storable := _without_nul(statements)) != _without_nul(statements, "\0")
-            ):
-                return await self.transact(storable, writes=writes)
+            if isinstance(error, asyncpg.CharacterNotInRepertoireError) and _has_nul(statements):
+                return await self.transact(_without_nul(statements), writes=writes)
             raise
-        self._patience = _STALLED_SECONDS
-        while outcomes is None:
+        self._timeout_seconds = _STALLED_SECONDS
+        while results is None:
             self.problem = "this node has lost its lease"
             self.fenced.set()
             if not self.supervised:
                 raise SettingsError("store: this node stood still for longer than its lease while it started.")
-            await asyncio.Event().wait()  # nothing may go on as if it had been stored, or had failed
-        return outcomes
+            await asyncio.Event().wait()  # For ever: nothing may go on as if it had been stored, or had failed.
+        return results
 
-    async def _dial(self) -> None:
+    async def _open_connection(self) -> None:
         settings = {"application_name": f"chatspan {self.node}", "lock_timeout": f"{self.lease_seconds:f}s"}
         if self.serving:
-            settings |= _PLANNER | {"idle_in_transaction_session_timeout": f"{self.lease_seconds / 2:f}s"}
-        settings = self._login.settings | settings | _RELIED_ON
+            settings |= _PLANNER_SETTINGS | {"idle_in_transaction_session_timeout": f"{self.lease_seconds / 2:f}s"}
+        settings = self._login.settings | settings | _REQUIRED_SETTINGS
         self.db = await asyncpg.connect(
             self._login.url,
             timeout=self._login.connect_seconds,
@@ -204,7 +224,7 @@ class PostgresStore(Store):
                 if self.serving:
                     await self.db.add_listener("chatspan", self._notified)
         except BaseException:
-            self.db.terminate()  # it must not be used without its settings
+            self.db.terminate()  # It must not be used without its settings.
             raise
 
     def _notified(self, db: Any, pid: int, channel: str, topic: str) -> None:
@@ -218,42 +238,51 @@ class PostgresStore(Store):
         tables = {name for (name,) in await self.db.fetch(_TABLES)}
         versions = await self.db.fetch(schema.VERSION) if "chatspan_schema" in tables else None
         upgrade = schema.upgrade(schema.version_of(versions, tables), shared=True)
-        await self.db.execute(";".join([*(_respell(sql)[0] for sql in upgrade), "COMMIT"]))
+        await self.db.execute(";".join([*(_translate(sql)[0] for sql in upgrade), "COMMIT"]))
 
-    async def _write(self, statements: Sequence[Statement]) -> list[Outcome] | None:
-        """`None` if the node's row is gone. The row counts commits, so that none is ever made twice."""
-        db, began = self.db, (time.monotonic(), time.time())
+    async def _write(self, statements: Sequence[Statement]) -> list[Result] | None:
+        """Run a transaction that writes, as the module's docstring describes. Gives `None` if the node is fenced."""
+        db = self.db
+        # These are read before the server renews the lease, so the node never thinks it younger than it is.
+        began_monotonic = time.monotonic()
+        began_time = time.time()
         begin = _BEGIN.format(expiry=self._expiry, node=self.node, commits=self._commits)
         if await db.execute(begin if self.serving else "BEGIN") == "UPDATE 0":
+            # Either the row is gone, or it counts one commit more: the one whose answer was lost.
             stored = await db.fetchval("SELECT commits FROM nodes WHERE id = $1", self.node)
             await db.execute("ROLLBACK")
-            outcomes = self._in_doubt if stored == self._commits + 1 else None
+            results = self._in_doubt if stored == self._commits + 1 else None
         else:
-            self._in_doubt = outcomes = await self._run_all(statements)
+            results = await self._run_all(statements)
+            self._in_doubt = results
             topics = (topic for sql, params in statements if sql.startswith("NOTIFY") for topic in params)
             # Within the transaction, NOTIFY would make all nodes wait in one line for the disk.
             notices = "".join("; NOTIFY chatspan, '{}'".format(topic.replace("'", "''")) for topic in topics)
             await db.execute(f"COMMIT{notices}")
-            self._renewed = began
-        self._commits, self._in_doubt = self._commits + 1, None
-        return outcomes
+            self._renewed_monotonic = began_monotonic
+            self._renewed_time = began_time
+        self._commits += 1
+        self._in_doubt = None
+        return results
 
-    async def _run_all(self, statements: Sequence[Statement]) -> list[Outcome]:
-        outcomes: list[Outcome] = []
+    async def _run_all(self, statements: Sequence[Statement]) -> list[Result]:
+        results: list[Result] = []
         for written, run in groupby(statements, itemgetter(0)):
-            (sql, gives_rows), each = _respell(written), [params for _, params in run]
-            if sql.startswith("NOTIFY"):
-                outcomes += [([], 0)] * len(each)
+            sql, gives_rows = _translate(written)
+            each = [params for _, params in run]
+            if sql.startswith("NOTIFY"):  # `_write` sends these after the commit.
+                results += [([], 0)] * len(each)
             elif gives_rows:
                 for params in each:
                     rows = list(map(tuple, await self.db.fetch(sql, *params)))
-                    outcomes.append((rows, len(rows)))
+                    results.append((rows, len(rows)))
             elif len(each) == 1:
-                outcomes.append(([], int((await self.db.execute(sql, *each[0])).rpartition(" ")[2])))
+                status = await self.db.execute(sql, *each[0])  # Such as "UPDATE 3".
+                results.append(([], int(status.rpartition(" ")[2])))
             else:
-                await self.db.executemany(sql, each)  # one round trip, which tells no counts
-                outcomes += [([], -1)] * len(each)
-        return outcomes
+                await self.db.executemany(sql, each)  # One round trip, which tells no counts.
+                results += [([], -1)] * len(each)
+        return results
 
 
 def _number(text: str) -> float:
@@ -261,15 +290,20 @@ def _number(text: str) -> float:
     return float(text) if "." in text else int(text)
 
 
-def _without_nul(statements: Sequence[Statement], instead: str = "\ufffd") -> list[Statement]:
+def _has_nul(statements: Sequence[Statement]) -> bool:
+    return any(isinstance(value, str) and "\0" in value for _, params in statements for value in params)
+
+
+def _without_nul(statements: Sequence[Statement]) -> list[Statement]:
     """PostgreSQL's text cannot hold that character. Ids never do, but an error or a name may."""
     return [
-        (sql, [value.replace("\0", instead) if isinstance(value, str) else value for value in params])
+        (sql, [value.replace("\0", "\ufffd") if isinstance(value, str) else value for value in params])
         for sql, params in statements
     ]
 
 
 def reason(error: BaseException) -> str:
-    if isinstance(error, asyncpg.InternalClientError):  # its word for a farewell that came between two statements
+    """What went wrong, in one line."""
+    if isinstance(error, asyncpg.InternalClientError):  # asyncpg raises this for a disconnect between two statements.
         return "the server closed the connection"
     return str(error).partition("\n")[0] or "it does not answer"

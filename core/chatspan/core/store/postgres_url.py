@@ -46,6 +46,8 @@ _VARIABLES = {
 
 @dataclass(frozen=True)
 class Login:
+    """How to connect with asyncpg."""
+
     url: str
     """With only the parameters that asyncpg understands."""
     connect_seconds: float | None
@@ -56,11 +58,12 @@ class Login:
 
 
 def login_of(url: str) -> Login:
+    """Read the URL, and libpq's environment variables. Raises `SettingsError` for what cannot be honoured."""
     base, _, query = url.partition("?")
     params = {name: value for name, variable in _VARIABLES.items() if (value := os.environ.get(variable))}
     try:
         params.update(parse_qsl(query, keep_blank_values=True, strict_parsing=True))
-    except ValueError:  # its message would quote the text, which may be part of a password
+    except ValueError:  # Its message would quote the text, which may be part of a password.
         raise SettingsError("store: write the URL's parameters as ?name=value&name=value.") from None
     params = {name: value for name, value in params.items() if value and name not in _WITHOUT_EFFECT}
 
@@ -70,7 +73,7 @@ def login_of(url: str) -> Login:
                 f"store: the PostgreSQL driver cannot enforce `{name}`. Take it out of the URL, or unset "
                 f"{_VARIABLES[name]}, and use sslmode=verify-full to be sure of the server."
             )
-    instead_of_binding = _settle_tls(params)
+    instead_of_binding = _rewrite_tls(params)
     connect_seconds = _connect_seconds(params.pop("connect_timeout", None))
     for_asyncpg = {name: value for name, value in params.items() if name in _FOR_ASYNCPG}
     settings = {name: value for name, value in params.items() if name not in _FOR_ASYNCPG}
@@ -79,7 +82,7 @@ def login_of(url: str) -> Login:
     return Login(f"{base}?{urlencode(for_asyncpg)}", connect_seconds, settings, instead_of_binding)
 
 
-def _settle_tls(params: dict[str, str]) -> bool:
+def _rewrite_tls(params: dict[str, str]) -> bool:
     """Rewrite the TLS parameters for asyncpg, and say whether channel binding was demanded."""
     for old_name, on in (("ssl", "true"), ("requiressl", "1")):
         if params.get(old_name) == on:

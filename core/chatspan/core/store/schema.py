@@ -8,7 +8,7 @@ from chatspan.sdk import SettingsError
 
 # {ID} is the type that each database keys best by. A BLOB holds UTF-8, mostly JSON, but for `files.data`.
 # `state` is open, done or dead. `holder` is the process that has the row in memory, or ''.
-# A statement marked /* shared */ is for several nodes, and is left out of SQLite; cluster.py says why
+# A statement marked /* shared */ is for several nodes, and is left out of SQLite; the `nodes` package says why
 # the predicates of those indexes are spelt as they are.
 MIGRATIONS: tuple[str, ...] = (
     """
@@ -98,6 +98,7 @@ MIGRATIONS: tuple[str, ...] = (
     # `jobs.scheduled_at` is the clock's reading when `due` was worked out, which shows a job that a wrong clock set.
     # `links` holds the identity links as they were last applied. `member` names the linked sender who brought a row
     # into a shared session, so that it can go back with them.
+    # `inbox.outcome_code` and `refusals.code` hold the `Code` of the sentence beside them.
     """
     ALTER TABLE inbox ADD COLUMN stored_at DOUBLE PRECISION;
     ALTER TABLE outbox ADD COLUMN stored_at DOUBLE PRECISION;
@@ -157,12 +158,12 @@ VERSION = "SELECT version FROM chatspan_schema"
 
 
 def tables(version: int | None = None) -> list[str]:
-    """Those that both databases have."""
+    """The tables that both databases have, in this format or else the latest."""
     return re.findall(r"^\s*CREATE TABLE (\w+)", ";\n".join(MIGRATIONS[:version]), re.MULTILINE)
 
 
 def version_of(rows: Sequence[Sequence[Any]] | None, present: Collection[str]) -> int:
-    """From the rows of `VERSION`, or `None` in an empty store, and the names of the store's tables."""
+    """The store's format, from the rows of `VERSION` (`None` in an empty store) and the names of its tables."""
     if rows is None:
         return 0
     version = rows[0][0] if len(rows) == 1 else None
@@ -191,5 +192,5 @@ def upgrade(version: int, *, shared: bool) -> list[str]:
         "CREATE TABLE IF NOT EXISTS chatspan_schema (version BIGINT NOT NULL)",
         *(sql for sql in script.split(";") if sql.strip() and (shared or "/* shared */" not in sql)),
         "DELETE FROM chatspan_schema",
-        f"INSERT INTO chatspan_schema VALUES ({len(MIGRATIONS)})",
+        f"INSERT INTO chatspan_schema (version) VALUES ({len(MIGRATIONS)})",
     ]

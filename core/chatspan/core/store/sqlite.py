@@ -12,13 +12,14 @@ from pathlib import Path
 from chatspan.sdk import SettingsError
 
 from . import schema
-from .database import Outcome, Statement, Store, StoreUnavailable
+from .batch import Statement
+from .database import Result, Store, StoreUnavailable
 
 log = logging.getLogger("chatspan")
 
 POLL_SECONDS = 0.25
 _COMMAND_WAIT_SECONDS = 10
-_MAY_PASS = {
+_TRANSIENT_ERRORS = {
     sqlite3.SQLITE_BUSY,
     sqlite3.SQLITE_LOCKED,
     sqlite3.SQLITE_FULL,
@@ -28,6 +29,7 @@ _MAY_PASS = {
     sqlite3.SQLITE_NOMEM,
     sqlite3.SQLITE_CORRUPT,
 }
+"""These are no fault of the statement, so the same transaction is tried again."""
 
 
 class StoreInUse(SettingsError):
@@ -41,18 +43,21 @@ def check_pages(db: sqlite3.Connection) -> None:
 
 
 class SqliteStore(Store):
-    """With no `path` it lives in memory."""
+    """With no `path` it lives in memory. Only `_thread` touches the connection, so the event loop never waits for it.
+
+    A lock file keeps a second gateway out. Commands open the file beside a running gateway, without that lock.
+    """
 
     def __init__(self, path: Path | None, *, serving: bool) -> None:
         super().__init__(serving=serving)
         self.path = path
         self._thread = ThreadPoolExecutor(1, "chatspan-store")
-        self._held = ExitStack()
+        self._resources = ExitStack()
         self._poller: asyncio.Task[None] | None = None
         self._files: dict[str, os.stat_result] = {}
         """The database and its log, as they were when they were opened."""
         self._lock_wait_seconds = 1 if serving else _COMMAND_WAIT_SECONDS
-        self._purge_due = True  # the last process may have been killed between a deletion and its purge
+        self._purge_due = True  # The last process may have been killed between a deletion and its purge.
 
     async def connect(self) -> None:
         try:
@@ -66,7 +71,7 @@ class SqliteStore(Store):
                 ) from None
             raise
         if self.serving and self.path:
-            self._poller = asyncio.create_task(self._notice_commands())
+            self._poller = asyncio.create_task(self._poll())
 
     async def disconnect(self) -> None:
         if self._poller:
@@ -74,14 +79,14 @@ class SqliteStore(Store):
         await self.loop.run_in_executor(self._thread, self._close)
         self._thread.shutdown(wait=False)
 
-    async def transact(self, statements: Sequence[Statement], *, writes: bool) -> list[Outcome]:
+    async def transact(self, statements: Sequence[Statement], *, writes: bool) -> list[Result]:
         if self.lost.is_set():
             raise StoreUnavailable(self.problem)
-        outcomes = await self.loop.run_in_executor(self._thread, self._transact, statements, writes)
+        results = await self.loop.run_in_executor(self._thread, self._transact, statements, writes)
         # After the commit, so that nothing is acknowledged which the next start would not find.
         if self.lost.is_set() or (writes and self._is_lost()):
             raise StoreUnavailable(self.problem)
-        return outcomes
+        return results
 
     def _is_lost(self) -> bool:
         if problem := self._missing_file():
@@ -97,12 +102,12 @@ class SqliteStore(Store):
                     return f"the store's file {path} was replaced while it was in use"
             except (FileNotFoundError, NotADirectoryError):
                 return f"the store's file {path} was deleted or moved while it was in use"
-            except OSError:  # this says nothing about the file
+            except OSError:  # This says nothing about the file.
                 continue
         return None
 
     def _close(self) -> None:
-        with self._held:
+        with self._resources:
             if self._missing_file():
                 # SQLite skips its last checkpoint for a file that has moved. That file would lack the latest
                 # commits, and the log that is left behind would be applied to whatever has taken its place.
@@ -148,11 +153,11 @@ class SqliteStore(Store):
             if self.serving:
                 self._lock(self.path.resolve())
             if not self.path.exists():
-                self.path.touch(0o600)  # SQLite gives its other files the same mode
+                self.path.touch(0o600)  # SQLite gives its other files the same mode.
         self._db = sqlite3.connect(
             self.path or ":memory:", timeout=self._lock_wait_seconds, isolation_level=None, cached_statements=512
         )
-        self._held.callback(self._db.close)
+        self._resources.callback(self._db.close)
         tables = {name for (name,) in self._db.execute("SELECT name FROM sqlite_master")}
         if tables and "chatspan_schema" not in tables:
             raise SettingsError(f"store: {self.path} is another program's database. Name another file.")
@@ -164,9 +169,9 @@ class SqliteStore(Store):
         for pragma in ("journal_mode = WAL", "synchronous = FULL", "secure_delete = ON"):
             self._db.execute(f"PRAGMA {pragma}")
         if upgrade:
-            self._transact([(sql, ()) for sql in upgrade], True)
+            self._transact([(sql, ()) for sql in upgrade], writes=True)
         if self.path:
-            self._db.execute(schema.VERSION).fetchall()  # the first read creates the log
+            self._db.execute(schema.VERSION).fetchall()  # The first read creates the log.
             log_path = f"{self.path.resolve()}-wal"
             self._files = {
                 path: os.stat(path) for path in (str(self.path.absolute()), log_path) if os.path.exists(path)
@@ -176,36 +181,36 @@ class SqliteStore(Store):
         from filelock import FileLock, Timeout
 
         try:
-            self._held.enter_context(FileLock(f"{path}.lock", timeout=0, mode=0o600))
+            self._resources.enter_context(FileLock(f"{path}.lock", timeout=0, mode=0o600))
         except Timeout:
             raise StoreInUse(
                 f"store: another chatspan is already running on {path}. Stop it, or give this one its own `store`."
             ) from None
 
-    def _transact(self, statements: Sequence[Statement], writes: bool) -> list[Outcome]:
+    def _transact(self, statements: Sequence[Statement], writes: bool) -> list[Result]:
         db = self._db
         try:
             if writes:
                 db.execute("BEGIN IMMEDIATE")
-            outcomes = []
+            results = []
             for sql, params in statements:
                 cursor = db.execute(sql, params)
-                outcomes.append((cursor.fetchall(), cursor.rowcount))
+                results.append((cursor.fetchall(), cursor.rowcount))
             db.commit()
         except BaseException as error:
             db.rollback()
-            if getattr(error, "sqlite_errorcode", 0) & 0xFF in _MAY_PASS:
+            if getattr(error, "sqlite_errorcode", 0) & 0xFF in _TRANSIENT_ERRORS:
                 raise StoreUnavailable(str(error)) from None
             raise
-        return outcomes
+        return results
 
-    async def _notice_commands(self) -> None:
-        """SQLite cannot notify, so look at the number that moves when another connection commits."""
+    async def _poll(self) -> None:
+        """Notice what commands write. SQLite cannot notify, but another connection's commit moves `data_version`."""
         seen = None
         while not self._is_lost():
             try:
                 version = await self.query("PRAGMA data_version")
-            except (StoreUnavailable, SettingsError):  # the store is closed or lost
+            except (StoreUnavailable, SettingsError):  # The store is closed or lost.
                 return
             if version != seen:
                 seen = version
