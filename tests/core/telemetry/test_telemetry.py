@@ -3,13 +3,11 @@ import json
 import subprocess
 import sys
 import threading
-from contextlib import asynccontextmanager
 
 import aiohttp
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from prometheus_client.parser import text_string_to_metric_families
 
 from chatspan.core.admin.why import why
@@ -17,27 +15,12 @@ from chatspan.core.telemetry import metrics
 from chatspan.sdk import Address, Cancel, Plugin, Rejected, UseModel, hooks
 from chatspan.testing.harness import Harness, MemoryChannel
 from chatspan.testing.model import Failure
+from support.collector import collector
 from support.gateway import chatspan, clean_environment, write_config
 from support.proxy import answering
 
 TOKEN = "0123456789abcdef"
 METRICS = {"admin": {"token": TOKEN, "port": 0}, "telemetry": {"metrics": True}}
-
-
-@asynccontextmanager
-async def collector():
-    spans, headers = [], []
-
-    async def receive(request):
-        headers.append(request.headers)
-        for resource in ExportTraceServiceRequest.FromString(await request.read()).resource_spans:
-            spans.extend(span for scope in resource.scope_spans for span in scope.spans)
-        return web.Response()
-
-    app = web.Application()
-    app.router.add_post("/v1/traces", receive)
-    async with TestServer(app) as server:
-        yield str(server.make_url("/")), spans, headers
 
 
 async def scrape(bot, token=TOKEN):

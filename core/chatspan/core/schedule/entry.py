@@ -10,8 +10,8 @@ from typing import Any, Literal, TypeVar
 import msgspec
 
 from chatspan.core.base.checks import MALFORMED
-from chatspan.core.inbound.item import Task
 from chatspan.core.store import Row
+from chatspan.core.store.inbox import Task
 from chatspan.sdk import Context, Job, JobState, Record, Requester, Schedule
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ class Entry(Record):
     holder: str = ""
     """Whose limit it counts toward: `SETTINGS`, "sender/ACCOUNT:ID", "exec", or "" for an operator's or a plugin's."""
     requester: Requester | None = None
-    """Whose rights it runs with, if it was made in a chat."""
+    """Whose rights it runs with, if it was made in a chat. That person is called its maker."""
     as_owner: bool = False
     wakes: str | None = None
     """The session that it runs in, if it has none of its own."""
@@ -51,7 +51,8 @@ class Entry(Record):
             # Its maker keeps only those roles that they still had when last seen.
             kept = tuple(role for role in _decode_or(roles, tuple[str, ...], ()) if role in maker.roles)
             entry = entry.replace(requester=entry.requester.replace(sender=maker.replace(roles=kept)))
-        return entry.changed(state=_decode_or(last or b"{}", JobState, JobState())).due_at(due)
+        state = _decode_or(last or b"{}", JobState, JobState())
+        return entry.changed(state=state).due_at(due)
 
     @property
     def session_key(self) -> str:
@@ -73,6 +74,7 @@ class Entry(Record):
         return Task(self.kind, facts, data={"job": self.job.id, "revision": self.revision, "asked": asked})
 
     def changed(self, **changes: Any) -> "Entry":
+        """A copy with these fields of its job changed."""
         return self.replace(job=self.job.replace(**changes))
 
     def due_at(self, due: int | None) -> "Entry":

@@ -1,19 +1,19 @@
 """`ctx.cron`. Where a person stands behind the context, it has that person's rights and no more."""
 
 import hashlib
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
+from chatspan.core.accounts.account import Accounts
 from chatspan.core.config.times import now_ms
 from chatspan.core.plugins.scope import Scope
-from chatspan.sdk import Context, Job, hooks
+from chatspan.core.store import Store
+from chatspan.sdk import Context, Job
 
 from .entry import Entry
 from .jobs import Jobs
-from .rights import need_gateway, requester_of
-
-if TYPE_CHECKING:
-    from chatspan.core.app.runtime import Runtime
+from .locks import Locks
+from .rights import Rights
 
 MIN_INTERVAL_SECONDS = 60
 _TOO_OFTEN = f"a job that is made in a chat runs at most every {MIN_INTERVAL_SECONDS} seconds"
@@ -22,12 +22,24 @@ _TOO_OFTEN = f"a job that is made in a chat runs at most every {MIN_INTERVAL_SEC
 class OwnJobs(Jobs):
     """A person reaches the jobs that they made, and an owner also all others that deliver to this chat."""
 
-    def __init__(self, runtime: "Runtime", ctx: Context) -> None:
-        setup = runtime.setup
+    def __init__(
+        self,
+        ctx: Context,
+        *,
+        store: Store,
+        accounts: Accounts,
+        agents: Collection[str],
+        has_listeners: Callable[[], bool],
+        rights: Rights,
+        locks: Locks,
+        jobs_per_sender: int,
+    ) -> None:
+        super().__init__(store, accounts, agents, has_listeners)
+        self._accounts_by_id = accounts
+        self._rights = rights
+        self._locks = locks
+        self._jobs_per_sender = jobs_per_sender
         person = ctx.on_behalf_of
-        has_listeners = hooks.cron_changed in setup.registry.handlers
-        super().__init__(runtime.store, setup.channels, setup.agents, has_listeners)
-        self._runtime = runtime
         self._ctx = ctx
         self._holder = f"sender/{ctx.account_id}:{person.id}" if person else None
         """The person's key in the table. With nobody behind the context, it has an operator's rights."""
@@ -36,13 +48,13 @@ class OwnJobs(Jobs):
 
     async def add(self, job: Job) -> Job:
         ctx = self._ctx
-        limit = self._runtime.setup.config.cron.jobs_per_sender
         if not isinstance(job, Job):
             raise ValueError(f"cron.add takes a Job, not {type(job).__name__}")
         # An event that is handled again after a crash gets the same id, and so does not add its job twice.
-        if (once := Scope.of(ctx).once_key(ctx, "job")) and not job.id:
+        once = Scope.of(ctx).once_key(ctx, "job")
+        if once and not job.id:
             job = job.replace(id=hashlib.sha256(once.encode()).hexdigest()[:12])
-            if earlier := await self.find(job.id):
+            if earlier := await self._table.find(job.id):
                 return earlier.job
         if self._holder is None:
             return await super().add(job)
@@ -50,24 +62,25 @@ class OwnJobs(Jobs):
         self._check_chat_limits(job, job.agent_id)
         if job.to is None or job.to != ctx.address:
             raise ValueError("a job that is made in a chat delivers only there")
-        async with self._runtime.schedule.lock(self._holder):
-            held = await self.entries(self._holder)
-            commit = self.store.commit()
-            if len(held) >= limit:
+        async with self._locks[self._holder]:
+            held = await self._table.entries(self._holder)
+            commit = self._store.commit()
+            if len(held) >= self._jobs_per_sender:
                 failed = [each for each in held if each.job.enabled and not each.due and each.job.state.last_error]
                 if not failed:
-                    raise ValueError(f"one person may have {limit} jobs; remove one first")
-                self.drop(commit, failed[0])  # it will never run again by itself, so it makes room
-            return await self.add_entry(commit, Entry(job, holder=self._holder, requester=requester_of(ctx)))
+                    raise ValueError(f"one person may have {self._jobs_per_sender} jobs; remove one first")
+                self._table.drop(commit, failed[0])  # it will never run again by itself, so it makes room
+            entry = Entry(job, holder=self._holder, requester=self._rights.requester_of(ctx))
+            return await self.add_entry(commit, entry)
 
     async def run(self, job_id: str) -> None:
-        need_gateway(self._runtime)
+        self._rights.need_gateway()
         if self._is_unattended:
             raise ValueError(f"{_TOO_OFTEN}, unless a person asks for a run")
         await super().run(job_id)
 
     async def _candidates(self) -> Sequence[Entry]:
-        return await self.entries(None if self._ctx.is_owner else self._holder)
+        return await self._table.entries(None if self._ctx.is_owner else self._holder)
 
     def _can_access(self, entry: Entry) -> bool:
         if not super()._can_access(entry):
@@ -98,7 +111,7 @@ class OwnJobs(Jobs):
         here = self._ctx.address
         if not (job.to and here and job.to.account_id == here.account_id):
             return False
-        current = self._runtime.accounts[here.account_id].current_address  # a group's id may have changed
+        current = self._accounts_by_id[here.account_id].current_address  # a group's id may have changed
         return current(job.to).chat_id == current(here).chat_id
 
     def _with_changes(self, entry: Entry, changes: dict[str, Any]) -> Entry:
@@ -113,8 +126,9 @@ class OwnJobs(Jobs):
                 self._check_chat_limits(revised.job, self._ctx.agent_id)
             return revised
         self._check_chat_limits(revised.job, changes.get("agent_id", self._ctx.agent_id))
-        if "prompt" in changes:  # or a run with few tools could write orders for one with more
-            editor = requester_of(self._ctx)
+        if "prompt" in changes:
+            # The job keeps only the tools that its editor has. Otherwise a run with few could instruct one with more.
+            editor = self._rights.requester_of(self._ctx)
             narrowed = revised.requester.replace(
                 tools=tuple(name for name in editor.tools if name in revised.requester.tools),
                 heard_others=editor.heard_others or revised.requester.heard_others,
@@ -124,7 +138,9 @@ class OwnJobs(Jobs):
 
     def _first_due(self, job: Job) -> int | None:
         due = super()._first_due(job)
-        return max(due, now_ms() + MIN_INTERVAL_SECONDS * 1000) if due and self._is_unattended else due
+        if due and self._is_unattended:
+            return max(due, now_ms() + MIN_INTERVAL_SECONDS * 1000)
+        return due
 
     def _check_chat_limits(self, job: Job, agent_id: str | None) -> None:
         if agent_id != self._ctx.agent_id:

@@ -51,7 +51,7 @@ async def cron(
     Give one of `at` ("2030-05-01T09:00"), `in_seconds`, `every_seconds` and `cron` ("0 9 * * mon-fri"), and
     the person's IANA `timezone` if you know it. Every result tells the time: list first, to learn the date."""
     jobs = ctx.cron
-    zone = timezone or Scope.of(ctx).setup.config.cron.timezone
+    zone = timezone or Scope.of(ctx).registry.config.cron.timezone
     with refusals_to_model():
         now = written(now_ms(), zone)
         old = Job(schedule=Schedule(timezone=zone))
@@ -79,7 +79,7 @@ async def spawn_subagent(
 ) -> str:
     """Hand a task to a subagent, which works in the background and posts its result in this chat, or with
     `thread` in a new thread. It sees nothing of this conversation, so put all that it needs into `task`."""
-    allowed = Scope.of(ctx).setup.config.subagents
+    allowed = Scope.of(ctx).registry.config.subagents
     with refusals_to_model():
         agents = (*allowed.agents, ctx.agent_id)
         if agent and agent not in agents:
@@ -95,8 +95,14 @@ def _shown(job: Job, ctx: Context) -> dict[str, Any]:
     due = job.state.next_run_at_ms
     schedule = job.schedule
     fields = {
-        **{name: getattr(job, name) for name in ("id", "name", "message", "prompt", "enabled")},
-        **{name: getattr(schedule, name) for name in ("cron", "every_seconds", "timezone")},
+        "id": job.id,
+        "name": job.name,
+        "message": job.message,
+        "prompt": job.prompt,
+        "enabled": job.enabled,
+        "cron": schedule.cron,
+        "every_seconds": schedule.every_seconds,
+        "timezone": schedule.timezone,
         "next_run": due and written(due, schedule.timezone),
         "last_run": job.state.last_run_status,
     }

@@ -1,1 +1,1 @@
-"""What the gateway tells of itself: traces, logs, metrics and spans, with no secret in them."""
+"""What the gateway tells of itself: logs, metrics and spans, and who blocks its event loop."""

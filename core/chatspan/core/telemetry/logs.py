@@ -8,7 +8,11 @@ from datetime import UTC, datetime
 
 from chatspan.core.base.readable import as_text
 
-_DIM, _YELLOW, _RED, _PLAIN = "\x1b[2m", "\x1b[33m", "\x1b[31m", "\x1b[0m"
+_DIM = "\x1b[2m"
+_YELLOW = "\x1b[33m"
+_RED = "\x1b[31m"
+_PLAIN = "\x1b[0m"
+_COLOURS = {logging.WARNING: _YELLOW, logging.ERROR: _RED, logging.CRITICAL: _RED}
 
 
 class _Readable(logging.Formatter):
@@ -22,13 +26,14 @@ class _Readable(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         head = f"{self.formatTime(record, self._time_format)} {record.levelname:<7}"
         if self._coloured:
-            colour = {logging.WARNING: _YELLOW, logging.ERROR: _RED, logging.CRITICAL: _RED}
-            head = f"{colour.get(record.levelno, _DIM)}{head}{_PLAIN}"
+            head = f"{_COLOURS.get(record.levelno, _DIM)}{head}{_PLAIN}"
         source = "" if record.name.startswith("chatspan") else f"{record.name}: "
         return f"{head} " + as_text(source + super().format(record)).replace("\n", "\n    ")
 
 
 class _Json(logging.Formatter):
+    """One object on each line."""
+
     def format(self, record: logging.LogRecord) -> str:
         line = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),

@@ -4,7 +4,8 @@ import asyncio
 import os
 import threading
 import time
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.resources import Resource
@@ -12,75 +13,101 @@ from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import SpanContext, Status, StatusCode, TraceFlags
+from pydantic import SecretStr
 
-from chatspan.core.admin.causes import meaning, tone_of_step
+from chatspan.core.base.outcomes import Outcome
 from chatspan.core.base.trace import Trace
 from chatspan.core.inbound.item import InboxItem
-from chatspan.core.outbound.item import OutboxItem
+from chatspan.core.outbound.outbox import Delivered
 from chatspan.sdk import Context
 
-from .exporters import own_steps
-
-if TYPE_CHECKING:
-    from chatspan.core.app.runtime import Runtime
+from .causes import Tone, meaning, tone_of_step
+from .collector_session import collector_session
+from .steps import own_steps
 
 FLUSH_SECONDS = 2
-_Ids = tuple[str | None, str | None, str | None]
-"""Of the trace, the span and its parent."""
+_MAX_ATTRIBUTE_CHARS = 300
+
+
+class _Ids(NamedTuple):
+    """In hexadecimal, as `ctx` has them."""
+
+    trace: str | None
+    span: str | None
+    parent: str | None
 
 
 class Spans:
     """A thread exports them. Its queue is bounded, so a collector that is down costs only spans."""
 
-    def __init__(self, runtime: "Runtime") -> None:
-        settings = runtime.setup.config.telemetry
-        url = f"{(settings.otlp_url or '').removesuffix('/v1/traces')}/v1/traces"
-        headers = {name: value.get_secret_value() for name, value in settings.otlp_headers.items()}
-        self._processor = BatchSpanProcessor(OTLPSpanExporter(url, headers=headers))
+    def __init__(self, url: str, headers: Mapping[str, SecretStr]) -> None:
+        exporter = OTLPSpanExporter(
+            f"{url.removesuffix('/v1/traces')}/v1/traces",
+            headers={name: value.get_secret_value() for name, value in headers.items()},
+            session=collector_session(),
+        )
+        self._processor = BatchSpanProcessor(exporter)
         self._resource = Resource.create({"service.name": os.environ.get("OTEL_SERVICE_NAME", "chatspan")})
         self._scope = InstrumentationScope("chatspan")
-        runtime.on_finished.append(self._finished)
-        runtime.on_delivered.append(self._delivered)
-        runtime.on_handled.append(self._handled)
 
     async def close(self) -> None:
+        """Export what is left. A daemon thread does it, so that a collector that hangs cannot hold up the exit."""
         flush = threading.Thread(target=self._processor.shutdown, daemon=True)
         flush.start()
         await asyncio.to_thread(flush.join, FLUSH_SECONDS)
 
-    def _finished(self, work: InboxItem, outcome: str) -> None:
-        facts = {"id": str(work.id), "account": work.account_id, "kind": work.body.kind}
-        self._export_trace("event", work.scope.trace, None, outcome, facts)
+    def on_finished(self, item: InboxItem, outcome: Outcome) -> None:
+        attributes = {"id": str(item.id), "account": item.account_id, "kind": item.body.kind, "verdict": str(outcome)}
+        self._export_trace("event", item.scope.trace, None, meaning(outcome.code).tone, attributes)
 
-    def _delivered(self, id: int, parcel: OutboxItem, trace: Trace, error: str | None) -> None:
-        facts = {"id": str(id), "account": parcel.to.account_id, "origin": parcel.origin}
-        self._export_trace("delivery", trace, parcel.ctx.span_id, f"failed: {error}" if error else "sent", facts)
+    def on_delivered(self, delivered: Delivered) -> None:
+        item = delivered.item
+        attributes = {"id": str(delivered.id), "account": item.to.account_id, "origin": item.origin}
+        tone: Tone
+        if delivered.result == "dead":
+            tone = "bad"
+            attributes["verdict"] = f"failed: {delivered.error}"
+        else:
+            # A reply that was dropped, as by /stop, is no fault.
+            tone = "good"
+            attributes["verdict"] = delivered.error or delivered.result
+        self._export_trace("delivery", delivered.trace, item.ctx.span_id, tone, attributes)
 
-    def _handled(self, ctx: Context, hook: str, verdict: str, began: float) -> None:
-        ids, facts = (ctx.trace_id, ctx.span_id, ctx.parent_span_id), {"name": ctx.plugin_id or ""}
-        self._export(hook, ids, began, time.perf_counter(), verdict, facts)
+    def on_handled(self, ctx: Context, hook: str, verdict: str, began: float) -> None:
+        ids = _Ids(ctx.trace_id, ctx.span_id, ctx.parent_span_id)
+        self._export_step(hook, ctx.plugin_id or "", verdict, ids, began, time.perf_counter())
 
-    def _export_trace(self, title: str, trace: Trace, parent: str | None, outcome: str, facts: dict[str, str]) -> None:
-        for start, duration, kind, name, verdict, _ in own_steps(trace):
-            ids, began = (trace.trace_id, trace.new_span_id(), trace.root_span_id), trace.began + start / 1e6
-            self._export(kind, ids, began, began + duration / 1e6, verdict, {"name": name})
-        root = (trace.trace_id, trace.root_span_id, parent)
-        self._export(title, root, trace.began, time.perf_counter(), outcome, facts)
+    def _export_trace(
+        self, title: str, trace: Trace, parent: str | None, tone: Tone, attributes: dict[str, str]
+    ) -> None:
+        for step in own_steps(trace):
+            ids = _Ids(trace.trace_id, trace.new_span_id(), trace.root_span_id)
+            self._export_step(step.kind, step.name, step.verdict, ids, step.began, step.began + step.seconds)
+        root = _Ids(trace.trace_id, trace.root_span_id, parent)
+        self._export(title, root, trace.began, time.perf_counter(), tone, attributes)
 
-    def _export(self, title: str, ids: _Ids, began: float, ended: float, verdict: str, facts: dict[str, str]) -> None:
-        """Times are by `perf_counter`. A step has a name among its facts; an event or a delivery has none."""
-        trace_id, span_id, parent_id = (int(id or "0", 16) for id in ids)
-        epoch, sampled = time.time() - time.perf_counter(), TraceFlags(TraceFlags.SAMPLED)
-        tone = tone_of_step(title, facts["name"], verdict) if "name" in facts else meaning(verdict, "good")[0]
+    def _export_step(self, kind: str, name: str, verdict: str, ids: _Ids, began: float, ended: float) -> None:
+        self._export(kind, ids, began, ended, tone_of_step(kind, name, verdict), {"name": name, "verdict": verdict})
+
+    def _export(
+        self, title: str, ids: _Ids, began: float, ended: float, tone: Tone, attributes: dict[str, str]
+    ) -> None:
+        """`began` and `ended` are by `perf_counter`."""
+        epoch = time.time() - time.perf_counter()
         span = ReadableSpan(
             title,
-            SpanContext(trace_id, span_id, False, sampled),
-            SpanContext(trace_id, parent_id, False, sampled) if parent_id else None,
+            _span_context(ids.trace, ids.span),
+            _span_context(ids.trace, ids.parent) if ids.parent else None,
             self._resource,
-            {f"chatspan.{key}": value[:300] for key, value in (facts | {"verdict": verdict}).items() if value},
+            {f"chatspan.{key}": value[:_MAX_ATTRIBUTE_CHARS] for key, value in attributes.items() if value},
             status=Status(StatusCode.ERROR if tone == "bad" else StatusCode.UNSET),
             start_time=int((epoch + began) * 1e9),
             end_time=int((epoch + ended) * 1e9),
             instrumentation_scope=self._scope,
         )
         self._processor.on_end(span)
+
+
+def _span_context(trace_id: str | None, span_id: str | None) -> SpanContext:
+    sampled = TraceFlags(TraceFlags.SAMPLED)
+    return SpanContext(int(trace_id or "0", 16), int(span_id or "0", 16), is_remote=False, trace_flags=sampled)

@@ -22,6 +22,8 @@ _LOG_SECONDS = 60
 
 
 class Watchdog:
+    """Its thread posts a callback to the loop now and then. If that runs late, it reads the loop thread's stack."""
+
     def __init__(self) -> None:
         self.worst_lag = 0.0
         """The most seconds that the loop has taken to answer a probe."""
@@ -31,7 +33,9 @@ class Watchdog:
         self._quiet_until = 0.0
 
     def summary(self) -> str | None:
-        return self.culprit and f"{self.stalls:,}, up to {self.worst_lag:.1f} s; the latest by {self.culprit}"
+        if self.culprit is None:
+            return None
+        return f"{self.stalls:,}, up to {self.worst_lag:.1f} s; the latest by {self.culprit}"
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -45,7 +49,8 @@ class Watchdog:
 
     def _watch(self, loop: asyncio.AbstractEventLoop, thread_id: int, ended: threading.Event) -> None:
         while not ended.wait(PROBE_SECONDS):
-            answered, began = threading.Event(), perf_counter()
+            answered = threading.Event()
+            began = perf_counter()
             with suppress(RuntimeError):  # the loop has just been closed
                 loop.call_soon_threadsafe(answered.set)
             if not (answered.wait(STALL_SECONDS) or ended.is_set()):
@@ -64,7 +69,8 @@ class Watchdog:
                 STALL_SECONDS,
                 culprit,
             )
-        self.stalls, self.culprit = self.stalls + 1, culprit
+        self.stalls += 1
+        self.culprit = culprit
 
 
 def blame(frame: FrameType | None) -> str:
@@ -74,7 +80,8 @@ def blame(frame: FrameType | None) -> str:
     for each in stack:
         if not each.f_globals.get("__name__", "").startswith(("chatspan.core", "chatspan.sdk")):
             foreign = each  # in the end, the function that the core called
-            if isinstance(plugin := each.f_globals.get("plugin"), Plugin):
+            plugin = each.f_globals.get("plugin")
+            if isinstance(plugin, Plugin):
                 return f'plugin "{plugin.id}" ({_line(each)})'
         elif foreign and (who := _called_from(each)):
             return f"{who} ({_line(foreign)})"
@@ -91,6 +98,10 @@ def _callers(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def _called_from(frame: FrameType) -> str | None:
+    """Whose code this frame of the core calls, if it is one of the places where the core calls out.
+
+    It relies on the local names there: `handler` in `HookRunner.call`, and `tool` in agent/tools/calls.py.
+    """
     if frame.f_code is HookRunner.call.__code__:
         return f'plugin "{frame.f_locals["handler"].plugin_id}"'
     if plugin_id := getattr(frame.f_locals.get("tool"), "plugin_id", None):
