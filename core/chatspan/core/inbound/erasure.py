@@ -1,166 +1,151 @@
 """Erasing a session for good: all that is stored of it outside its history, and the sessions that it gave rise to."""
 
-from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from urllib.parse import unquote
 
 import msgspec
 
-from chatspan.core.schedule.jobs import jobs_of
-from chatspan.core.store import Commit, Row, Store
-from chatspan.sdk import Address
+from chatspan.core.accounts.account import Accounts
+from chatspan.core.accounts.session_keys import session_key
+from chatspan.core.base.outcomes import Code, Outcome
+from chatspan.core.outbound.dropping import ERASED_TOPIC
+from chatspan.core.outbound.outbox import Outbox
+from chatspan.core.store import Commit, Store
+from chatspan.core.store import inbox as inbox_table
+from chatspan.core.store import outbox as outbox_table
+from chatspan.core.store import sessions as sessions_table
+from chatspan.core.store.inbox import Task, add_task
 
-from .inbox import session_key
-from .item import InboxItem, Task, add_task
+from .item import InboxItem
 from .links import keys_behind
+from .session import Session
+from .sessions import Sessions
 
-if TYPE_CHECKING:
-    from .session import Session
+Eraser = Callable[[set[str], Commit], Awaitable[Iterable[str]]]
+"""Erases what a higher layer has stored for the sessions with these keys, and returns more sessions to erase."""
 
-DROPPED = "dropped: its session was deleted"
+_DROPPED = Outcome(Code.DROPPED, detail="its session was deleted")
 _PAGE = 200
+"""Tables are read a page at a time, so that chats get their turn at the store in between."""
 
-_BY_SESSION_KEY = ("sessions", "history", "overheard", "extensions", "injections", "buttons")
-_EVENTS = "SELECT id, state FROM inbox WHERE state <> 'done' AND session_key = ?"
-_DROP_EVENT = f"UPDATE inbox SET state = 'done', body = NULL, outcome = '{DROPPED}' WHERE id = ?"
-_DROP_REPLY = f"UPDATE outbox SET state = 'done', body = NULL, error = '{DROPPED}' WHERE id = ?"
-_DROP_JOURNALS = """DELETE FROM journal WHERE EXISTS (
-    SELECT 1 FROM inbox WHERE inbox.id = journal.run_id AND inbox.session_key = ? AND inbox.state = 'done')"""
-_STRAY_FILES = """SELECT DISTINCT outbox_id FROM files
-    WHERE NOT EXISTS (SELECT 1 FROM outbox WHERE outbox.id = files.outbox_id AND outbox.state <> 'done')"""
-_DROP_FILES = "DELETE FROM files WHERE outbox_id = ?"
-_DROP_UNCLAIMED_BUTTONS = "DELETE FROM buttons WHERE session_key IS NULL AND account_id = ? AND chat_id = ?"
-_CHILDREN = "SELECT DISTINCT session_key FROM subagents WHERE parent = ? OR root = ?"
+_BY_SESSION_KEY = ("history", "overheard", "extensions", "injections", "buttons")
+_IS_FINISHED_IN_SESSION = inbox_table.exists("journal.run_id", "inbox.session_key = ? AND inbox.state = 'done'")
+_DELETE_JOURNALS = f"DELETE FROM journal WHERE {_IS_FINISHED_IN_SESSION}"
+_DELETE_UNOWNED_BUTTONS = "DELETE FROM buttons WHERE session_key IS NULL AND account_id = ? AND chat_id = ?"
+_APPROVALS = f"SELECT id, request FROM approvals WHERE id > ? ORDER BY id LIMIT {_PAGE}"
 
 
 class Erasure:
-    """Adds its writes to the commit that ends the task. The tombstones that stay hold only ids and outcomes."""
+    """The tombstones that stay hold only ids and outcomes."""
 
-    def __init__(self, session: "Session", work: InboxItem, task: Task, commit: Commit) -> None:
-        self._session = session
-        self._work = work
-        self._commit = commit
-        self._runtime = session.runtime
-        self._store = session.runtime.store
-        self._deletion: str = task.data.get("deletion") or f"delete{work.id}"
-        """The event id of every task that is part of this deletion, by which the command waits for them all."""
-        self._keys = {session.key}
+    def __init__(
+        self, store: Store, accounts: Accounts, sessions: Sessions, outbox: Outbox, erasers: Sequence[Eraser]
+    ) -> None:
+        self._store = store
+        self._accounts = accounts
+        self._sessions = sessions
+        self._outbox = outbox
+        self._erasers = erasers
 
-    async def erase(self) -> None:
-        self._keys |= await keys_behind(self._store, self._session.key)
-        await self._erase_events()
-        await self._erase_replies()
-        await self._erase_approvals()
-        await self._erase_jobs()
-        for key in self._keys:
+    async def erase(self, session: Session, item: InboxItem, task: Task, commit: Commit) -> None:
+        """Add the writes to the commit that ends the task."""
+        keys = {session.key} | await keys_behind(self._store, session.key)
+        await self._erase_events(session, item, keys, commit)
+        await self._erase_replies(keys, commit, is_linked=session.key.startswith("@"))
+        await self._erase_approvals(keys, commit)
+
+        further: set[str] = set()
+        for eraser in self._erasers:
+            further.update(await eraser(keys, commit))
+        # Each is erased in its own turn, which may be running now, on any node. All the tasks of one deletion have the
+        # same event id, by which the command waits for them.
+        deletion = task.data.get("deletion") or f"delete{item.id}"
+        part = Task("delete", data={"dead_letters": True, "deletion": deletion})
+        for key in sorted(further - keys):
+            add_task(self._store, commit, key, part, deletion)
+
+        for key in keys:
+            sessions_table.delete(commit, key)
             for table in _BY_SESSION_KEY:
-                self._commit.add(f"DELETE FROM {table} WHERE session_key = ?", key)
-            for chat in self._chats_of(key):
-                self._commit.add(_DROP_UNCLAIMED_BUTTONS, *chat)
-            for (child,) in await self._store.query(_CHILDREN, key, key):
-                self._erase_too(child)
-            if key != self._session.key:
-                self._commit.then(self._runtime.sessions.forget, key)
+                commit.add(f"DELETE FROM {table} WHERE session_key = ?", key)
+            for account_id, chat_id in self._chats_of(key):
+                commit.add(_DELETE_UNOWNED_BUTTONS, account_id, chat_id)
+            if key != session.key:
+                commit.then(self._sessions.forget, key)
 
-    async def _erase_events(self) -> None:
+    async def _erase_events(self, session: Session, item: InboxItem, keys: set[str], commit: Commit) -> None:
         """A message that came after the deletion was asked for begins the next conversation, so it stays."""
-        behind = {work.id: work for work in (*self._session.arrivals, *self._session.waiting)}
-        for work in behind.values():
-            if isinstance(work.body, Task) and work.body.kind in ("note", "correction"):
-                work.stopped = True  # what it tells of was said before
-                self._commit.add(_DROP_EVENT, work.id)
-        for key in self._keys:
-            for id, state in await self._store.query(_EVENTS, key):
+        behind = {other.id: other for other in (*session.arrivals, *session.waiting)}
+        for other in behind.values():
+            if isinstance(other.body, Task) and other.body.kind in ("note", "correction"):
+                other.stopped = True  # what it tells of was said before the deletion
+                inbox_table.discard(commit, other.id, _DROPPED)
+        for key in keys:
+            for id, state in await inbox_table.unfinished_in(self._store, key):
                 # In a gateway, the open rows before this task have had their turns. With none running, they have not.
-                is_left_over = self._runtime.one_shot and id != self._work.id and id not in behind
+                is_left_over = not item.claimed and id != item.id and id not in behind
                 if state == "dead" or is_left_over:
-                    self._commit.add(_DROP_EVENT, id)
-            self._commit.add(_DROP_JOURNALS, key)
+                    inbox_table.discard(commit, id, _DROPPED)
+            commit.add(_DELETE_JOURNALS, key)
 
-    async def _erase_replies(self) -> None:
+    async def _erase_replies(self, keys: set[str], commit: Commit, *, is_linked: bool) -> None:
+        """Those that were made in these sessions, and those that others have made for their chats."""
         ids = []
-        columns = "id, account_id, chat_id, state, body"
-        async for id, account_id, chat_id, state, body in _rows(self._store, "outbox", columns, "state <> 'done'", 0):
-            parcel = _decoded(body)
-            made_in = _field(parcel, "ctx", "session_key")
-            is_for_chat = self._is_own_chat(Address(account_id, chat_id, _field(parcel, "to", "thread_id")))
-            # Another session's turn may be waiting for the answer to a notice, such as an approval's question.
-            is_awaited = state == "open" and made_in and _field(parcel, "origin") == "notice"
-            if made_in in self._keys or (is_for_chat and not is_awaited):
-                ids.append(id)
+        last = 0
+        while rows := await outbox_table.unfinished_after(self._store, last, _PAGE):
+            last = rows[-1][0]
+            for id, account_id, chat_id, state, body in rows:
+                reply = _decoded(body)
+                made_in = _text_at(reply, "ctx", "session_key")
+                # A linked session takes in the threads of its chats.
+                thread_id = None if is_linked else _text_at(reply, "to", "thread_id")
+                is_for_chat = self._key_of(account_id, chat_id, thread_id) in keys
+                # Another session's turn may be waiting for the answer to a notice, such as an approval's question.
+                is_awaited = state == "open" and made_in and _text_at(reply, "origin") == "notice"
+                if made_in in keys or (is_for_chat and not is_awaited):
+                    ids.append(id)
         for id in ids:
-            self._commit.add(_DROP_REPLY, id)
-            self._commit.add("DELETE FROM receipts WHERE outbox_id = ?", id)
-        # A repeated send stores its files again, though its row is skipped. Nothing says whose those are.
-        for id in (*ids, *(id for (id,) in await self._store.query(_STRAY_FILES))):
-            self._commit.add(_DROP_FILES, id)
+            outbox_table.erase(commit, id)
+        for id in await outbox_table.ids_of_stray_files(self._store):
+            outbox_table.delete_files(commit, id)
         if ids:
-            self._commit.then(self._runtime.outbox.abandon, ids)
-            self._store.announce(self._commit, "erased")
+            commit.then(self._outbox.abandon, ids)
+            self._store.announce(commit, ERASED_TOPIC)
 
-    async def _erase_approvals(self) -> None:
-        async for id, request in _rows(self._store, "approvals", "id, request", "TRUE", ""):
-            if _field(_decoded(request), "session_key") in self._keys:
-                self._commit.add("DELETE FROM approvals WHERE id = ?", id)
+    async def _erase_approvals(self, keys: set[str], commit: Commit) -> None:
+        last = ""
+        while rows := await self._store.query(_APPROVALS, last):
+            last = rows[-1][0]
+            for id, request in rows:
+                if _text_at(_decoded(request), "session_key") in keys:
+                    commit.add("DELETE FROM approvals WHERE id = ?", id)
 
-    async def _erase_jobs(self) -> None:
-        """A job that was made in the session holds its words, and would bring them back at its next run."""
-        jobs = jobs_of(self._runtime)
-        for entry in await jobs.entries(None):
-            if entry.requester and entry.requester.session_key in self._keys:
-                if entry.kind == "cron":
-                    self._erase_too(entry.session_key)
-                # Without its words, since `cron_changed` is told by way of the store.
-                jobs.drop(self._commit, entry.changed(name="", prompt=None, message=None))
-        async for run_id, report in _rows(self._store, "job_reports", "run_id, report", "TRUE", 0):
-            entry = _field(_decoded(report), "entry")
-            if _field(entry, "requester", "session_key") in self._keys:
-                self._erase_too(f"@cron:{_field(entry, 'job', 'id')}")
-                self._commit.add("DELETE FROM job_reports WHERE run_id = ?", run_id)
-
-    def _erase_too(self, key: str) -> None:
-        """In that session's own turn, which may be running now, on any node."""
-        if key not in self._keys:
-            task = Task("delete", data={"dead_letters": True, "deletion": self._deletion})
-            add_task(self._store, self._commit, key, task, self._deletion)
-
-    def _is_own_chat(self, to: Address) -> bool:
-        account = self._runtime.accounts.get(to.account_id)
-        chat_id = account.access.first_id.get(to.chat_id, to.chat_id) if account else to.chat_id
-        # A linked session takes in the threads of its chats.
-        thread_id = None if self._session.key.startswith("@") else to.thread_id
-        return session_key(to.account_id, chat_id, thread_id) in self._keys
+    def _key_of(self, account_id: str, chat_id: str, thread_id: str | None) -> str:
+        """A dead letter may name an account that is missing from the settings."""
+        if account := self._accounts.get(account_id):
+            chat_id = account.access.first_id.get(chat_id, chat_id)
+        return session_key(account_id, chat_id, thread_id)
 
     def _chats_of(self, key: str) -> set[tuple[str, str]]:
         """The account and chat that a key names, under the chat's first id and its present one."""
         if key.startswith("@") or ":" not in key:
             return set()
-        account_id, chat_id = key.split(":")[:2]
-        chat_id = unquote(chat_id)
-        account = self._runtime.accounts.get(account_id)
+        account_id, quoted_chat_id = key.split(":")[:2]
+        chat_id = unquote(quoted_chat_id)
+        account = self._accounts.get(account_id)
         moved_to = account.access.moved_to.get(chat_id) if account else None
         return {(account_id, chat_id), (account_id, moved_to or chat_id)}
 
 
-async def _rows(store: Store, table: str, columns: str, condition: str, after: object) -> AsyncIterator[Row]:
-    """A page at a time, along the first column, so that chats get their turn at the store in between."""
-    key = columns.partition(",")[0]
-    sql = f"SELECT {columns} FROM {table} WHERE {condition} AND {key} > ? ORDER BY {key} LIMIT {_PAGE}"
-    while rows := await store.query(sql, after):
-        after = rows[-1][0]
-        for row in rows:
-            yield row
-
-
 def _decoded(stored: bytes | None) -> object:
-    """A row that cannot be read must not keep the others from being erased."""
+    """As plain JSON, since a row that cannot be read must not keep the others from being erased."""
     try:
         return msgspec.json.decode(stored or b"null")
     except (msgspec.DecodeError, TypeError):
         return None
 
 
-def _field(value: object, *path: str) -> Any:
+def _text_at(value: object, *path: str) -> str | None:
     for name in path:
         value = value.get(name) if isinstance(value, dict) else None
-    return value
+    return value if isinstance(value, str) else None

@@ -1,122 +1,219 @@
-"""Taking in one event: merge its pieces, enrich it, offer it to plugins, then commands and the gates."""
+"""Taking in one row: merge its pieces, enrich it, offer it to plugins, and then pass it through the gates."""
 
-import secrets
-from typing import TYPE_CHECKING
+import time
+from secrets import token_hex
 
-from chatspan.core.agent.history import lifecycle, overheard
+from chatspan.core.accounts.account import Account, Accounts
+from chatspan.core.agent.history import overheard
 from chatspan.core.agent.history.blocking import without_blocked_quote
-from chatspan.core.agent.history.recent import SessionRecord
+from chatspan.core.agent.prompt import overheard_line
+from chatspan.core.base import clock
 from chatspan.core.base.checks import MALFORMED
-from chatspan.core.outbound.dispatch import dispatch
-from chatspan.sdk import Context, Dispatch, Handled, InboundEvent, ReplyPayload, hooks
+from chatspan.core.base.current import Current
+from chatspan.core.base.outcomes import Code, Outcome
+from chatspan.core.base.redaction import Secrets
+from chatspan.core.config import Config
+from chatspan.core.outbound.dispatch import Dispatcher
+from chatspan.core.plugins.enriching import enrich
+from chatspan.core.store import Store
+from chatspan.core.store.inbox import Task
+from chatspan.core.store.sessions import SessionRecord
+from chatspan.sdk import Dispatch, Handled, InboundEvent, ReplyPayload, hooks
 
-from . import commands, pieces
-from .item import InboxItem, Task
+from . import pieces
+from .commands import Commands
+from .expiry import Expiry, ends_session
+from .item import InboxItem
+from .limits import SenderLimits
+from .links import Links
+from .moving import MOVE_IN, Moves
 from .recovery import Unreadable
+from .rejections import Rejections
+from .session import Session
+from .task_kinds import TaskKinds
 
-if TYPE_CHECKING:
-    from chatspan.core.accounts.account import Account
-
-    from .session import Session
+_NO_ACCOUNT = Outcome(Code.FAILED, detail="its account is no longer configured")
+_NO_MENTION = Outcome(Code.NO_MENTION)
 
 
-async def take_in(session: "Session", work: InboxItem) -> bool:
-    """True if it now needs a turn; otherwise it has been finished."""
-    runtime, scope, event = session.runtime, work.scope, work.body
-    if work.unreadable:
-        raise Unreadable(f"it cannot be read from the store ({work.unreadable})")
-    record = session.history.record or await _load_record(session, work)
-    if isinstance(event, Task):
-        if event.kind not in runtime.task_kinds:
-            raise Unreadable(f'it cannot be read from the store (unknown kind of task "{event.kind[:80]}")')
-        record = await lifecycle.prepare(session, work)
-        work.ctx = work.context(record.session_id)
+class Intake:
+    """A turn may run, and replace the session's history, during any wait here. So no record is kept across one."""
+
+    def __init__(
+        self,
+        *,
+        store: Store,
+        config: Current[Config],
+        secrets: Secrets,
+        accounts: Accounts,
+        dispatcher: Dispatcher,
+        commands: Commands,
+        task_kinds: TaskKinds,
+        sender_limits: SenderLimits,
+        expiry: Expiry,
+        links: Links,
+        moves: Moves,
+        rejections: Rejections,
+    ) -> None:
+        self._store = store
+        self._config = config
+        self._secrets = secrets
+        self._accounts = accounts
+        self._dispatcher = dispatcher
+        self._commands = commands
+        self._task_kinds = task_kinds
+        self._sender_limits = sender_limits
+        self._expiry = expiry
+        self._links = links
+        self._moves = moves
+        self._rejections = rejections
+
+    async def take_in(self, session: Session, item: InboxItem) -> bool:
+        """Say whether the row now needs a turn. If not, it has been finished."""
+        if item.unreadable:
+            raise Unreadable(f"it cannot be read from the store ({item.unreadable})")
+        if session.history.record is None:
+            await self._load_record(session, item)
+        event = item.body
+        if isinstance(event, Task):
+            await self._take_in_task(session, item, event)
+            return True
+
+        account = self._accounts.get(item.account_id)
+        if account is None:
+            await self._rejections.refuse(item, _NO_ACCOUNT, dead=True)
+            return False
+        too_old_at = item.written_at + self._config.value.limits.max_age_hours * 3600
+        if time.time() > too_old_at and not item.retried and await clock.has_passed(too_old_at):
+            await self._rejections.refuse(item, Outcome(Code.TOO_OLD), dead=True)
+            return False
+        if item.recovered and (outcome := item.lost_access()):
+            await self._rejections.refuse(item, outcome)
+            return False
+
+        event = await self._prepare(session, item, event, account)
+        handlers = item.scope.handlers
+        has_hooks = hooks.inbound_claim in handlers or hooks.message_received in handlers
+        if has_hooks and await self._offer_to_plugins(item, event):
+            return False
+        return await self._pass_gates(session, item, event, account)
+
+    async def _load_record(self, session: Session, item: InboxItem) -> None:
+        """A record that cannot be decoded is left as it is, for a version that can, until someone resets it."""
+        try:
+            await session.history.load_record()
+        except MALFORMED as error:
+            if not await self._is_reset(item):
+                problem = self._secrets.storable(error)[:300]
+                reason = f"its session cannot be read from the store ({problem})"
+                raise Unreadable(reason, Code.SESSION_UNREADABLE) from None
+            session.history.record = SessionRecord(token_hex(8))
+
+    async def _is_reset(self, item: InboxItem) -> bool:
+        if isinstance(item.body, Task):
+            return ends_session(item)
+        invocation = self._commands.find(item, item.body)
+        if invocation is None or not invocation.command.resets:
+            return False
+        return await self._commands.reset_refusal(item, item.body) is None
+
+    async def _take_in_task(self, session: Session, item: InboxItem, task: Task) -> None:
+        if task.kind not in self._task_kinds:
+            raise Unreadable(f'it cannot be read from the store (unknown kind of task "{task.kind[:80]}")')
+        settings = item.scope.registry.config.sessions
+        if settings.idle_minutes or settings.daily_at:
+            await self._expiry.at_intake(session, item, is_activity=False)
+        if task.kind == MOVE_IN:
+            await self._moves.await_arrival(session, task.data["moves"])
+        record = session.history.record or await session.history.load_record()
+        item.ctx = item.context(record.session_id)
+
+    async def _prepare(self, session: Session, item: InboxItem, event: InboundEvent, account: Account) -> InboundEvent:
+        """Bring the event and its session into the state that plugins are to see, and set `item.ctx`."""
+        if pieces.quiet_needed(event, account):
+            event = await pieces.merge(session.arrivals, item, event, account)
+        if event.reply_to:
+            event = await without_blocked_quote(self._store, account.id, event)
+        if not event.addressed and not account.access.needs_mention(event.chat, event.thread_id):
+            event = event.replace(addressed=True)
+        for attachment in event.attachments:
+            attachment.read_through(account.download)
+
+        scope = item.scope
+        scope.refresh()
+        settings = scope.registry.config.sessions
+        if settings.idle_minutes or settings.daily_at:
+            is_activity = (event.kind == "message" and event.addressed) or bool(self._commands.find(item, event))
+            await self._expiry.at_intake(session, item, is_activity=is_activity)
+        if settings.links and session.key.startswith("@"):
+            await self._links.catch_up(session, account, event)
+
+        record = session.history.record or await session.history.load_record()
+        enrichers = scope.registry.enrichers
+        if enrichers.all:
+            item.body = enrichers.without_plugins_fields(event)
+            event = await enrich(scope, item.body, item.context(record.session_id))
+            record = session.history.record or await session.history.load_record()
+        item.body = event
+        item.ctx = item.context(record.session_id)
+        return event
+
+    async def _offer_to_plugins(self, item: InboxItem, event: InboundEvent) -> bool:
+        """Say whether an `inbound_claim` handler has taken the event, or failed. Its row is then finished."""
+        scope = item.scope
+        ctx = item.ctx
+        claim = None
+        if hooks.inbound_claim in scope.handlers:
+            claim = await scope.claim(hooks.inbound_claim, event, ctx)
+        if claim:
+            ctx = ctx.replace(claimed_by=claim.plugin_id)
+        if hooks.message_received in scope.handlers:
+            await scope.observe(hooks.message_received, event, ctx)
+        if not claim:
+            return False
+
+        commit = self._store.commit()
+        result = claim.result
+        if isinstance(result, Handled) and isinstance(result.reply, ReplyPayload) and ctx.address:
+            reply = Dispatch(ctx.address, (result.reply,), "claim")
+            await self._dispatcher.dispatch(scope, ctx.replace(plugin_id=claim.plugin_id), reply, commit)
+        code = Code.CLAIMED if isinstance(result, Handled) else Code.CLAIM_FAILED
+        item.finish(commit, Outcome(code, by=claim.plugin_id)).apply()
         return True
-    account = runtime.accounts.get(work.account_id)
-    if account is None:
-        await session.refuse(work, "failed: its account is no longer configured", None, dead=True)
-        return False
-    if await work.is_too_old():
-        await session.refuse(work, "skipped: too old", None, dead=True)
-        return False
-    if work.recovered and (outcome := work.lost_access()):
-        await session.refuse(work, outcome, None)
+
+    async def _pass_gates(self, session: Session, item: InboxItem, event: InboundEvent, account: Account) -> bool:
+        """The mention, the sender's limits, and commands. Says whether the row needs a turn."""
+        invocation = self._commands.find(item, event)
+        if invocation is None:
+            if event.kind == "message" and event.chat.kind != "direct":
+                item.scope.trace.add("mention", "gate", "passed" if event.addressed else "not addressed")
+            if event.kind != "message" or not event.addressed:
+                self._finish_unanswered(session, item, event, account)
+                return False
+        if not item.control:
+            record = session.history.record or await session.history.load_record()
+            if over := await self._sender_limits.check(record, account, item):
+                await self._rejections.refuse(item, over.outcome, over.notice)
+                return False
+        if event.unreadable:
+            await self._rejections.refuse(item, Outcome(Code.CONTENT_WITHHELD), event.unreadable)
+            return False
+        if invocation is None:
+            return True
+        if invocation.command.in_turn:
+            item.is_command = True
+            return True
+        await self._commands.answer(session, item, event, invocation)
         return False
 
-    if pieces.quiet_needed(event, account):
-        event = await pieces.merge(session, work, event, account)
-    if event.reply_to:
-        event = await without_blocked_quote(runtime.store, account.id, event)
-    if not event.addressed and not account.access.needs_mention(event.chat, event.thread_id):
-        event = event.replace(addressed=True)
-    for attachment in event.attachments:
-        attachment.read_through(account.download)
-    scope.use(runtime.setup)
-    rules = scope.setup.config.sessions
-    if rules.idle_minutes or rules.daily_at or rules.links:
-        record = await lifecycle.prepare(session, work)
-    if (enrichers := scope.setup.enrichers).all:
-        work.body = event = enrichers.without_plugins_fields(event)
-        event = await enrichers.enrich(scope, event, work.context(record.session_id))
-    work.body = event
-    work.ctx = ctx = work.context(record.session_id)
-
-    claim = await scope.claim(hooks.inbound_claim, event, ctx) if hooks.inbound_claim in scope.handlers else None
-    if claim:
-        ctx = ctx.replace(claimed_by=claim.plugin_id)
-    if hooks.message_received in scope.handlers:
-        await scope.observe(hooks.message_received, event, ctx)
-    if claim:
-        commit = runtime.store.commit()
-        if isinstance(claim.result, Handled) and isinstance(claim.result.reply, ReplyPayload) and ctx.address:
-            reply = Dispatch(ctx.address, (claim.result.reply,), "claim")
-            await dispatch(scope, ctx.replace(plugin_id=claim.plugin_id), reply, commit)
-        verb = "claimed" if isinstance(claim.result, Handled) else "refused: inbound_claim failed"
-        work.finish(commit, f"{verb} by {claim.plugin_id}").apply()
-        return False
-    return await _pass_gates(session, work, event, account, ctx)
-
-
-async def _load_record(session: "Session", work: InboxItem) -> SessionRecord:
-    """A record that cannot be decoded is left as it is, for a version that can, until someone resets the session."""
-    try:
-        return await session.history.load_record()
-    except MALFORMED as error:
-        if not await _is_reset(work):
-            problem = session.runtime.secrets.storable(error)[:300]
-            raise Unreadable(f"its session cannot be read from the store ({problem})") from None
-    session.history.record = SessionRecord(secrets.token_hex(8))
-    return session.history.record
-
-
-async def _is_reset(work: InboxItem) -> bool:
-    if isinstance(work.body, Task):
-        return work.body.kind in ("reset", "delete")
-    command = commands.find(work, work.body)
-    return bool(command and command[0].resets and not await commands.reset_refusal(work, work.body))
-
-
-async def _pass_gates(
-    session: "Session", work: InboxItem, event: InboundEvent, account: "Account", ctx: Context
-) -> bool:
-    runtime = session.runtime
-    command = commands.find(work, event)
-    if command is None and event.kind == "message" and event.chat.kind != "direct":
-        work.scope.trace.add("mention", "gate", "passed" if event.addressed else "not addressed")
-    if command is None and not (event.kind == "message" and event.addressed):
-        commit = runtime.store.commit()
-        if event.kind == "message":
-            overheard.add(session, commit, work.id, event, account.settings.overhear)
-        work.finish(commit, "no mention" if event.kind == "message" else f"observed: {event.kind}").apply()
-        return False
-    if not work.control and (refusal := await runtime.sender_limits.refusal(session, account, work)):
-        await session.refuse(work, *refusal)
-        return False
-    if event.unreadable:
-        await session.refuse(work, "refused: the platform withheld its content", event.unreadable)
-        return False
-    if command and not command[0].in_turn:
-        await commands.answer(session, work, *command)
-        return False
-    work.command = command
-    return True
+    def _finish_unanswered(self, session: Session, item: InboxItem, event: InboundEvent, account: Account) -> None:
+        """The commit is not awaited, so that a busy group's talk is stored in batches."""
+        commit = self._store.commit()
+        if event.kind != "message":
+            item.finish(commit, Outcome(Code.OBSERVED, detail=event.kind)).apply()
+            return
+        if limit := account.settings.overhear:
+            line = self._secrets.scrub_text(overheard_line(event))
+            overheard.add(commit, session.key, item.id, line, limit, prune=session.overheard % limit == 0)
+            session.overheard += 1
+        item.finish(commit, _NO_MENTION).apply()

@@ -1,68 +1,26 @@
-"""A row of the inbox. All that happens in a session is one: a chat's event, or a task from the gateway."""
+"""A row of the inbox, in memory. All that happens in a session is one: a chat's event, or a task from the gateway."""
 
 import asyncio
 import logging
 import time
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
 
-import msgspec
-
-from chatspan.core.base import clock
-from chatspan.core.base.checks import MALFORMED
-from chatspan.core.base.trace import Trace
+from chatspan.core.accounts.account import Account, Accounts
+from chatspan.core.base.outcomes import Code, Outcome
 from chatspan.core.plugins.scope import Scope
-from chatspan.core.store import Batch, Commit, Row, Store
-from chatspan.sdk import Address, Context, InboundEvent, Record
-
-if TYPE_CHECKING:
-    from chatspan.core.accounts.account import Account
-    from chatspan.core.app.runtime import Runtime
-
-    from .commands import Command
+from chatspan.core.store import Commit, Store
+from chatspan.core.store import inbox as inbox_table
+from chatspan.core.store.inbox import Task
+from chatspan.sdk import Address, Context, InboundEvent
 
 log = logging.getLogger("chatspan")
 
 MAX_ATTEMPTS = 5
-CLAIMED_COLUMNS = "id, account_id, session_key, claims, attempt, stored_at, retried_at, body"
-
-ADD = Batch(
-    """INSERT INTO inbox (id, account_id, chat_id, event_id, message_id, session_key, holder, claims, body, stored_at)
-    VALUES {rows} ON CONFLICT DO NOTHING""",
-    "(?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-    present=Batch("SELECT id FROM inbox WHERE id IN ({rows})"),
-)
-_DONE = Batch(
-    """WITH new (id, outcome, trace) AS (VALUES {rows})
-    UPDATE inbox SET state = 'done', body = NULL, outcome = new.outcome, trace = new.trace
-    FROM new WHERE inbox.id = new.id""",
-    "(CAST(? AS BIGINT), CAST(? AS TEXT), CAST(? AS BLOB))",
-)
-_DEAD = "UPDATE inbox SET state = 'dead', outcome = ?, trace = ? WHERE id = ?"
-_ATTEMPT = "UPDATE inbox SET attempt = ? WHERE id = ?"
-
-_encode = msgspec.json.Encoder().encode
+"""A row during whose handling the process has died this many times becomes a dead letter."""
 
 
-class Task(Record):
-    """Work for a session that no chat sent. `Runtime.task_kinds` says who does each kind."""
-
-    kind: str
-    ctx: Context = Context()
-    """The facts that its context starts from."""
-    text: str = ""
-    data: dict[str, Any] = {}
-
-
-def add_task(store: Store, commit: Commit, session_key: str, task: Task, once: str | None = None) -> int:
-    """Queue a task, from any process, for whichever gateway has the session. A repeated `once` adds nothing."""
-    id = store.ids.next()
-    body = _encode(task.replace(ctx=task.ctx.replace(host=None, plugin_id=None)))
-    commit.add(ADD, id, "", session_key, once or str(id), None, session_key, "", 0, body, clock.stamp())
-    store.announce(commit, "inbox")
-    return id
-
-
-def context_of(account: "Account", event: InboundEvent, scope: Scope, **run: Any) -> Context:
+def context_of(account: Account, event: InboundEvent, scope: Scope, **run: object) -> Context:
+    """The context of an event. `run` has further fields of `Context`, for an event that has a session."""
     return Context(
         channel=account.channel.name,
         account_id=account.id,
@@ -76,100 +34,124 @@ def context_of(account: "Account", event: InboundEvent, scope: Scope, **run: Any
         trace_id=scope.trace.trace_id,
         span_id=scope.trace.root_span_id,
         host=scope,
-        **run,
+        **run,  # type: ignore[arg-type]
     )
 
 
 class InboxItem:
-    """An unfinished row, in memory."""
+    """An unfinished row that this process holds. The defaults here are those of a new event's first attempt."""
 
     ctx: Context
+    """Set at intake."""
+    attempt = 1
+    recovered = False
+    """An earlier process held it, and died or stopped."""
+    claimed = True
+    """A gateway holds it. Only a command that does a task itself, while no gateway runs, takes a row unclaimed."""
     retried = False
     """An operator has queued it again, so its age does not count."""
     unreadable: str | None = None
     """Why its stored body could not be decoded. `body` is then a placeholder."""
+    stopped = False
+    """A stop came before its turn. It still gets that turn, which ends it without asking the agent."""
     ended = False
     """Its session has let go of it."""
+    is_command = False
+    """It is a command that waits in line with the turns, such as `/new`."""
+    control: asyncio.Future[str] | None = None
+    """The answer to a `/stop` or `/approve`, which was acted on as it arrived."""
+    merged: tuple["InboxItem", ...] = ()
+    """Other rows that end together with this one, such as the further pieces of an album."""
+    _attempt_is_stored = True
 
     def __init__(
-        self, runtime: "Runtime", id: int, account_id: str, session_key: str, body: InboundEvent | Task, at: float
+        self,
+        id: int,
+        account_id: str,
+        session_key: str,
+        body: InboundEvent | Task,
+        stored_at: float,
+        scope: Scope,
+        accounts: Accounts,
+        on_end: Callable[["InboxItem", Outcome], None],
     ) -> None:
-        self.id, self.account_id, self.session_key, self.body = id, account_id, session_key, body
-        self.scope = Scope(runtime, Trace(id), str(id))
+        self.id = id
+        self.account_id = account_id
+        """Empty for a task."""
+        self.session_key = session_key
+        self.body = body
+        self.scope = scope
         self.arrived = time.monotonic()
-        self.written_at = (body.sent_at if isinstance(body, InboundEvent) else None) or at
+        sent_at = body.sent_at if isinstance(body, InboundEvent) else None
+        self.written_at = sent_at or stored_at
         """By the platform's clock, or else when it was stored."""
-        self.attempt, self._counted, self.recovered, self.stopped = 1, True, False, False
-        self.control: asyncio.Future[str] | None = None
-        """The answer to a command that was acted on at once."""
-        self.command: tuple[Command, str] | None = None
-        """A command that waits in line with the turns, and its arguments."""
-        self.merged: tuple[InboxItem, ...] = ()
-        """Other rows that are handled as part of this one."""
+        self._accounts = accounts
+        self._on_end = on_end
 
-    @classmethod
-    def claimed(cls, runtime: "Runtime", row: Row) -> "InboxItem":
-        """From `CLAIMED_COLUMNS` of a row that another process stored or left unfinished."""
-        id, account_id, session_key, claims, attempt, stored_at, retried_at, body = row
-        unreadable = None
-        try:
-            decoded: InboundEvent | Task = msgspec.json.decode(body, type=InboundEvent if account_id else Task)
-        except MALFORMED as error:
-            decoded = Task("unreadable")
-            unreadable = runtime.secrets.storable(error)[:300]
-        work = cls(runtime, id, account_id, session_key, decoded, stored_at or time.time())
-        work.retried = retried_at is not None
-        work.unreadable = unreadable
-        if claims > 1:
-            work.attempt, work.recovered, work._counted = attempt + 1, True, False
-            work.scope.trace.add("inbox", "recovered", f"attempt {work.attempt}")
-        return work
+    def events(self) -> Iterator[InboundEvent]:
+        """Its own event, and those of the pieces that were merged into it."""
+        if isinstance(self.body, InboundEvent):
+            yield self.body
+        for other in self.merged:
+            yield from other.events()
 
     def context(self, session_id: str | None = None) -> Context:
         """Its context, from the event as it stands now."""
-        runtime, body = self.scope.runtime, self.body
-        run = {
-            "session_key": self.session_key,
-            "session_id": session_id,
-            "run_id": str(self.id),
-            "attempt": self.attempt,
-        }
+        body = self.body
         if isinstance(body, Task):
-            return self.scope.context(body.ctx, **run)
-        agent_id = self.scope.setup.agent_for(self.account_id, body)
-        return context_of(runtime.accounts[self.account_id], body, self.scope, agent_id=agent_id, trigger="user", **run)
+            return self.scope.context(
+                body.ctx, session_key=self.session_key, session_id=session_id, run_id=str(self.id), attempt=self.attempt
+            )
+        return context_of(
+            self._accounts[self.account_id],
+            body,
+            self.scope,
+            agent_id=self.scope.registry.config.agent_for(self.account_id, body),
+            trigger="user",
+            session_key=self.session_key,
+            session_id=session_id,
+            run_id=str(self.id),
+            attempt=self.attempt,
+        )
 
-    async def is_too_old(self) -> bool:
-        deadline = self.written_at + self.scope.runtime.setup.config.limits.max_age_hours * 3600
-        return time.time() > deadline and not self.retried and await clock.has_passed(deadline)
-
-    def lost_access(self) -> str | None:
+    def lost_access(self) -> Outcome | None:
         """Its outcome, if its sender or chat was shut out while it waited."""
-        account = self.scope.runtime.accounts.get(self.account_id)
-        reason = account.access.refusal(self.body) if account and isinstance(self.body, InboundEvent) else None
-        return reason and f"refused: no longer admitted ({reason})"
+        account = self._accounts.get(self.account_id)
+        if account is None or isinstance(self.body, Task):
+            return None
+        refusal = account.access.refusal(self.body)
+        return Outcome(Code.ACCESS_LOST, detail=str(refusal)) if refusal else None
 
-    async def count_attempt(self) -> None:
-        """Store that this attempt has begun. A row that only waited through a crash is not blamed for it."""
-        if not self._counted:
-            self._counted = True
-            await self.scope.runtime.store.write(_ATTEMPT, self.attempt, self.id)
+    def mark_recovered(self, earlier_attempts: int) -> None:
+        self.recovered = True
+        self.attempt = earlier_attempts + 1
+        self._attempt_is_stored = False
+        self.scope.trace.add("inbox", "recovered", f"attempt {self.attempt}")
 
-    def spare_last_attempt(self) -> None:
-        """Take the count back, while a crash would be another's doing."""
-        if self.attempt == MAX_ATTEMPTS and self._counted:
-            self._counted = False
-            self.scope.runtime.store.write(_ATTEMPT, self.attempt - 1, self.id)
+    async def count_attempt(self, store: Store) -> None:
+        """Store that this attempt has begun. Until then a crash is not held against the row, since it only waited."""
+        if not self._attempt_is_stored:
+            self._attempt_is_stored = True
+            await inbox_table.set_attempt(store, self.id, self.attempt)
 
-    def finish(self, commit: Commit, outcome: str, *, dead: bool = False) -> Commit:
+    def uncount_last_attempt(self, store: Store) -> None:
+        """Do not count the last attempt while it waits for approval: a crash then is not this message's fault."""
+        if self.attempt == MAX_ATTEMPTS and self._attempt_is_stored:
+            self._attempt_is_stored = False
+            inbox_table.set_attempt(store, self.id, self.attempt - 1)
+
+    def finish(self, commit: Commit, outcome: Outcome, *, dead: bool = False) -> Commit:
         """End the row with this commit. A dead letter keeps its content; any other leaves a tombstone."""
         for other in self.merged:
             other.scope.trace.add("inbox", "merged", str(self.id))
             other.finish(commit, outcome, dead=dead)
-        steps = _encode(self.scope.trace.steps)
         if dead:
             log.error("Event %s in %s is a dead letter: %s", self.id, self.session_key, outcome)
-            commit.add(_DEAD, outcome, steps, self.id)
-        else:
-            commit.add(_DONE, self.id, outcome, steps)
-        return commit.then(self.scope.runtime.sessions.finished, self, outcome)
+        inbox_table.finish(commit, self.id, outcome, self.scope.trace.steps, dead=dead)
+        return commit.then(self._on_end, self, outcome)
+
+    def abandon(self, outcome: Outcome) -> None:
+        """Let go of the row without a commit. It stays open in the store, for the next start."""
+        self._on_end(self, outcome)
+        for other in self.merged:
+            other.abandon(outcome)

@@ -8,22 +8,22 @@ import asyncio
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from chatspan.core.accounts.access import grant
+from chatspan.core.accounts.account import Account, Accounts
+from chatspan.core.accounts.session_keys import SessionKeys
 from chatspan.core.base.deadline import within
+from chatspan.core.base.redaction import Secrets
+from chatspan.core.config import Config
 from chatspan.core.store import Commit, Store
+from chatspan.core.store import inbox as inbox_table
+from chatspan.core.store import sessions as sessions_table
+from chatspan.core.store.inbox import Task, add_task
 from chatspan.sdk import InboundEvent
 
-from .item import Task, add_task
-from .moving import MOVE_IN, MOVE_OUT, STAGED, Move, await_arrival
-
-if TYPE_CHECKING:
-    from chatspan.core.accounts.account import Account
-    from chatspan.core.app.runtime import Runtime
-    from chatspan.core.app.setup import Setup
-
-    from .session import Session
+from .moving import MOVE_IN, MOVE_OUT, STAGED, Move, Moves
+from .session import Session
 
 log = logging.getLogger("chatspan")
 
@@ -35,10 +35,9 @@ _ALL = "SELECT member, session_key, chat_key FROM links"
 _PUT = """INSERT INTO links (member, session_key, chat_key) VALUES (?, ?, ?)
     ON CONFLICT (member) DO UPDATE SET session_key = excluded.session_key, chat_key = excluded.chat_key"""
 _REMOVE = "DELETE FROM links WHERE member = ?"
-_IS_APPLIED = """SELECT chat_key = ? AND NOT EXISTS (SELECT 1 FROM sessions WHERE sessions.session_key = ?)
+_IS_APPLIED = f"""SELECT chat_key = ? AND {sessions_table.record_of("?")} IS NULL
     FROM links WHERE member = ? AND session_key = ?"""
-_KEYS_IN_USE = """SELECT session_key FROM sessions UNION SELECT session_key FROM extensions
-    UNION SELECT session_key FROM injections UNION SELECT session_key FROM inbox WHERE state <> 'done'"""
+_KEYS_WITH_PLUGIN_STATE = "SELECT session_key FROM extensions UNION SELECT session_key FROM injections"
 
 
 class Link(NamedTuple):
@@ -47,46 +46,82 @@ class Link(NamedTuple):
     """The session of the member's direct chat without the link. It is empty if that chat is not theirs alone."""
 
 
-async def follow_settings(runtime: "Runtime", setup: "Setup") -> list[int]:
-    """At a start, or just before a reload takes effect. Gives the ids of the tasks that it has queued."""
-    store = runtime.store
-    before = await _stored(store)
-    wanted = {member: f"@{name}" for member, name in setup.links.items()}
-    if runtime.one_shot:  # a program may give its gateway links that the command's settings lack
-        wanted |= {member: link.session_key for member, link in before.items()}
-    if wanted == {member: link.session_key for member, link in before.items()}:
-        return []
+class Links:
+    """A member is written "account:sender", and the session of a link is "@" and its name."""
 
-    commit = store.commit()
-    new = [member for member in wanted if member not in before]
-    chat_keys = {member: link.chat_key for member, link in before.items()}
-    chat_keys.update(zip(new, await asyncio.gather(*(_chat_key(runtime, commit, each) for each in new)), strict=True))
-    after = {member: Link(key, chat_keys[member]) for member, key in wanted.items()}
-    for member in before.keys() - after.keys():
-        commit.add(_REMOVE, member)
-    for member, link in sorted(after.items()):
-        if before.get(member) != link:
-            commit.add(_PUT, member, *link)
-    in_use = await _keys_in_use(store)
-    ids = _queue(store, commit, [*_departures(before, after), *_arrivals(before, after, in_use)])
-    await commit.apply()
-    if setup is not runtime.setup:
-        await runtime.placement.claim_inbox()  # so that the moves are in line before any message under the new links
-    return ids
+    def __init__(
+        self, store: Store, accounts: Accounts, session_keys: SessionKeys, secrets: Secrets, moves: Moves
+    ) -> None:
+        self._store = store
+        self._accounts = accounts
+        self._session_keys = session_keys
+        self._secrets = secrets
+        self._moves = moves
 
+    async def follow_settings(self, settings: Config) -> list[int]:
+        """At a start, or just before a reload takes effect. Gives the ids of the tasks that it has queued.
 
-async def catch_up(session: "Session", account: "Account", event: InboundEvent) -> None:
-    """Carry over a member's direct chat that only this event reveals, or that a node with older settings has used."""
-    store, member = session.runtime.store, f"{account.id}:{event.sender.id}"
-    chat_key = _key_of(account, event.chat.id)
-    applied = await store.query(_IS_APPLIED, chat_key, chat_key, member, session.key)
-    if not applied or applied[0][0]:
-        return
-    commit = store.commit().add(_PUT, member, session.key, chat_key)
-    moves = _from_chat(member, Link(session.key, chat_key), await _keys_in_use(store))
-    ids = [_queue_move(store, commit, key, move) for key, move in moves]
-    await commit.apply()
-    await await_arrival(session, ids)
+        A reload must claim those tasks first, so that the moves are in line before any message under the new links.
+        """
+        return await self._apply(await _stored(self._store), _wanted(settings), ask_platforms=True)
+
+    async def follow_offline(self, settings: Config) -> list[int]:
+        """The same for a command, which asks no platform and only adds links.
+
+        A program may give its gateway links that the command's settings lack, so those that are stored stay.
+        """
+        before = await _stored(self._store)
+        return await self._apply(before, _wanted(settings) | _session_of_each(before), ask_platforms=False)
+
+    async def catch_up(self, session: Session, account: Account, event: InboundEvent) -> None:
+        """Carry over a member's direct chat that only this event reveals, or that a node with older settings used."""
+        member = f"{account.id}:{event.sender.id}"
+        chat_key = self._session_keys.of_chat(account, event.chat.id)
+        applied = await self._store.query(_IS_APPLIED, chat_key, chat_key, member, session.key)
+        if not applied or applied[0][0]:
+            return
+        commit = self._store.commit().add(_PUT, member, session.key, chat_key)
+        moves = _from_chat(member, Link(session.key, chat_key), await _keys_in_use(self._store))
+        ids = [_queue_move(self._store, commit, key, move) for key, move in moves]
+        await commit.apply()
+        await self._moves.await_arrival(session, ids)
+
+    async def _apply(self, before: dict[str, Link], wanted: dict[str, str], *, ask_platforms: bool) -> list[int]:
+        if wanted == _session_of_each(before):
+            return []
+        commit = self._store.commit()
+        new = [member for member in wanted if member not in before]
+        found = await asyncio.gather(*(self._chat_key(commit, member, ask_platforms) for member in new))
+        chat_keys = {member: link.chat_key for member, link in before.items()}
+        chat_keys.update(zip(new, found, strict=True))
+        after = {member: Link(key, chat_keys[member]) for member, key in wanted.items()}
+        for member in before.keys() - after.keys():
+            commit.add(_REMOVE, member)
+        for member, link in sorted(after.items()):
+            if before.get(member) != link:
+                commit.add(_PUT, member, *link)
+        in_use = await _keys_in_use(self._store)
+        ids = _queue(self._store, commit, [*_departures(before, after), *_arrivals(before, after, in_use)])
+        await commit.apply()
+        return ids
+
+    async def _chat_key(self, commit: Commit, member: str, ask_platform: bool) -> str:
+        """On most platforms a direct chat has its sender's id. The others are asked, or else `catch_up` finds it."""
+        account_id, _, sender_id = member.partition(":")
+        account = self._accounts.get(account_id)
+        if account is None:  # the same reload adds it
+            return member
+        chat_id = account.access.direct_chats.get(sender_id)
+        if chat_id is None and account.direct_chats and ask_platform:
+            try:
+                chat_id = str(await within(_OPEN_CHAT_SECONDS, account.direct_chats.open_direct_chat(sender_id)))
+            except Exception as error:
+                problem = self._secrets.describe(error)
+                log.info("The history of %s joins their link with their next message: %s", member, problem)
+            else:
+                account.access.add("direct", sender_id, chat_id)
+                grant(self._store, commit, account.id, "direct", sender_id, chat_id)
+        return self._session_keys.of_chat(account, chat_id or sender_id)
 
 
 async def live_key(store: Store, key: str) -> str:
@@ -101,29 +136,38 @@ async def keys_behind(store: Store, key: str) -> set[str]:
     found = set(chats)
     if chats:
         found.update(each for each in await _keys_in_use(store) if any(_is_in_chat(each, chat) for chat in chats))
-    aside = "SELECT session_key FROM sessions WHERE session_key LIKE ? OR session_key LIKE ?"
-    for (each,) in await store.query(aside, f"{FORMER}%", f"{STAGED}%"):
-        if each.startswith(STAGED):
-            belongs = each.partition(":")[2] == key
-        else:
-            belongs = any(f",{chat}," in f",{each.removeprefix(FORMER)}," for chat in (key, *chats))
-        if belongs:
-            found.add(each)
+    for staging_key in await sessions_table.keys(store, STAGED):
+        if staging_key.partition(":")[2] == key:
+            found.add(staging_key)
+    for former_key in await sessions_table.keys(store, FORMER):
+        former_chats = f",{former_key.removeprefix(FORMER)},"
+        if any(f",{chat}," in former_chats for chat in (key, *chats)):
+            found.add(former_key)
     return found - {key}
+
+
+def _wanted(settings: Config) -> dict[str, str]:
+    return {member: f"@{name}" for member, name in settings.sessions.linked.items()}
+
+
+def _session_of_each(links: Mapping[str, Link]) -> dict[str, str]:
+    return {member: link.session_key for member, link in links.items()}
 
 
 def _departures(before: Mapping[str, Link], after: Mapping[str, Link]) -> Iterable[tuple[str, Move]]:
     """Whoever leaves a link takes along what is theirs. Nothing that is partly another's goes with them."""
     for key, members in _by_session(before).items():
         former = _former_key(before[member] for member in members)
-        going = {
-            member: after[member].session_key if member in after else before[member].chat_key or former
-            for member in members
-            if member not in after or after[member].session_key != key
-        }
+        going = {}
+        for member in members:
+            if member not in after:
+                going[member] = before[member].chat_key or former
+            elif after[member].session_key != key:
+                going[member] = after[member].session_key
         if len(going) == len(members):
-            places = set(going.values())
-            rest = places.pop() if len(places) == 1 else former  # one place: it was renamed, or had one member
+            # If all go to one session, the link was renamed or had one member, and the rest can go there too.
+            destinations = set(going.values())
+            rest = destinations.pop() if len(destinations) == 1 else former
             yield key, Move(members, going, rest, rest, former)
         elif going:
             # A summary may hold the words of the one who leaves, and others may join the link later.
@@ -131,6 +175,7 @@ def _departures(before: Mapping[str, Link], after: Mapping[str, Link]) -> Iterab
 
 
 def _arrivals(before: Mapping[str, Link], after: Mapping[str, Link], in_use: set[str]) -> Iterable[tuple[str, Move]]:
+    """Whoever joins a link brings their chat along. Members who were linked before get back what they shared."""
     earlier = _by_session(before)
     for key, members in _by_session(after).items():
         if members == earlier.get(key):
@@ -163,31 +208,6 @@ def _queue_move(store: Store, commit: Commit, key: str, move: Move) -> int:
     return add_task(store, commit, key, Task(MOVE_OUT, data={"move": move}))
 
 
-async def _chat_key(runtime: "Runtime", commit: Commit, member: str) -> str:
-    """On most platforms a direct chat has its sender's id. The others are asked, or else `catch_up` finds it."""
-    account_id, _, sender_id = member.partition(":")
-    account = runtime.accounts.get(account_id)
-    if account is None:  # the same reload adds it
-        return member
-    chat_id = account.access.direct_chats.get(sender_id)
-    if chat_id is None and account.direct_chats and not runtime.one_shot:
-        try:
-            chat_id = str(await within(_OPEN_CHAT_SECONDS, account.direct_chats.open_direct_chat(sender_id)))
-        except Exception as error:
-            problem = runtime.secrets.describe(error)
-            log.info("The history of %s joins their link with their next message: %s", member, problem)
-        else:
-            account.access.add("direct", sender_id, chat_id)
-            grant(runtime.store, commit, account.id, "direct", sender_id, chat_id)
-    return _key_of(account, chat_id or sender_id)
-
-
-def _key_of(account: "Account", chat_id: str) -> str:
-    from .inbox import session_key
-
-    return session_key(account.id, account.access.first_id.get(chat_id, chat_id))
-
-
 def _is_in_chat(key: str, chat_key: str) -> bool:
     return bool(chat_key) and (key == chat_key or key.startswith(f"{chat_key}:"))
 
@@ -208,4 +228,11 @@ async def _stored(store: Store) -> dict[str, Link]:
 
 
 async def _keys_in_use(store: Store) -> set[str]:
-    return {key for (key,) in await store.query(_KEYS_IN_USE)}
+    """Every session of which something is stored.
+
+    They are read in the order in which something moves between the tables, so that none slips through meanwhile.
+    """
+    keys = await inbox_table.unfinished_sessions(store)
+    keys.update(await sessions_table.keys(store))
+    keys.update(key for (key,) in await store.query(_KEYS_WITH_PLUGIN_STATE))
+    return keys

@@ -2,23 +2,19 @@
 
 import asyncio
 import time
-from typing import TYPE_CHECKING
 
+from chatspan.core.accounts.account import Account
 from chatspan.sdk import InboundEvent
 
 from .item import InboxItem
 
-if TYPE_CHECKING:
-    from chatspan.core.accounts.account import Account
-
-    from .session import Session
-
 ALBUM_QUIET_SECONDS = 0.8
 PASTE_QUIET_SECONDS = 2.0
 MAX_PIECES = 50
+_POLL_SECONDS = 0.05
 
 
-def quiet_needed(piece: InboundEvent, account: "Account") -> float:
+def quiet_needed(piece: InboundEvent, account: Account) -> float:
     """How long to wait for a further piece after this one."""
     if piece.kind != "message":
         return 0
@@ -28,23 +24,32 @@ def quiet_needed(piece: InboundEvent, account: "Account") -> float:
     return PASTE_QUIET_SECONDS if paste and len(piece.content) >= paste else 0
 
 
-async def merge(session: "Session", work: InboxItem, first: InboundEvent, account: "Account") -> InboundEvent:
-    """Each piece stays stored until all are done."""
-    pieces, last = [first], work
-    while len(pieces) < MAX_PIECES and (quiet := quiet_needed(pieces[-1], account)):
-        theirs = (other for other in session.arrivals[1:] if _same_sender(other, first))
-        following = next(theirs, None)
+async def merge(arrivals: list[InboxItem], item: InboxItem, first: InboundEvent, account: Account) -> InboundEvent:
+    """Move the further pieces from `arrivals` to `item.merged`, and give the whole message.
+
+    Each piece keeps its own row in the store until all are done, so after a crash they are merged again.
+    """
+    pieces = [first]
+    last = item
+    while len(pieces) < MAX_PIECES:
+        quiet = quiet_needed(pieces[-1], account)
+        if not quiet:
+            break
+        following = next((other for other in arrivals[1:] if _same_sender(other, first)), None)
         if following is None:
             if time.monotonic() >= last.arrived + quiet:
                 break
-            await asyncio.sleep(0.05)
-        elif isinstance(piece := following.body, InboundEvent) and piece.group_id == first.group_id:
-            session.arrivals.remove(following)
-            work.merged += (following,)
-            pieces.append(piece)
-            last = following
-        else:
+            await asyncio.sleep(_POLL_SECONDS)
+            continue
+        piece = following.body
+        if not isinstance(piece, InboundEvent) or piece.group_id != first.group_id:
             break
+        if item.stopped and not following.stopped and not piece.group_id:
+            break  # it was written after the stop, so it is a new message and wants an answer
+        arrivals.remove(following)
+        item.merged += (following,)
+        pieces.append(piece)
+        last = following
     return first.replace(
         content="\n".join(piece.content for piece in pieces if piece.content),
         attachments=tuple(attachment for piece in pieces for attachment in piece.attachments),
@@ -52,12 +57,12 @@ async def merge(session: "Session", work: InboxItem, first: InboundEvent, accoun
     )
 
 
-def _same_sender(work: InboxItem, first: InboundEvent) -> bool:
-    event = work.body
-    if not isinstance(event, InboundEvent) or work.control or event.kind != "message":
+def _same_sender(item: InboxItem, first: InboundEvent) -> bool:
+    event = item.body
+    if not isinstance(event, InboundEvent) or item.control or event.kind != "message":
         return False
-    return (event.sender.id, event.chat.id, event.forwarded_from) == (
-        first.sender.id,
-        first.chat.id,
-        first.forwarded_from,
+    return (
+        event.sender.id == first.sender.id
+        and event.chat.id == first.chat.id
+        and event.forwarded_from == first.forwarded_from
     )

@@ -29,6 +29,8 @@ async def listen(app: web.Application, host: str, port: int, table: str) -> web.
 
 
 class Server:
+    """Serves the webhooks of all accounts on one port, each under its own path."""
+
     def __init__(self, settings: HttpSettings | None) -> None:
         self._settings = settings or HttpSettings()
         self._routes: dict[str, tuple[RouteHandler, int]] = {}
@@ -49,11 +51,13 @@ class Server:
             await self._match_routes()
 
     async def _match_routes(self) -> None:
+        """Listen if there is a route, and stop listening if there is none."""
         async with self._changing:
             if self._routes and not self._runner:
                 await self._listen()
             elif self._runner and not self._routes:
-                runner, self._runner = self._runner, None
+                runner = self._runner
+                self._runner = None
                 await runner.cleanup()
 
     async def _listen(self) -> None:

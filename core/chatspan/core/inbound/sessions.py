@@ -1,72 +1,93 @@
 """All sessions in memory: those at work, and a bounded number of idle ones."""
 
+import time
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
-from typing import TYPE_CHECKING
 
-from chatspan.core.agent.history.recent import History
-from chatspan.core.base.tasks import Tasks
-from chatspan.core.store import Row
+import msgspec
+
+from chatspan.core.accounts.account import Accounts
+from chatspan.core.base.checks import MALFORMED
+from chatspan.core.base.current import Current
+from chatspan.core.base.outcomes import Outcome
+from chatspan.core.base.progress import Progress
+from chatspan.core.base.redaction import Secrets
+from chatspan.core.base.trace import Trace
+from chatspan.core.config import Config
+from chatspan.core.plugins.scope import Scopes
+from chatspan.core.store import Store
+from chatspan.core.store.inbox import ClaimedRow, Task
+from chatspan.sdk import InboundEvent
 
 from .item import InboxItem
 from .limiter import TurnLimiter
 from .session import Session
 
-if TYPE_CHECKING:
-    from chatspan.core.app.runtime import Runtime
-
-_TURN_BYTES = 550  # a turn's objects, which in small talk far outweigh its text
+_BYTES_PER_TOKEN = 4
+_BYTES_PER_TURN = 550  # a turn's objects, which in small talk far outweigh its text
 
 
 class Sessions:
-    def __init__(self, runtime: "Runtime") -> None:
-        self._runtime = runtime
+    """A session is busy while it has an unfinished row. After that it is only a cache of its history."""
+
+    def __init__(
+        self,
+        *,
+        store: Store,
+        config: Current[Config],
+        secrets: Secrets,
+        accounts: Accounts,
+        scopes: Scopes,
+        limiter: TurnLimiter,
+        progress: Progress,
+        arrive: Callable[[Session, InboxItem], None],
+    ) -> None:
+        self._store = store
+        self._config = config
+        self._secrets = secrets
+        self._accounts = accounts
+        self._scopes = scopes
+        self._progress = progress
+        self._arrive = arrive
+        self.limiter = limiter
         self.busy: dict[str, Session] = {}
         self._idle: OrderedDict[str, tuple[Session, int]] = OrderedDict()
+        """Each with its estimated size in bytes. The one that has been idle longest comes first."""
         self._idle_bytes = 0
-        self.tasks = Tasks(runtime.progressed)
-        self.turnstile = TurnLimiter(
-            lambda: runtime.setup.config.limits.concurrent_turns, lambda: runtime.approvals.parked_turns()
-        )
         self.open = 0
         """Unfinished rows in memory."""
         self.open_by_account: Counter[str] = Counter()
         """The same by account, with tasks under the empty id."""
+        self.on_finished: list[Callable[[InboxItem, Outcome], object]] = []
+        """Told of each row and its outcome, once that is committed."""
+        self.on_idle: list[Callable[[Session], object]] = []
+        """Told of each session whose last unfinished row has ended."""
 
     def __iter__(self) -> Iterator[Session]:
         return chain(self.busy.values(), (session for session, _ in self._idle.values()))
 
-    def add(self, work: InboxItem) -> None:
+    def new_item(self, id: int, account_id: str, key: str, body: InboundEvent | Task, stored_at: float) -> InboxItem:
+        scope = self._scopes.new(Trace(id), str(id))
+        return InboxItem(id, account_id, key, body, stored_at, scope, self._accounts, self._item_ended)
+
+    def add(self, item: InboxItem) -> None:
         """Take on a row that is stored and held by this process."""
-        key = work.session_key
+        key = item.session_key
         session = self.busy.get(key)
         if session is None:
-            session = self.busy[key] = self.forget(key) or Session(self._runtime, key)
+            session = self.forget(key) or Session(key, self._store, self.limiter, self._progress)
+            self.busy[key] = session
         self.open += 1
-        self.open_by_account[work.account_id] += 1
+        self.open_by_account[item.account_id] += 1
         session.open += 1
-        session.arrive(work)
+        self._arrive(session, item)
 
-    def resume(self, rows: Iterable[Row]) -> None:
-        """Take over rows, as `work.CLAIMED_COLUMNS`, that another process stored or left unfinished."""
+    def resume(self, rows: Iterable[ClaimedRow]) -> None:
+        """Take over rows that another process stored or left unfinished."""
         for row in sorted(rows):
-            self._runtime.store.ids.follow(row[0])
-            self.add(InboxItem.claimed(self._runtime, row))
-
-    def finished(self, work: InboxItem, outcome: str) -> None:
-        if work.ended:
-            return
-        work.ended = True
-        session = self.busy[work.session_key]
-        self.open -= 1
-        self.open_by_account[work.account_id] -= 1
-        session.open -= 1
-        if not session.open:
-            self._rest(session)
-        for listener in self._runtime.on_finished:
-            listener(work, outcome)
-        self._runtime.progressed()
+            self._store.ids.follow(row.id)
+            self.add(self._item_of(row))
 
     def forget(self, key: str) -> Session | None:
         """Drop an idle session from memory."""
@@ -76,16 +97,49 @@ class Sessions:
 
     def revalidate(self, key: str, updated_at: float) -> None:
         """Drop an idle session's history if another process has saved the session since."""
-        session, _ = self._idle.get(key, (None, 0))
-        if session and (record := session.history.record) and record.updated_at != updated_at:
-            session.history = History(self._runtime.store, key)
+        if key in self._idle:
+            session, _ = self._idle[key]
+            record = session.history.record
+            if record and record.updated_at != updated_at:
+                session.drop_history()
 
-    def _rest(self, session: Session) -> None:
+    def _item_of(self, row: ClaimedRow) -> InboxItem:
+        body: InboundEvent | Task
+        unreadable = None
+        try:
+            body = msgspec.json.decode(row.body, type=InboundEvent if row.account_id else Task)
+        except MALFORMED as error:
+            body = Task("unreadable")
+            unreadable = self._secrets.storable(error)[:300]
+        item = self.new_item(row.id, row.account_id, row.session_key, body, row.stored_at or time.time())
+        item.unreadable = unreadable
+        item.retried = row.retried_at is not None
+        item.claimed = row.claims > 0
+        if row.claims > 1:
+            item.mark_recovered(row.attempt)
+        return item
+
+    def _item_ended(self, item: InboxItem, outcome: Outcome) -> None:
+        if item.ended:
+            return
+        item.ended = True
+        session = self.busy[item.session_key]
+        self.open -= 1
+        self.open_by_account[item.account_id] -= 1
+        session.open -= 1
+        if not session.open:
+            self._make_idle(session)
+        for listener in self.on_finished:
+            listener(item, outcome)
+        self._progress.notify()
+
+    def _make_idle(self, session: Session) -> None:
         del self.busy[session.key]
-        size = session.history.tokens * 4 + len(session.history.turns) * _TURN_BYTES
+        size = session.history.tokens * _BYTES_PER_TOKEN + len(session.history.turns) * _BYTES_PER_TURN
         self._idle[session.key] = (session, size)
         self._idle_bytes += size
-        limits = self._runtime.setup.config.limits
+        limits = self._config.value.limits
         while len(self._idle) > limits.cached_sessions or self._idle_bytes > limits.cached_history_mb * 1e6:
             self.forget(next(iter(self._idle)))
-        self._runtime.placement.session_rests(session)
+        for listener in self.on_idle:
+            listener(session)
