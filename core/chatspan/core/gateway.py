@@ -1,23 +1,24 @@
 """`Gateway`: what a program builds, runs and stops."""
 
 import asyncio
-import itertools
 import logging
 from collections.abc import Mapping, Sequence
-from contextlib import AsyncExitStack, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
 
 import anyio
 
-from chatspan.sdk import Address, Agent, Channel, Plugin, Reply, SendResult, SettingsError
+from chatspan.sdk import Address, Agent, Channel, Plugin, Reply, SendResult, SettingsError, net
 
+from .agent.models.raw_stream import RawStream
 from .app.process import run_as_program
-from .app.runtime import Runtime
+from .app.retention import keep_sweeping
+from .app.serving import ServingRuntime
 from .app.setup import InCode, Setup
 from .base.isolation import new_baseline, using_baseline
 from .base.redaction import Secrets
-from .base.tasks import Tasks, back_off, on_each
+from .base.tasks import on_each
 from .config.file import ConfigFile
 from .config.parsing import parse_config
 from .store import store_at
@@ -36,7 +37,7 @@ class Gateway:
     `agent` becomes the default agent, and `store` replaces that setting.
     """
 
-    runtime: Runtime
+    runtime: ServingRuntime
     """Its inner parts, while it runs. They are not a public interface."""
 
     def __init__(
@@ -53,10 +54,12 @@ class Gateway:
             raise SettingsError("Give channels and plugins as lists: channels=[one], plugins=[one].")
         self._source = ConfigFile.find(config) if isinstance(config, str | Path) else config or {}
         self._in_code = InCode(agent, tuple(channels), tuple(plugins))
-        self._store, self._raw_stream = store, raw_stream
+        self._store = store
+        self._raw_stream = raw_stream
         self._secrets = Secrets()
         self._first_setup = self.load()
-        self._stop_asked, self._reload_asked = asyncio.Event(), asyncio.Event()
+        self._stop_asked = asyncio.Event()
+        self._reload_asked = asyncio.Event()
         self._life: asyncio.Task[None] | None = None
 
     @property
@@ -73,7 +76,7 @@ class Gateway:
         if not (config.channels or self._in_code.channels):
             config = config.model_copy(update={"channels": {"terminal": {}}})
         try:
-            return Setup(config, source.base_dir, self._in_code, self._secrets)
+            return Setup(config, source.base_dir, self._in_code, self._secrets, source)
         except SettingsError as error:
             raise source.blame(self._secrets.scrub(str(error))) from None
 
@@ -123,7 +126,7 @@ class Gateway:
 
     async def reload(self) -> None:
         """Read the settings and plugins again and swap them in. After a `SettingsError`, nothing has changed."""
-        await self._started().reloader.reload()
+        await self._started().reload()
 
     async def _reload_on_signal(self) -> None:
         with suppress(SettingsError):  # it is in the log
@@ -136,9 +139,9 @@ class Gateway:
             cause = f": {runtime.store.problem}" if runtime.store.lost.is_set() else ""
             raise RuntimeError(f"The gateway has stopped, so nothing was sent{cause}.")
         with using_baseline(self._baseline):
-            return await runtime.scope().context().send(to, reply)
+            return await runtime.scopes.new().context().send(to, reply)
 
-    def _started(self) -> Runtime:
+    def _started(self) -> ServingRuntime:
         if not hasattr(self, "runtime"):
             raise RuntimeError("The gateway has not started. Call this inside `async with gateway:`.")
         return self.runtime
@@ -165,6 +168,7 @@ class Gateway:
             raise RuntimeError("This gateway is already running.")
         self._ready: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._leaving = asyncio.Event()
+        self._is_starting = True
         self._baseline = new_baseline()
         self._life = asyncio.create_task(self._live(), name="chatspan", context=self._baseline.copy())
         return self._life
@@ -174,7 +178,7 @@ class Gateway:
         life = self._life
         if life is None:
             return
-        if not (self._ready.done() or self._leaving.is_set()):
+        if self._is_starting and not self._leaving.is_set():
             life.cancel()
         self._leaving.set()
         cancellation = None
@@ -192,64 +196,69 @@ class Gateway:
             raise cancellation
 
     async def _live(self) -> None:
-        await self._start()
-        self._ready.set_result(None)
-        supervising = Tasks()
-        supervising.spawn(self._rejoin_when_fenced() if self.runtime.store.shared else self._leave_when_lost())
-        try:
-            await self._leaving.wait()
-        finally:
-            await supervising.close()
-            await self._running.aclose()
+        """All that a node has in memory is stale once others have taken over, so it then starts again as a new one."""
+        await self._run_once()
+        failures = 0
+        while not self._leaving.is_set():
+            try:
+                await self._run_once()
+                failures = 0
+            except Exception as error:
+                if not self._is_starting:
+                    raise
+                log.error("It cannot join yet: %s", self._secrets.describe(error))
+                failures += 1
+                await asyncio.sleep(net.back_off(failures, longest=5))
 
-    async def _start(self) -> None:
-        async with AsyncExitStack() as stack:
+    async def _run_once(self) -> None:
+        self._is_starting = True
+        with ExitStack() as stack:
             stack.enter_context(self._secrets.kept_from_logs())
             raw_stream = None
             if self._raw_stream:
-                from .agent.models.raw_stream import RawStream
-
                 raw_stream = RawStream(self._raw_stream, self._secrets.scrub)
                 stack.callback(raw_stream.close)
-            self._secrets.learn(location := str(self._store or self.setup.config.store))
-            lease_seconds = self.setup.config.limits.lease_seconds
-            store = store_at(location, self.setup.base_dir, serving=True, lease_seconds=lease_seconds)
-            self.runtime = Runtime(self.setup, store, self._secrets, raw_stream)
-            self.runtime.reloader.load = self.load
-            if isinstance(self._source, ConfigFile) and self._source.path:
-                self.runtime.source = self._source
-            await stack.enter_async_context(self.runtime.running())
-            self.runtime.receivers.spawn(on_each(self._reload_asked, self._reload_on_signal))
-            self._running, store.supervised = stack.pop_all(), True
+            setup = self.setup
+            location = str(self._store or setup.config.store)
+            self._secrets.learn(location)
+            store = store_at(location, setup.base_dir, serving=True, lease_seconds=setup.config.limits.lease_seconds)
+            earlier = getattr(self, "runtime", None)
+            self.runtime = ServingRuntime(setup, store, self._secrets, self.load, raw_stream)
+            if earlier:
+                earlier.receivers.account_ended.set()  # `_accounts_ended` goes on with the new one
+            async with self.runtime.running():
+                store.supervised = True
+                self._is_starting = False
+                if not self._ready.done():
+                    self._ready.set_result(None)
+                await self._supervise(self.runtime)
 
-    async def _leave_when_lost(self) -> None:
-        await self.runtime.store.lost.wait()
-        log.error("The gateway stops, because %s.", self.runtime.store.problem)
-        self._leaving.set()
+    async def _supervise(self, runtime: ServingRuntime) -> None:
+        """Return when the gateway is to stop, or this runtime cannot go on."""
+        store = runtime.store
+        async with anyio.create_task_group() as group:
 
-    async def _rejoin_when_fenced(self) -> None:
-        """All that a node has in memory is stale once others have taken over, so it starts again as a new one."""
-        while True:
-            fenced = self.runtime
-            await fenced.store.fenced.wait()
+            async def end_at(event: asyncio.Event) -> None:
+                await event.wait()
+                group.cancel_scope.cancel()
+
+            for event in (self._leaving, store.fenced, store.lost):
+                group.start_soon(end_at, event)
+            group.start_soon(on_each, self._reload_asked, self._reload_on_signal)
+            group.start_soon(keep_sweeping, store, runtime.config)
+        if store.lost.is_set():
+            log.error("The gateway stops, because %s.", store.problem)
+            self._leaving.set()
+        elif not self._leaving.is_set():
             log.error("Other nodes have taken over from this one, which drops its work and joins again.")
-            await self._running.aclose()
-            for failures in itertools.count(1):
-                try:
-                    await self._start()
-                    break
-                except Exception as error:
-                    log.error("It cannot join yet: %s", self._secrets.describe(error))
-                    await asyncio.sleep(back_off(failures, longest=5))
-            fenced.account_ended.set()
 
     async def _accounts_ended(self) -> None:
         while True:
             runtime = self.runtime
-            runtime.account_ended.clear()
+            runtime.receivers.account_ended.clear()
             states = [account.state for account in runtime.accounts.values()]
             if states and all(state in ("finished", "failed") for state in states):
                 break
-            await runtime.account_ended.wait()
+            await runtime.receivers.account_ended.wait()
         if "finished" in states:
             await runtime.settled()

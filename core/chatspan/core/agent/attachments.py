@@ -4,21 +4,19 @@ import asyncio
 import logging
 import mimetypes
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from chatspan.core.config import VoiceSettings
 from chatspan.sdk import Attachment, AttachmentUnavailable, File, InboundEvent
 from chatspan.sdk.models import ModelError
 
+from .agents import Agents
 from .prompt import Prompt, escape, tag
-
-if TYPE_CHECKING:
-    from chatspan.core.app.setup import Setup
 
 log = logging.getLogger("chatspan")
 
 MAX_IMAGES = 10
 MAX_DOCUMENT_CHARS = 100_000
+_SPEECH = ("voice", "audio")
 _IMAGE_TYPES = ("image/jpeg", "image/png", "image/webp", "image/gif")
 _TEXT_ENDINGS = ("json", "xml", "yaml", "toml", "javascript", "x-sh", "sql", "csv")
 _TEXT_SUFFIXES = (".md", ".log", ".toml", ".yaml", ".yml", ".ini", ".cfg", ".conf", ".rs", ".go", ".ts")
@@ -36,8 +34,8 @@ def is_image(attachment: Attachment) -> bool:
     return type_of(attachment) in _IMAGE_TYPES and not attachment.unavailable
 
 
-def is_transcribed(attachment: Attachment, voice: VoiceSettings) -> bool:
-    return attachment.kind in ("voice", "audio") and bool(voice.transcribe_model)
+def need_transcription(attachments: Sequence[Attachment], voice: VoiceSettings) -> bool:
+    return bool(voice.transcribe_model) and any(each.kind in _SPEECH for each in attachments)
 
 
 def of(prompt: Prompt) -> tuple[Attachment, ...]:
@@ -50,17 +48,18 @@ def named(attachment: Attachment) -> str:
     return _tag(attachment)
 
 
-async def describe(setup: "Setup", attachment: Attachment, max_chars: int) -> str:
+async def describe(agents: Agents, attachment: Attachment, max_chars: int) -> str:
     """Its tag in the prompt. Words are read now, so that `before_agent_run` sees them; images wait until after it."""
-    mime_type, voice = type_of(attachment), setup.config.voice
+    mime_type = type_of(attachment)
+    voice = agents.voice
     is_text = mime_type.startswith("text/") or mime_type.endswith(_TEXT_ENDINGS)
     try:
         if is_image(attachment):
             return _tag(attachment)
         if is_text or (attachment.filename or "").lower().endswith(_TEXT_SUFFIXES):
             words = (await attachment.read()).decode("utf-8-sig")
-        elif voice.transcribe_model and is_transcribed(attachment, voice):
-            words = await setup.providers[voice.provider].transcribe(voice.transcribe_model, await _load(attachment))
+        elif voice.transcribe_model and attachment.kind in _SPEECH:
+            words = await agents.providers[voice.provider].transcribe(voice.transcribe_model, await _load(attachment))
         else:
             return unavailable(attachment, attachment.unavailable or f"{mime_type} cannot be given to the model")
     except AttachmentUnavailable as error:

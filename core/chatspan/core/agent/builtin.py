@@ -1,19 +1,18 @@
 """The built-in agent: call the model, run the tools that it asks for, and call it again."""
 
 import asyncio
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from typing import Any
 
-from chatspan.sdk import File, InboundEvent, Message
+from chatspan.sdk import AgentRun, File, Message
 from chatspan.sdk.models import Completion, ModelError, ModelRequest
 
 from . import attachments
-from .history.compaction import compact
+from .compaction import Compactor
 from .prompt import escape_output
-
-if TYPE_CHECKING:
-    from .run import Run
-    from .turn import AgentTurn
+from .state import RunState
+from .steering import Steering
+from .tools.calls import ToolCalls
 
 MAX_OVERFLOWS = 3
 CUT_SHORT = "\n\n[The answer was cut short by the model's length limit.]"
@@ -22,8 +21,22 @@ _CANCELLED = "The run was stopped before this call finished. It may or may not h
 
 
 class BuiltinAgent:
-    def __init__(self, run: "Run", turn: "AgentTurn") -> None:
-        self._run, self._turn = run, turn
+    """Each step that calls tools is journalled first, so after a crash the turn goes on from its last one."""
+
+    def __init__(
+        self,
+        run: RunState,
+        turn: AgentRun,
+        tool_calls: Callable[[], ToolCalls],
+        compactor: Compactor,
+        steering: Steering,
+    ) -> None:
+        self._run = run
+        self._turn = turn
+        self._tool_calls = tool_calls
+        self._compactor = compactor
+        self._steering = steering
+        self._history = turn.messages
         self._thread = [Message("user", turn.prompt)]
         """This turn as the model sees it."""
         self._images: list[File] = []
@@ -52,7 +65,7 @@ class BuiltinAgent:
                 self._said.append(text.strip())
             await self._use_tools(completion)
             if run.mode == "steer":
-                await self._take_steering()
+                self._thread += await self._steering.take_waiting(run)
 
     def revise(self, request: str) -> None:
         self._said.clear()
@@ -64,8 +77,10 @@ class BuiltinAgent:
         return "\n\n".join([*earlier, text] if text.strip() else earlier) if self._said else text
 
     async def _complete(self, may_call: bool) -> Completion:
-        run, turn, scope, model = self._run, self._turn, self._run.scope, self._run.model
-        ctx = scope.part(f"step{self._step}", run.ctx) if turn.tools else run.ctx
+        run = self._run
+        turn = self._turn
+        # A rerun skips the steps that it finds in the journal, so what their hooks send is counted by step.
+        ctx = run.scope.part(f"step{self._step}", run.ctx) if turn.tools else run.ctx
         on_text = None
         if run.preview and run.preview.streams:
             on_text = self._show if self._said else run.preview.feed
@@ -74,9 +89,9 @@ class BuiltinAgent:
             if on_text:
                 on_text(None)
             request = ModelRequest(
-                model.name,
+                run.model.name,
                 turn.system_prompt,
-                turn.messages,
+                self._history,
                 self._thread,
                 turn.tools if may_call else (),
                 self._images,
@@ -84,7 +99,7 @@ class BuiltinAgent:
                 self._reasoning,
             )
             try:
-                return await model.complete(request, ctx, on_text)
+                return await run.model.complete(request, ctx, on_text)
             except ModelError as error:
                 overflows += error.kind == "overflow"
                 if error.kind == "images" and self._images:
@@ -101,9 +116,9 @@ class BuiltinAgent:
 
     async def _shrink(self) -> bool:
         """After an overflow: summarise the history, or failing that, halve this turn's longest tool result."""
-        if self._turn.messages:
-            await compact(self._run, overflowed=True)
-            self._turn.messages = self._run.visible_history()
+        if self._history:
+            await self._compactor.compact(self._run, overflowed=True)
+            self._history = self._run.visible_history()
             return True
         results = [(len(each.content), index) for index, each in enumerate(self._thread) if each.role == "tool"]
         size, index = max(results, default=(0, 0))
@@ -114,33 +129,26 @@ class BuiltinAgent:
         return size > 200
 
     async def _use_tools(self, completion: Completion) -> None:
-        run, requests = self._run, completion.tool_calls
+        run = self._run
+        requests = completion.tool_calls
         run.journal_members()
         await run.journal.put(f"step{self._step}", completion)
         self._reasoning[requests[0].id] = completion.reasoning
         self._thread.append(Message("assistant", escape_output(completion.text), tool_calls=requests))
         run.added.append(Message("assistant", "", tool_calls=requests))  # its text enters the history with the reply
-        calls = [asyncio.ensure_future(self._turn.calls.call(each.name, each.arguments, each.id)) for each in requests]
+        calls = [
+            asyncio.ensure_future(self._tool_calls().call(each.name, each.arguments, each.id)) for each in requests
+        ]
         try:
             await asyncio.gather(*calls)
         finally:
+            # Also after a stop, since the history must have a result for every call.
             for request, call in zip(requests, calls, strict=True):
                 finished = call.done() and not call.cancelled() and not call.exception()
                 call.cancel()
                 result = call.result() if finished else Message("tool", _CANCELLED, None, (), request.id, is_error=True)
                 self._thread.append(result.replace(content=escape_output(result.content)))
                 run.added.append(result)
-
-    async def _take_steering(self) -> None:
-        """Bring in what the sender has written meanwhile."""
-        run, waiting = self._run, self._run.session.waiting
-        while waiting and run.may_join(work := waiting[0]) and isinstance(work.body, InboundEvent):
-            if any(map(attachments.is_image, work.body.attachments)):
-                return  # only a turn's prompt can carry images
-            joined = await run.steer(work)
-            if joined is None:
-                return
-            self._thread += joined
 
     async def _load_images(self) -> None:
         if self._run.agent.settings.vision:

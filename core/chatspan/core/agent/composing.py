@@ -1,77 +1,88 @@
 """Gathering what goes into one run's prompt: the messages, their files, what was overheard, and plugins' context."""
 
 import asyncio
-from typing import TYPE_CHECKING
 
-from chatspan.sdk import AddContext, EditPrompt, InboundEvent, Message, PromptBuild, TurnPrepare, hooks
+from chatspan.core.plugins.state import Injections
+from chatspan.core.store import Store
+from chatspan.sdk import AddContext, EditPrompt, InboundEvent, Injection, Message, PromptBuild, TurnPrepare, hooks
 
 from . import attachments
 from .history import overheard
 from .history.blocking import without_blocked_quote
+from .ports import Item
 from .prompt import OwnMessage, Piece, Prompt, escape, quote_in
-
-if TYPE_CHECKING:
-    from chatspan.core.inbound.item import InboxItem
-
-    from .run import Run
+from .state import RunState
 
 
-async def own_message(run: "Run", work: "InboxItem") -> OwnMessage:
-    """Its attachments are only named, until `read_attachments`."""
-    event = work.body
-    if not isinstance(event, InboundEvent):
-        return OwnMessage(work.id, event.text)
-    if event.reply_to and hooks.before_agent_run in run.scope.handlers:
-        # The quoted message may have been blocked while this one waited.
-        event = await without_blocked_quote(run.scope.runtime.store, work.account_id, event)
-    return OwnMessage(work.id, event, quote_in(event), [attachments.named(each) for each in event.attachments])
+class Composer:
+    def __init__(self, store: Store, injections: Injections) -> None:
+        self._store = store
+        self._injections = injections
+
+    async def own_message(self, run: RunState, item: Item) -> OwnMessage:
+        """Its attachments are only named, until `read_attachments`."""
+        event = item.body
+        if not isinstance(event, InboundEvent):
+            return OwnMessage(item.id, event.text)
+        if not (event.reply_to or event.attachments):
+            return OwnMessage(item.id, event)
+        if event.reply_to and hooks.before_agent_run in run.scope.handlers:
+            # The quoted message may have been blocked while this one waited.
+            event = await without_blocked_quote(self._store, item.account_id, event)
+        return OwnMessage(item.id, event, quote_in(event), [attachments.named(each) for each in event.attachments])
+
+    async def read_attachments(self, run: RunState, prompt: Prompt) -> None:
+        for message in prompt.own():
+            if isinstance(message.source, InboundEvent) and message.source.attachments:
+                files = message.source.attachments
+                share = run.model.budget * 2 // len(files)  # in characters: about half of the context
+                reading = (attachments.describe(run.agents, each, share) for each in files)
+                message.attachments = await asyncio.gather(*reading)
+
+    def overhears(self, run: RunState) -> bool:
+        """The run answers a message in a place where other messages go unanswered."""
+        chat = run.ctx.chat
+        is_message = bool(run.item.account_id)
+        return bool(is_message and run.account and chat and run.account.access.needs_mention(chat, run.ctx.thread_id))
+
+    async def add_overheard(self, run: RunState) -> None:
+        assert run.account
+        limit = run.account.settings.overhear
+        run.prompt.overheard = await overheard.lines_before(self._store, run.session.key, run.items[-1].id, limit)
+
+    def may_add_context(self, run: RunState) -> bool:
+        return self._injections.in_use or run.scope.registry.shapes_prompts
+
+    async def add_context(self, run: RunState, history: tuple[Message, ...]) -> None:
+        """Add the waiting injections and what the prompt hooks contribute, to the prompt and the system prompt."""
+        scope = run.scope
+        waiting = await self._injections.waiting(run.session.key)
+        injections = {id: each for id, each in waiting.items() if scope.registry.may_inject(each.plugin_id)}
+        contributions = await _ask_prompt_hooks(run, history, tuple(injections.values()))
+
+        additions = [each for each in contributions if isinstance(each, AddContext)]
+        run.prompt.before = [
+            *(Piece(escape(injection.text), id) for id, injection in injections.items()),
+            *(Piece(escape(each.prepend)) for each in additions if each.prepend),
+        ]
+        run.prompt.after = [Piece(escape(each.append)) for each in additions if each.append]
+        if edits := [each for each in contributions if isinstance(each, EditPrompt)]:
+            run.system_prompt = _edited(run.system_prompt, edits)
 
 
-def needs_transcription(run: "Run", prompt: Prompt) -> bool:
-    voice = run.scope.setup.config.voice
-    return any(attachments.is_transcribed(each, voice) for each in attachments.of(prompt))
-
-
-async def read_attachments(run: "Run", prompt: Prompt) -> None:
-    for message in prompt.own():
-        if isinstance(message.source, InboundEvent) and (files := message.source.attachments):
-            share = run.model.budget * 2 // len(files)  # in characters: about half of the context
-            reading = (attachments.describe(run.scope.setup, each, share) for each in files)
-            message.attachments = await asyncio.gather(*reading)
-
-
-async def add_overheard(run: "Run", prompt: Prompt) -> None:
-    account, chat = run.account, run.ctx.chat
-    if account and chat and account.access.needs_mention(chat, run.ctx.thread_id):
-        store, limit = run.scope.runtime.store, account.settings.overhear
-        prompt.overheard = await overheard.lines_before(store, run.session.key, run.works[-1].id, limit)
-
-
-async def add_context(run: "Run", prompt: Prompt, history: tuple[Message, ...]) -> str:
-    """Add the waiting injections and what the prompt hooks contribute, and return the system prompt."""
-    scope, ctx = run.scope, run.ctx
-    system_prompt = run.agent.settings.system_prompt
-    injections = {}
-    if scope.runtime.injections.in_use:
-        waiting = await scope.runtime.injections.waiting(run.session.key)
-        injections = {id: each for id, each in waiting.items() if scope.setup.may_inject(each.plugin_id)}
-    if not (injections or scope.setup.registry.shapes_prompts):
-        return system_prompt
-
-    text = prompt.render().body
+async def _ask_prompt_hooks(
+    run: RunState, history: tuple[Message, ...], injections: tuple[Injection, ...]
+) -> list[AddContext | EditPrompt]:
+    scope = run.scope
+    if not scope.registry.shapes_prompts:
+        return []
+    text = run.prompt.render().body
     found: list[AddContext | EditPrompt] = []
-    found += await scope.collect(hooks.agent_turn_prepare, TurnPrepare(text, history, tuple(injections.values())), ctx)
-    if ctx.trigger == "heartbeat":
-        found += await scope.collect(hooks.heartbeat_prompt_contribution, PromptBuild(text, history), ctx)
-    found += await scope.collect(hooks.before_prompt_build, PromptBuild(text, history), ctx)
-
-    additions = [each for each in found if isinstance(each, AddContext)]
-    prompt.before = [
-        *(Piece(escape(injection.text), id) for id, injection in injections.items()),
-        *(Piece(escape(each.prepend)) for each in additions if each.prepend),
-    ]
-    prompt.after = [Piece(escape(each.append)) for each in additions if each.append]
-    return _edited(system_prompt, [each for each in found if isinstance(each, EditPrompt)])
+    found += await scope.collect(hooks.agent_turn_prepare, TurnPrepare(text, history, injections), run.ctx)
+    if run.ctx.trigger == "heartbeat":
+        found += await scope.collect(hooks.heartbeat_prompt_contribution, PromptBuild(text, history), run.ctx)
+    found += await scope.collect(hooks.before_prompt_build, PromptBuild(text, history), run.ctx)
+    return found
 
 
 def _edited(system_prompt: str, edits: list[EditPrompt]) -> str:

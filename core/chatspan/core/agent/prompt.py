@@ -179,6 +179,3 @@ def _fields(holder: Sender | Chat) -> dict[str, object]:
 def _attribute(value: object) -> str:
     text = value if isinstance(value, str) else msgspec.json.encode(value).decode()
     return html.escape(" ".join(text[:_MAX_ATTRIBUTE_CHARS].split()))
-
-
-as_text = escape

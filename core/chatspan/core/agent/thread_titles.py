@@ -2,15 +2,12 @@
 
 import logging
 import re
-from typing import TYPE_CHECKING
 
+from chatspan.core.accounts.account import Account
 from chatspan.core.base.deadline import isolated
-from chatspan.core.outbound.dispatch import guard
+from chatspan.core.outbound.guards import guard
 from chatspan.core.plugins.scope import Scope
 from chatspan.sdk import Address, Context, Dispatch, ReplyPayload
-
-if TYPE_CHECKING:
-    from chatspan.core.accounts.account import Account
 
 log = logging.getLogger("chatspan")
 
@@ -19,7 +16,7 @@ _SECONDS = 5
 _FIRST_WORDS = re.compile(r".{1,300}(?=\s|$)")
 
 
-async def name_thread(account: "Account", ctx: Context, to: Address, words: str) -> None:
+async def name_thread(account: Account, ctx: Context, to: Address, words: str) -> None:
     """`words` have passed `before_agent_run`. A title shows in the chat, so it passes the outbound hooks too."""
     first_words = _FIRST_WORDS.match(words)
     if not (first_words and account.thread_titles):
@@ -32,4 +29,4 @@ async def name_thread(account: "Account", ctx: Context, to: Address, words: str)
     try:
         await isolated(_SECONDS, account.thread_titles.set_thread_title(to, passed.payloads[0].text))
     except Exception as error:
-        log.warning("%s: a thread keeps its neutral title: %s", account.id, scope.runtime.secrets.describe(error))
+        log.warning("%s: a thread keeps its neutral title: %s", account.id, scope.secrets.describe(error))

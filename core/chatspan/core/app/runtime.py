@@ -1,190 +1,258 @@
-"""The parts of a running gateway, and the order in which they start and stop."""
+"""Building the kernel's parts from the bottom up, and the order in which they start and stop.
+
+This is the only object that holds them all, and nothing below this layer is given it. A command uses it as it is.
+`serving.py` adds what only a serving gateway has.
+"""
 
 import asyncio
 import logging
+import secrets as randomness
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
-from chatspan.core.accounts.access import ALL_GRANTS
-from chatspan.core.accounts.account import Account
-from chatspan.core.admin.health import Health
+from chatspan.core.accounts.account import Account, Accounts
+from chatspan.core.accounts.lease import Lease
+from chatspan.core.accounts.session_keys import SessionKeys
+from chatspan.core.accounts.token_use import TokenUse
 from chatspan.core.agent.approvals import Approvals
-from chatspan.core.agent.history import corrections, lifecycle
-from chatspan.core.agent.models.traits import ModelTraits
-from chatspan.core.base.checks import as_payload
+from chatspan.core.agent.history.lifecycle import Lifecycle
+from chatspan.core.agent.models.raw_stream import RawStream
+from chatspan.core.agent.runner import Runner
+from chatspan.core.base.current import Current
 from chatspan.core.base.deadline import Overdue, isolated, within
 from chatspan.core.base.isolation import close_abandoned
+from chatspan.core.base.progress import Progress, Shutdown
 from chatspan.core.base.redaction import Secrets
-from chatspan.core.base.tasks import Tasks, on_each
-from chatspan.core.base.trace import Trace
-from chatspan.core.inbound.item import InboxItem, Task
-from chatspan.core.inbound.limits import SenderLimits
-from chatspan.core.inbound.pairing import Pairing
-from chatspan.core.inbound.session import Session
-from chatspan.core.inbound.sessions import Sessions
-from chatspan.core.nodes.placement import placement_for
-from chatspan.core.outbound.dispatch import dispatch
-from chatspan.core.outbound.item import OutboxItem
+from chatspan.core.base.tasks import BackgroundTasks, Tasks, on_each
+from chatspan.core.inbound.assembly import assemble
+from chatspan.core.nodes.placement import Placement
+from chatspan.core.outbound.dispatch import Dispatcher
+from chatspan.core.outbound.history_notes import HistoryNotes
 from chatspan.core.outbound.outbox import Outbox
-from chatspan.core.plugins.scope import Scope
-from chatspan.core.plugins.services import Services, take_attendance
-from chatspan.core.plugins.state import Injections, clean_up
-from chatspan.core.schedule import Schedule
-from chatspan.core.store import Commit, Store
-from chatspan.core.store.journal import Journal
-from chatspan.core.telemetry import exporters
-from chatspan.core.telemetry.watchdog import Watchdog
-from chatspan.sdk import Connects, Context, Dispatch, GatewayEvent, InboundEvent, Reply, hooks
+from chatspan.core.outbound.preview import Previews
+from chatspan.core.plugins.cleanup import clean_up
+from chatspan.core.plugins.records import PluginRecords
+from chatspan.core.plugins.scope import Scopes
+from chatspan.core.plugins.state import Injections
+from chatspan.core.store import Store
+from chatspan.sdk import Channel, Connects, GatewayEvent, SettingsError, hooks
 
-from .reload import Reloader
-from .retention import keep_sweeping
 from .setup import Setup, echo
 
 if TYPE_CHECKING:
-    from chatspan.core.admin.server import AdminServer
-    from chatspan.core.agent.models.raw_stream import RawStream
-    from chatspan.core.config.file import ConfigFile
-    from chatspan.core.inbound.server import Server
-    from chatspan.core.telemetry.metrics import Metrics
+    from .cluster import SharedState
 
 log = logging.getLogger("chatspan")
 
-MAX_BACKGROUND = 10_000
-FAREWELL_SECONDS = 5
+PLUGINS_STOP_SECONDS = 5
 """For `session_end`, `gateway_stop`, cleanups and background handlers together, after turns have stopped."""
-
-TaskKind = Callable[[Session, InboxItem, Task, Journal], Awaitable[None]]
-"""Does a task in its session's turn, and finishes its row."""
 
 
 class Runtime:
-    def __init__(self, setup: Setup, store: Store, secrets: Secrets, raw_stream: "RawStream | None" = None) -> None:
-        self.setup, self.store, self.secrets, self.raw_stream = setup, store, secrets, raw_stream
-        self.resumed_at = time.time()
-        """When it started or last reloaded."""
-        self.closing = self.halted = False
-        """Closing, it starts no more turns; halted, no more sends."""
-        self.one_shot = False
-        """It serves one command: nothing scheduled runs, nothing listens, and nobody can be asked."""
-        self.source: ConfigFile | None = None
-        """The settings file, if there is one."""
-        self.account_ended = asyncio.Event()
-        self._progress = asyncio.Event()
-        self._watched = 0
-        store.on_idle = self.progressed
+    """With `sends=False`, what plugins say is left in the outbox for the next gateway."""
 
-        self.receivers = Tasks()
+    def __init__(
+        self, setup: Setup, store: Store, secrets: Secrets, *, sends: bool = True, raw_stream: RawStream | None = None
+    ) -> None:
+        self.setup = setup
+        self.store = store
+        self.secrets = secrets
+        self.config = Current(setup.config)
+        self.plugins = Current(setup.registry)
+        self.agents = Current(setup.agents)
+        self.unclosed: list[Setup | Connects] = []
+        """What a reload has opened or retired, and is not in force. A stop closes it too."""
+
+        self.progress = Progress()
+        self.shutdown = Shutdown()
+        store.on_idle = self.progress.notify
+        self.receiving = Tasks()
         """What brings in new work. It is the first to stop."""
-        self.chores = Tasks()
-        self.background = Tasks(self.progressed)
-        self.placement = placement_for(self)
-        self.sessions = Sessions(self)
-        self.outbox = Outbox(self)
-        self.pairing = Pairing(self)
-        self.approvals = Approvals(self)
-        self.injections = Injections(store)
-        self.services = Services(self)
-        self.reloader = Reloader(self)
-        self.sender_limits = SenderLimits(store)
-        self.accounts = {id: Account(self, channel) for id, channel in setup.channels.items()}
-        self.learnt_windows: dict[tuple[str, str], int] = {}
-        self.model_traits = ModelTraits(store)
-        self.task_kinds: dict[str, TaskKind] = dict.fromkeys(lifecycle.TASK_KINDS, lifecycle.do_task)
-        self.task_kinds["correction"] = corrections.correct
-        self.outbox.corrections.append(partial(corrections.ask_for_correction, self))
-        self.on_seen: list[Callable[[str, InboundEvent, Commit], object]] = []
-        """Told of each event of an account, admitted or not, before the commit that stores it."""
-        self.on_finished: list[Callable[[InboxItem, str], object]] = []
-        """Told of each inbox row and its outcome, once that is committed."""
-        self.on_delivered: list[Callable[[int, OutboxItem, Trace, str | None], object]] = []
-        """Told of each outbox row that has ended, with its error."""
-        self.on_handled: list[Callable[[Context, str, str, float], object]] = []
-        """Told of each call of a plugin's function: its context, hook, verdict and start by `perf_counter`."""
-        self.metrics: Metrics | None = None
-        self.schedule = Schedule(self)
-        self.health = Health(self)
-        self.watchdog = Watchdog()
+        self.housekeeping = Tasks()
+        self.turn_tasks = Tasks(self.progress.notify)
+        self.background = BackgroundTasks(self.progress.notify)
 
-    @cached_property
-    def server(self) -> "Server":
-        from chatspan.core.inbound.server import Server
+        self._shared = self._shared_state()
+        self._holder = self._shared.store.node if self._shared else randomness.token_hex(4)
+        self._build_accounts_and_plugins()
+        self._build_outbound(holder=self._holder if sends and not store.shared else "")
+        self._build_agent(raw_stream)
+        self._build_inbound()
+        self.placement = self._placement()
 
-        return Server(self.setup.config.http)
+    def _shared_state(self) -> "SharedState | None":
+        if not (self.store.shared and self.store.serving):
+            return None
+        from .cluster import SharedState  # it loads asyncpg
 
-    @cached_property
-    def admin(self) -> "AdminServer":
-        from chatspan.core.admin.server import AdminServer
+        return SharedState(self.store, self.config, self.progress)
 
-        assert self.setup.config.admin
-        return AdminServer(self, self.setup.config.admin)
+    def _build_accounts_and_plugins(self) -> None:
+        self._lease = self._shared.lease if self._shared else Lease()
+        self.accounts = Accounts()
+        for channel in self.setup.channels.values():
+            self.accounts[channel.account_id] = self.new_account(channel)
+        self.session_keys = SessionKeys(self.accounts, self.config)
+        self.token_use = TokenUse(self.store)
+        self.injections = Injections(self.store)
+        self.scopes = Scopes(self.plugins, self.store, self.secrets, self.background, self.injections)
+        self.plugin_records = PluginRecords(self.store, self.scopes, self.secrets)
 
-    def scope(self, trace: Trace | None = None, cause: str | None = None) -> Scope:
-        return Scope(self, trace or Trace(self.store.ids.next()), cause)
+    def _build_outbound(self, holder: str) -> None:
+        self.notes = HistoryNotes(self.store, self.session_keys, self.accounts)
+        self.outbox = Outbox(
+            self.store, self.accounts, self.config, self.scopes, self.secrets, self.notes, self.progress, holder
+        )
+        self.previews = Previews(self.outbox, self.turn_tasks)
+        self.dispatcher = Dispatcher(self.store, self.accounts, self.outbox, self.previews, self.notes, self._speak)
+        self.scopes.sender = self.dispatcher
 
-    def in_background(self, work: Coroutine[Any, Any, Any]) -> None:
-        if len(self.background) < MAX_BACKGROUND:
-            self.background.spawn(work)
-        else:
-            log.error("%d background handlers are unfinished, so %s is skipped.", MAX_BACKGROUND, work)
-            work.close()
+    def _build_agent(self, raw_stream: RawStream | None) -> None:
+        self.lifecycle = Lifecycle(self.store, self.scopes, self.housekeeping)
+        self.approvals = Approvals(self.store, self.config, self.shutdown, self.background)
+        self.runner = Runner(
+            store=self.store,
+            agents=self.agents,
+            accounts=self.accounts,
+            token_use=self.token_use,
+            injections=self.injections,
+            dispatcher=self.dispatcher,
+            previews=self.previews,
+            lifecycle=self.lifecycle,
+            approvals=self.approvals,
+            turn_tasks=self.turn_tasks,
+            raw_stream=raw_stream,
+        )
 
-    async def notify(self, ctx: Context, notice: Reply, commit: Commit | None = None) -> None:
-        """Say something of the gateway's own in the context's chat, through the hooks like any reply."""
-        assert ctx.address
-        own = commit or self.store.commit()
-        await dispatch(Scope.of(ctx), ctx, Dispatch(ctx.address, (as_payload(notice),), "notice"), own)
-        if commit is None:
-            await own.apply()
+    def _build_inbound(self) -> None:
+        self.inbound = assemble(
+            store=self.store,
+            config=self.config,
+            secrets=self.secrets,
+            progress=self.progress,
+            shutdown=self.shutdown,
+            receiving=self.receiving,
+            housekeeping=self.housekeeping,
+            turn_tasks=self.turn_tasks,
+            background=self.background,
+            accounts=self.accounts,
+            session_keys=self.session_keys,
+            token_use=self.token_use,
+            scopes=self.scopes,
+            outbox=self.outbox,
+            dispatcher=self.dispatcher,
+            previews=self.previews,
+            agents=self.agents,
+            runner=self.runner,
+            lifecycle=self.lifecycle,
+            approvals=self.approvals,
+            reload=self.reload,
+            holder=self._holder,
+            backlog=self._shared.backlog if self._shared else None,
+            counter=self._shared.counter if self._shared else None,
+        )
+        self.sessions = self.inbound.sessions
+        self.receivers = self.inbound.receivers
 
-    def delivered(self, id: int, parcel: OutboxItem, trace: Trace, error: str | None) -> None:
-        for listener in self.on_delivered:
-            listener(id, parcel, trace, error)
+    def _placement(self) -> Placement:
+        common = (self.accounts, self.sessions, self.outbox, self.receivers, self.receiving)
+        if self._shared is None:
+            return Placement(self.store, *common, self._holder)
+        from chatspan.core.nodes.cluster import Cluster
 
-    def progressed(self) -> None:
-        """Something has ended that `until` may be waiting for."""
-        if self._watched:
-            self._progress.set()
-            self._progress.clear()
+        return Cluster(
+            self._shared.store,
+            *common,
+            config=self.config,
+            scopes=self.scopes,
+            shutdown=self.shutdown,
+            housekeeping=self.housekeeping,
+            lease=self._shared.lease,
+            backlog=self._shared.backlog,
+        )
+
+    def new_account(self, channel: Channel) -> Account:
+        return Account(channel, self._lease, self.shutdown, self.secrets)
+
+    def put_in_force(self, setup: Setup) -> None:
+        """There is no wait in it, so no event meets a mixture of old and new."""
+        self.setup = setup
+        self.config.value = setup.config
+        self.plugins.value = setup.registry
+        self.agents.value = setup.agents
+        self.lifecycle.resumed_at = time.time()
+
+    async def reload(self) -> None:
+        raise SettingsError("Only a gateway that is serving can be reloaded.")
 
     async def until(self, condition: Callable[[], object]) -> None:
-        self._watched += 1
-        try:
-            while not condition():
-                await self._progress.wait()
-        finally:
-            self._watched -= 1
-
-    def has_room(self) -> bool:
-        """For the gateway's own tasks. Each account has room of its own."""
-        return self.placement.has_room("")
+        await self.progress.until(condition)
 
     async def settled(self) -> None:
         """Wait until nothing is left to do but wait for approvers."""
-        while True:
-            await self.until(self._is_settled)
-            await asyncio.sleep(0)  # a commit may just have woken a watcher
-            if self._is_settled() and await self.placement.others_have_settled() and self._is_settled():
-                return
-
-    def _is_settled(self) -> bool:
-        if self.store.busy or self.outbox.open or self.background:
-            return False
-        # A session's tasks outlive its last row for a moment, in which `agent_end` is still to come.
-        busy = self.sessions.busy.values()
-        return all(session.is_parked for session in busy) and (bool(busy) or not self.sessions.tasks)
+        await self.inbound.settling.wait()
 
     async def load_grants(self) -> None:
-        rows = await self.store.query(ALL_GRANTS)
-        for account in self.accounts.values():
-            account.access.load(rows)
+        await self.accounts.load_grants(self.store)
 
-    async def announce_start(self, reason: Literal["start", "restart"] = "start") -> None:
-        if self.setup.agents["default"].function is echo:
+    async def _speak(self, words: str) -> bytes | None:
+        return await self.agents.value.speak(words)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Whatever has been started is stopped again, in the opposite order, also if a later step fails."""
+        async with AsyncExitStack() as stack:
+            await stack.enter_async_context(self.store)
+            stack.push_async_callback(self.placement.close)
+            stack.push_async_callback(self._close_all)
+            self.placement.open()
+            await self._after_store_opened(stack)
+            for account in self.accounts.values():
+                if isinstance(account.channel, Connects):
+                    await isolated(None, account.channel.open())
+            await self.setup.open()
+            self.housekeeping.spawn(on_each(self.store.watch("grants"), self.load_grants))
+            self.housekeeping.spawn(on_each(self.store.watch("approvals"), self._wake_approvals))
+            await asyncio.gather(self.load_grants(), self.injections.load())
+            await self._before_plugins_start()
+
+            stack.push_async_callback(self._wind_down)
+            await self.plugin_records.sync()
+            await self.start_plugins("start")
+            await self.inbound.links.follow_settings(self.setup.config)
+            await self.placement.start()
+            await self._after_receiving_began(stack)
+            yield
+
+    async def _after_store_opened(self, stack: AsyncExitStack) -> None:
+        """This and the next two are the points at which a serving gateway starts its further parts."""
+
+    async def _before_plugins_start(self) -> None:
+        pass
+
+    async def _after_receiving_began(self, stack: AsyncExitStack) -> None:
+        pass
+
+    async def start_plugins(self, reason: Literal["start", "restart"]) -> None:
+        self._log_surprises()
+        scope = self.scopes.new()
+        await scope.observe(hooks.gateway_start, GatewayEvent(reason), scope.context())
+
+    async def stop_plugins(self, reason: Literal["shutdown", "restart"]) -> None:
+        await asyncio.gather(self.lifecycle.end_active(self.sessions, reason), self._stop_services())
+        scope = self.scopes.new()
+        await scope.observe(hooks.gateway_stop, GatewayEvent(reason), scope.context())
+
+    async def _stop_services(self) -> None:
+        pass
+
+    def _log_surprises(self) -> None:
+        if self.setup.agents.get("default").function is echo:
             # The variable is read only where there is no settings file.
-            fix = "Add a `model` to [agents.default]" if self.source else "Set CHATSPAN_MODEL, or run `chatspan init`"
+            has_file = self.setup.source is not None
+            fix = "Add a `model` to [agents.default]" if has_file else "Set CHATSPAN_MODEL, or run `chatspan init`"
             log.warning("No model is configured, so the echo agent answers. %s.", fix)
         for handler in self.setup.registry.stream_holders:
             log.info(
@@ -192,79 +260,49 @@ class Runtime:
                 handler.plugin_id,
                 handler.name,
             )
-        scope = self.scope()
-        await scope.observe(hooks.gateway_start, GatewayEvent(reason), scope.context())
-        self.services.start()
-
-    @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        async with AsyncExitStack() as stack:
-            await stack.enter_async_context(exporters.reporting(self))
-            await stack.enter_async_context(self.store)
-            stack.push_async_callback(self.placement.close)
-            stack.push_async_callback(self._release)
-            self.placement.open()
-            if not self.one_shot:
-                await stack.enter_async_context(self.health.reporting())
-                if self.setup.config.admin:
-                    await stack.enter_async_context(self.admin.listening())
-            for account in self.accounts.values():
-                if isinstance(account.channel, Connects):
-                    await isolated(None, account.channel.open())
-            await self.setup.open()
-            self.chores.spawn(on_each(self.store.watch("grants"), self.load_grants))
-            self.chores.spawn(on_each(self.store.watch("approvals"), self._wake_approvals))
-            await asyncio.gather(self.load_grants(), self.injections.load())
-            await self.schedule.open()
-            stack.push_async_callback(self._wind_down)
-            await take_attendance(self)
-            await self.announce_start()
-            await lifecycle.follow_links(self, self.setup)
-            await self.placement.start()
-            await self.schedule.start()
-            if not self.one_shot:
-                self.receivers.spawn(keep_sweeping(self))
-                stack.enter_context(self.watchdog.watching())
-            self.health.started()
-            yield
 
     async def _wake_approvals(self) -> None:
         self.approvals.wake()
 
     async def _wind_down(self) -> None:
-        """Whatever does not end in time stays in the store, for the next start."""
-        self.closing, began = True, time.monotonic()
-        await self.receivers.close()
+        """Give turns, then plugins, then sends a little time each. What does not end stays in the store."""
+        self.shutdown.closing = True
+        began = time.monotonic()
+        await self.receiving.close()
         with suppress(Overdue):
-            await within(self.setup.config.limits.shutdown_seconds, self.until(self._is_quiet))
-        await self.sessions.tasks.close()
-        # Slow turns take up to a second of the farewell, so that the default stop stays well under ten.
-        patience = FAREWELL_SECONDS - min(1, time.monotonic() - began)
-        await asyncio.wait([self.chores.spawn(self._say_farewell())], timeout=patience)
-        self.halted = True
-        await self.outbox.tasks.close(patience=0.5)
+            await within(self.config.value.limits.shutdown_seconds, self.until(self._is_quiet))
+        await self.turn_tasks.close()
+        # Slow turns take up to a second of the plugins' time, so that the default stop stays well under ten.
+        seconds = PLUGINS_STOP_SECONDS - min(1, time.monotonic() - began)
+        await asyncio.wait([self.housekeeping.spawn(self._let_plugins_finish())], timeout=seconds)
+        self.shutdown.halted = True
+        await self.outbox.tasks.close(0.5)
         await self.placement.stop()
 
     def _is_quiet(self) -> bool:
-        running = (session for session in self.sessions.busy.values() if session.is_working)
-        return bool(self.store.problem) or not (self.store.busy or self.outbox.open or any(running))
+        if self.store.problem:
+            return True  # nothing can finish anyway
+        is_working = any(session.is_working for session in self.sessions.busy.values())
+        return not (self.store.busy or self.outbox.open or is_working)
 
-    async def _say_farewell(self) -> None:
-        await asyncio.gather(lifecycle.end_active_sessions(self, "shutdown"), self.services.stop())
-        scope = self.scope()
-        await scope.observe(hooks.gateway_stop, GatewayEvent("shutdown"), scope.context())
+    async def _let_plugins_finish(self) -> None:
+        await self.stop_plugins("shutdown")
+        scope = self.scopes.new()
         await clean_up(scope, scope.context(), self.store.commit(), "restart")
         await self.until(lambda: not self.background)
-        with suppress(Overdue):  # what plugins said in parting
+        with suppress(Overdue):  # what the plugins have sent in these last hooks
             await within(1, self.until(lambda: not self.outbox.open))
 
-    async def _release(self) -> None:
-        self.closing = self.halted = True
-        groups = (self.receivers, self.sessions.tasks, self.outbox.tasks, self.background, self.chores)
+    async def _close_all(self) -> None:
+        """It follows `_wind_down`, and also a start that failed before that was due."""
+        self.shutdown.closing = True
+        self.shutdown.halted = True
+        groups = (self.receiving, self.turn_tasks, self.outbox.tasks, self.background, self.housekeeping)
         await asyncio.gather(*(tasks.close() for tasks in groups))
-        closers = [each.channel.close() for each in self.accounts.values() if isinstance(each.channel, Connects)]
+        channels = [account.channel for account in self.accounts.values() if isinstance(account.channel, Connects)]
+        resources: list[Setup | Connects] = [*channels, self.setup, *self.unclosed]
         closing = Tasks()
-        for closer in (*closers, self.setup.close(), *(each.close() for each in self.reloader.unclosed)):
-            closing.spawn(isolated(None, closer))
-        await closing.close(patience=1)
+        for resource in resources:
+            closing.spawn(isolated(None, resource.close()))
+        await closing.close(1)
         close_abandoned()

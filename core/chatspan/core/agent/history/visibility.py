@@ -28,16 +28,19 @@ ANY_MEMBER = Viewer()
 
 def for_model(messages: tuple[Message, ...]) -> tuple[Message, ...]:
     """A user's message was escaped when its prompt was built. The others are stored as they were."""
-    if all(message.role == "user" or "<" not in message.content for message in messages):
-        return messages
-    return tuple(
-        each if each.role == "user" else each.replace(content=escape_output(each.content)) for each in messages
-    )
+    for message in messages:
+        if message.role != "user" and "<" in message.content:
+            return tuple(map(_escaped, messages))
+    return messages
+
+
+def _escaped(message: Message) -> Message:
+    return message if message.role == "user" else message.replace(content=escape_output(message.content))
 
 
 def is_public(messages: Sequence[Message]) -> bool:
     """Every viewer sees the whole of this turn."""
-    return not any(message.tool_calls or _is_task(message) for message in messages)
+    return not [message for message in messages if message.tool_calls or _is_task(message)]
 
 
 def is_summary(message: Message) -> bool:

@@ -1,21 +1,19 @@
 """What may enter a history: the persistence hooks, and keeping tool calls paired with their results."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import msgspec
 
 from chatspan.core.base.redaction import Secrets
+from chatspan.core.plugins.scope import Scope
 from chatspan.sdk import Context, Message, MessageWrite, hooks
-
-if TYPE_CHECKING:
-    from chatspan.core.plugins.scope import Scope
 
 MAX_DETAILS_BYTES = 8 * 1024
 WITHHELD = "[This result was withheld.]"
 
 
-async def fit_for_history(scope: "Scope", ctx: Context, messages: Sequence[Message]) -> Sequence[Message]:
+async def fit_for_history(scope: Scope, ctx: Context, messages: Sequence[Message]) -> Sequence[Message]:
+    """The messages as `before_message_write` leaves them, without secrets, and in an order that providers take."""
     if hooks.before_message_write in scope.handlers:
         judged = []
         for message in messages:
@@ -23,11 +21,12 @@ async def fit_for_history(scope: "Scope", ctx: Context, messages: Sequence[Messa
             if not verdict:
                 judged.append(event.message)
         messages = judged
-    if (secrets := scope.runtime.secrets).masks_text:
-        messages = [_masked(secrets, message) for message in messages]
-    if not any(message.tool_calls or message.details or message.role == "tool" for message in messages):
-        return messages
-    return _paired([_with_small_details(message) for message in messages])
+    if scope.secrets.masks_text:
+        messages = [_masked(scope.secrets, message) for message in messages]
+    for message in messages:
+        if message.tool_calls or message.details or message.role == "tool":
+            return _paired([_with_small_details(each) for each in messages])
+    return messages
 
 
 def _masked(secrets: Secrets, message: Message) -> Message:

@@ -2,19 +2,20 @@
 
 import hashlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
-from chatspan.core.agent.history.recent import SessionRecord
 from chatspan.core.config import AgentSettings
+from chatspan.core.plugins.scope import Scope
+from chatspan.core.store.sessions import SessionRecord
 from chatspan.sdk import Context, LlmInput, LlmOutput, ModelCallEnded, ModelCallStarted, UsageState, hooks, nearest
 from chatspan.sdk.models import Completion, ModelError, ModelRequest
 
+from .client import ModelClient
 from .first_answer import FirstAnswer
-
-if TYPE_CHECKING:
-    from chatspan.core.plugins.scope import Scope
+from .raw_stream import RawStream
+from .traits import ModelTraits
 
 log = logging.getLogger("chatspan")
 
@@ -22,23 +23,41 @@ DEFAULT_WINDOW = 128_000
 
 
 class ModelCalls:
-    def __init__(self, scope: "Scope", settings: AgentSettings) -> None:
-        self._scope, self._settings = scope, settings
-        self.provider, self.name = settings.provider, settings.model or ""
-        self._calls = self._input = self._output = self._context = 0
-        self._answered = self._fell_back = False
+    _calls = 0
+    _input_tokens = 0
+    _output_tokens = 0
+    _context_tokens = 0
+    """Those of the latest call, in and out."""
+    _has_answered = False
+    _has_fallen_back = False
+
+    def __init__(
+        self,
+        scope: Scope,
+        settings: AgentSettings,
+        providers: Mapping[str, ModelClient],
+        traits: ModelTraits,
+        raw_stream: RawStream | None,
+    ) -> None:
+        self._scope = scope
+        self._settings = settings
+        self._providers = providers
+        self._traits = traits
+        self._raw_stream = raw_stream
+        self.provider = settings.provider
+        self.name = settings.model or ""
         self._set_budget()
 
     def choose(self, provider: str | None, model: str | None) -> None:
-        providers = self._scope.setup.providers
-        if provider and provider not in providers:
-            raise ModelError(f'there is no provider "{provider}". {nearest(provider, providers)}')
-        self.provider, self.name = provider or self.provider, model or self.name
+        if provider and provider not in self._providers:
+            raise ModelError(f'there is no provider "{provider}". {nearest(provider, self._providers)}')
+        self.provider = provider or self.provider
+        self.name = model or self.name
         self._set_budget()
 
     @property
     def tokens_spent(self) -> int:
-        return self._input + self._output
+        return self._input_tokens + self._output_tokens
 
     def facts(self) -> dict[str, Any]:
         """What the model hooks say of the latest call."""
@@ -49,13 +68,17 @@ class ModelCalls:
         return {"call_id": f"{self._scope.cause}-{self._calls}", **facts}
 
     def usage_state(self) -> UsageState | None:
-        if not self._answered:
+        if not self._has_answered:
             return None
-        return UsageState(self.provider, self.name, self._input, self._output, self._context, self.budget)
+        return UsageState(
+            self.provider, self.name, self._input_tokens, self._output_tokens, self._context_tokens, self.budget
+        )
 
     def note_in(self, record: SessionRecord) -> None:
-        if self._answered:
-            record.provider, record.model, record.context_tokens = self.provider, self.name, self._context
+        if self._has_answered:
+            record.provider = self.provider
+            record.model = self.name
+            record.context_tokens = self._context_tokens
 
     async def complete(
         self, request: ModelRequest, ctx: Context, on_text: Callable[[str | None], None] | None = None
@@ -65,12 +88,16 @@ class ModelCalls:
             return await self._call(request, ctx, on_text)
         except ModelError as error:
             if error.window:
-                self._scope.runtime.learnt_windows[self.provider, self.name] = error.window
+                self._traits.windows[self.provider, self.name] = error.window
                 self._set_budget()
-            if error.kind != "other" or self._fell_back or not (settings.fallback_model or settings.fallback_provider):
+            if (
+                error.kind != "other"
+                or self._has_fallen_back
+                or not (settings.fallback_model or settings.fallback_provider)
+            ):
                 raise
             log.warning("%s has failed, so its fallback is called: %s", self.name, error)
-        self._fell_back = True
+        self._has_fallen_back = True
         self.choose(settings.fallback_provider or settings.provider, settings.fallback_model)
         if on_text:
             on_text(None)
@@ -82,20 +109,25 @@ class ModelCalls:
         scope = self._scope
         self._calls += 1
         if hooks.llm_input in scope.handlers:
-            prompt, messages = request.turn[0].content, (*request.history, *request.turn[1:])
+            prompt = request.turn[0].content
+            messages = (*request.history, *request.turn[1:])
             seen = LlmInput(request.system_prompt, prompt, messages, self.provider, self.name)
             await scope.observe(hooks.llm_input, seen, ctx)
         if hooks.model_call_started in scope.handlers:
             await scope.observe(hooks.model_call_started, ModelCallStarted(**self.facts()), ctx)
-        raw_stream = scope.runtime.raw_stream
-        on_raw = raw_stream.writer(ctx, self.facts()) if raw_stream else None
+        on_raw = self._raw_stream.writer(ctx, self.facts()) if self._raw_stream else None
         outcome: Literal["completed", "error", "cancelled"] = "cancelled"
-        began, request_id, verdict = perf_counter(), None, None
+        request_id = None
+        verdict = None
+        began = perf_counter()
         try:
             completion = await self._without_thoughts(request, ctx, on_text, on_raw)
-            outcome, request_id, self._answered = "completed", completion.request_id, True
+            outcome = "completed"
+            request_id = completion.request_id
+            self._has_answered = True
         except ModelError as error:
-            outcome, verdict = "error", f"error: {error.kind}"  # its message may quote the prompt
+            outcome = "error"
+            verdict = f"error: {error.kind}"  # its message may quote the prompt
             raise
         finally:
             scope.trace.add("model", self.name, verdict or outcome, began)
@@ -107,9 +139,9 @@ class ModelCalls:
                 )
                 await scope.observe(hooks.model_call_ended, ended, ctx)
         if usage := completion.usage:
-            self._input += usage.input_tokens
-            self._output += usage.output_tokens
-            self._context = usage.input_tokens + usage.output_tokens
+            self._input_tokens += usage.input_tokens
+            self._output_tokens += usage.output_tokens
+            self._context_tokens = usage.input_tokens + usage.output_tokens
         if hooks.llm_output in scope.handlers:
             output = LlmOutput(texts=(completion.text,), usage=completion.usage, **self.facts())
             await scope.observe(hooks.llm_output, output, ctx)
@@ -123,24 +155,23 @@ class ModelCalls:
         on_raw: Callable[[str], None] | None,
     ) -> Completion:
         """Tell the provider how this model's text begins, and store what its answer shows of that."""
-        traits = self._scope.runtime.model_traits
-        opening = await traits.opening(self.provider, self.name)
-        provider = self._scope.setup.providers[self.provider]
+        opening = await self._traits.opening(self.provider, self.name)
+        provider = self._providers[self.provider]
         if opening:
             completion = await provider.complete(request, on_text, on_raw, opening)
         else:
             first = FirstAnswer(provider, request, on_text, direct=ctx.chat is not None and ctx.chat.kind == "direct")
             completion = await first.complete(on_raw)
             if usage := first.probe_usage:
-                self._input += usage.input_tokens
-                self._output += usage.output_tokens
+                self._input_tokens += usage.input_tokens
+                self._output_tokens += usage.output_tokens
         if completion.opening:
-            await traits.learn(self.provider, self.name, completion.opening)
+            await self._traits.learn(self.provider, self.name, completion.opening)
         return completion
 
     def _set_budget(self) -> None:
         """The least of the provider's window, the one that its server has told of, and the agent's cap."""
-        provider = self._scope.setup.config.providers.get(self.provider)
-        self._window = window = provider.context_window if provider else DEFAULT_WINDOW
-        self._learnt = self._scope.runtime.learnt_windows.get((self.provider, self.name), window)
+        provider = self._providers.get(self.provider)
+        self._window = window = provider.settings.context_window if provider else DEFAULT_WINDOW
+        self._learnt = self._traits.windows.get((self.provider, self.name), window)
         self.budget = min(window, self._learnt, self._settings.context_tokens or window)

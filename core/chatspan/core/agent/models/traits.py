@@ -1,4 +1,4 @@
-"""What has been learnt about each model from its answers. It is stored, for later starts and for other nodes."""
+"""What has been learnt about each model from its answers."""
 
 from collections import Counter
 from typing import get_args
@@ -19,12 +19,18 @@ _TOPIC = "model_traits"
 class ModelTraits:
     def __init__(self, store: Store) -> None:
         self._store = store
+        self.windows: dict[tuple[str, str], int] = {}
+        """The context windows that servers have told of, by provider and model. A server's may change, so they are
+        not stored."""
         self._openings: dict[tuple[str, str], Opening] | None = None
         self._plain_answers: Counter[tuple[str, str]] = Counter()
         self._changed = store.watch(_TOPIC)
 
     async def opening(self, provider: str, model: str) -> Opening | None:
-        """How the model's text begins, or `None` if no whole answer has shown that yet."""
+        """How the model's text begins, or `None` if no whole answer has shown that yet.
+
+        It is stored, for later starts and for other nodes.
+        """
         if self._openings is None or self._changed.is_set():
             self._changed.clear()
             rows = await self._store.query(_ALL)

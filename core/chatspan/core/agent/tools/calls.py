@@ -6,14 +6,16 @@ import logging
 from collections import Counter, defaultdict, deque
 from collections.abc import Coroutine, Mapping, Sequence
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
+from chatspan.core.agent.approvals import Approvals
 from chatspan.core.agent.history.writing import WITHHELD
+from chatspan.core.agent.state import RunState
 from chatspan.core.base.checks import MALFORMED, checked, whole_characters
 from chatspan.core.base.deadline import FAILURES, Overdue, isolated, raise_if_cancelled
-from chatspan.core.plugins.registry import Handler
+from chatspan.core.plugins.handler import Handler
 from chatspan.core.plugins.scope import Scope
 from chatspan.sdk import (
     Block,
@@ -29,9 +31,6 @@ from chatspan.sdk import (
 )
 from chatspan.sdk.tools import Tool, ToolError
 
-if TYPE_CHECKING:
-    from chatspan.core.agent.run import Run
-
 log = logging.getLogger("chatspan")
 
 MAX_AT_ONCE = 16
@@ -42,8 +41,9 @@ _OTHERS_MAY_HAVE_ASKED = RequireApproval(
 
 
 class ToolCalls:
-    def __init__(self, run: "Run", allowed: Sequence[ToolSpec]) -> None:
+    def __init__(self, run: RunState, allowed: Sequence[ToolSpec], approvals: Approvals) -> None:
         self._run = run
+        self._approvals = approvals
         names = {spec.name for spec in allowed}
         self._tools = {name: tool for name, tool in run.agent.toolbox.offered(run.ctx).items() if name in names}
         self._counts: Counter[str] = Counter()
@@ -80,11 +80,13 @@ class ToolCalls:
         return self._call(name, found, text, key, call_id or key)
 
     async def _call(self, name: str, tool: Tool | None, arguments: str, key: str, call_id: str) -> Message:
+        """`key` names the call in the journal. A call that is there already is not made again."""
         run = self._run
         if stored := run.journal.get(key, Message):
             return stored.replace(tool_call_id=call_id)
         ctx = run.scope.part(key, run.ctx)
-        scope, began = Scope.of(ctx), perf_counter()
+        scope = Scope.of(ctx)
+        began = perf_counter()
         call = ToolCall(name, {}, call_id)
         try:
             if tool is None:
@@ -96,11 +98,11 @@ class ToolCalls:
             raise_if_cancelled(error)
             if not isinstance(error, ToolError | Overdue):
                 log.warning("The tool %s failed", name, exc_info=True)
-            why = str(error) if isinstance(error, ToolError) else scope.runtime.secrets.describe(error)
+            why = str(error) if isinstance(error, ToolError) else scope.secrets.describe(error)
             result = ToolResult(why, is_error=True)
         scope.trace.add("tool", name if tool else "(unknown)", "error" if result.is_error else "ok", began)
 
-        secrets = scope.runtime.secrets
+        secrets = scope.secrets
         content = _capped(secrets.scrub_text(result.content), run.agent.settings.max_tool_result_chars)
         result = ToolResult(content, secrets.scrub_json(result.details), result.is_error)
         ended = ToolCallEnded(
@@ -120,8 +122,9 @@ class ToolCalls:
         return message
 
     async def _judge(self, tool: Tool, call: ToolCall, ctx: Context) -> tuple[ToolCall, list[RequireApproval]]:
+        """The policies go first. They judge again if a handler changes the parameters, so none can get around them."""
         scope = Scope.of(ctx)
-        policies = scope.setup.registry.policies
+        policies = scope.registry.policies
         judged, by_policies = await _chain(policies, tool, call, ctx)
         final, by_handlers = await _chain(scope.handlers.get(hooks.before_tool_call, ()), tool, judged, ctx)
         if final.params != judged.params:
@@ -132,7 +135,7 @@ class ToolCalls:
         self, tool: Tool, call: ToolCall, approvals: list[RequireApproval], ctx: Context, key: str
     ) -> ToolResult:
         run = self._run
-        if not run.is_running:  # an agent that has ignored its cancellation may still be making calls
+        if run.stopped or not run.is_answering:  # an agent that has ignored its cancellation may still be making calls
             raise ToolError("The run was stopped.")
         own_ctx = Scope.of(ctx).part("run", ctx.replace(plugin_id=tool.plugin_id), "tool")
         plan = await tool.prepare(checked(call).params, own_ctx)
@@ -141,8 +144,9 @@ class ToolCalls:
             approvals = [_OTHERS_MAY_HAVE_ASKED]
         run.journal_members()
         for index, request in enumerate(filter(None, [*approvals, plan.approval])):
-            await run.scope.runtime.approvals.require(run.session, ctx, call, request, plan.note, f"{key}/{index}")
+            await self._approvals.require(run.session, ctx, call, request, plan.note, f"{key}/{index}")
         async with self._at_once:
+            # Stored before the call, this is its result if the process dies. So a call never runs twice.
             await run.journal.put(key, Message("tool", INTERRUPTED, is_error=True))
             result = await isolated(tool.timeout_seconds or run.agent.settings.tool_timeout_seconds, plan.run())
         return checked(result.replace(content=whole_characters(result.content)))
