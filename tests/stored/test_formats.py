@@ -83,6 +83,15 @@ async def carries_on(store):
     assert await select(store, "SELECT error FROM outbox WHERE state <> 'done'") == [("the bot was blocked",)]
     assert await select(store, "SELECT outcome FROM inbox WHERE state <> 'done'") == []
     assert await format_of(store) == LATEST
+    assert await select(store, "SELECT reason, code FROM refusals") == [("not paired", "not_paired")]
+    assert set(await select(store, "SELECT outcome, outcome_code FROM inbox")) >= {
+        ("answered", "answered"),
+        ("blocked by scene", "blocked"),
+        ("command allow", "command"),
+        ("cron_changed", "task"),
+        ("no mention", "no_mention"),
+    }
+    assert await select(store, "SELECT outcome FROM inbox WHERE outcome_code IS NULL") == []
 
 
 async def test_a_stored_bot_carries_on(file):

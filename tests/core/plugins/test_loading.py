@@ -92,7 +92,7 @@ def test_a_path_may_start_at_the_home_folder(tmp_path, monkeypatch):
     (tmp_path / "p.py").write_text(f"{HEAD}async def agent(turn): pass")
     settings = {"plugins": {"p": {"path": "~/p.py"}}, "agents": {"default": {"entry": "~/p.py:agent"}}}
     setup = Gateway(config=settings).setup
-    assert "p" in setup.registry.plugins and setup.agents["default"].function.__name__ == "agent"
+    assert "p" in setup.registry.plugins and setup.agents.get("default").function.__name__ == "agent"
 
 
 def test_a_neighbour_imported_without_its_dot_is_pointed_out(tmp_path):

@@ -40,7 +40,7 @@ async def counts(bot, *tables):
 
 
 async def test_finished_rows_go_by_themselves_in_batches_and_the_conversation_stays(monkeypatch):
-    monkeypatch.setattr(retention, "BATCH_ROWS", 3)
+    monkeypatch.setattr("chatspan.core.store.paging.BATCH_ROWS", 3)
     async with Harness() as bot:
         for number in range(10):
             await bot.say(f"message {number}")
@@ -154,6 +154,7 @@ async def test_each_small_table_loses_its_stale_row_and_keeps_its_live_one():
     async with Harness() as bot:
         store, now = bot.gateway.runtime.store, time.time()
         overheard = "INSERT INTO overheard (session_key, id, line, stored_at) VALUES ('s', ?, ?, ?)"
+        refusal = "INSERT INTO refusals (slot, at, account_id, reason) VALUES (?, ?, 'a', ?)"
         for name, at in (("stale", now - 100 * DAY), ("live", now + 60)):
             id = store.ids.next()
             await asyncio.gather(
@@ -161,7 +162,7 @@ async def test_each_small_table_loses_its_stale_row_and_keeps_its_live_one():
                 store.write(overheard, id, name.encode(), at),
                 store.write("INSERT INTO token_use VALUES (?, ?, 1)", name, int(at // DAY)),
                 store.write("INSERT INTO pairing VALUES (?, 'a', ?, NULL, ?)", name, name, at),
-                store.write("INSERT INTO refusals VALUES (?, ?, 'a', NULL, NULL, NULL, ?)", len(name), at, name),
+                store.write(refusal, len(name), at, name),
             )
         injection = """INSERT INTO injections (id, session_key, plugin_id, state, expires_at, stored_at)
             VALUES (?, 's', ?, ?, ?, ?)"""
@@ -219,7 +220,7 @@ async def test_the_history_cache_counts_the_cost_of_many_small_turns():
 
 async def test_the_sessions_of_finished_subagents_and_one_time_jobs_go():
     async with Harness() as bot:
-        ctx, now = bot.gateway.runtime.scope().context(), datetime.now().astimezone().isoformat()
+        ctx, now = bot.gateway.runtime.scopes.new().context(), datetime.now().astimezone().isoformat()
         await ctx.spawn_subagent("Look")
         await ctx.cron.add(Job(schedule=Schedule(at=now), prompt="Once"))
         await ctx.cron.add(Job(id="paused", schedule=Schedule(every_seconds=60), prompt="Hi", enabled=False))

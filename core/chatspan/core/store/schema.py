@@ -8,7 +8,7 @@ from chatspan.sdk import SettingsError
 
 # {ID} is the type that each database keys best by. A BLOB holds UTF-8, mostly JSON, but for `files.data`.
 # `state` is open, done or dead. `holder` is the process that has the row in memory, or ''.
-# A statement marked /* shared */ is for several nodes, and is left out of SQLite; the `nodes` package says why
+# A statement marked /* shared */ is for several nodes, and is left out of SQLite; inbox/shared.py says why
 # the predicates of those indexes are spelt as they are.
 MIGRATIONS: tuple[str, ...] = (
     """
@@ -144,6 +144,7 @@ _CODES_OF_FORMAT_1 = {
     "refused: no longer": "access_lost",
     "refused: the backlog": "backlog_full",
     "refused: inbound_claim": "claim_failed",
+    "refused_by_call_depth": "reply_refused",
     "refused_by": "guard_failed",
     "refused": "reply_refused",
     "failed: the model": "model_failed",
