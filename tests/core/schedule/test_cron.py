@@ -16,7 +16,7 @@ TO_ANN = {"account": "test", "chat": "ann"}
 
 
 def cron_of(bot):
-    return bot.gateway.runtime.scope().context().cron
+    return bot.gateway.runtime.scopes.new().context().cron
 
 
 def changes(bot):
@@ -183,7 +183,7 @@ async def test_cancelling_all_sends_stops_jobs_heartbeats_and_subagents():
     config = in_settings(every_seconds=60, message="Hello") | {"heartbeat": {"default": {"to": TO_ANN}}}
     async with Harness(plugin, config=config) as bot:
         await cron_of(bot).add(Job(schedule=Schedule(every_seconds=60), prompt="Hello", to=ANN))
-        await bot.gateway.runtime.scope().context(address=ANN).spawn_subagent("Hello")
+        await bot.gateway.runtime.scopes.new().context(address=ANN).spawn_subagent("Hello")
         await bot.settled()
         await bot.advance(1801)
         assert bot.replies == []

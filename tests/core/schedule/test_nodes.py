@@ -13,7 +13,7 @@ from support.postgres import eventually, postgres
 async def test_a_due_job_runs_on_one_node_and_is_reported_once():
     url = await (await asyncio.to_thread(postgres)).new_store()
     async with Harness(store=url) as one, Harness(store=url) as two:
-        cron = one.gateway.runtime.scope().context().cron
+        cron = one.gateway.runtime.scopes.new().context().cron
         soon = Schedule(at=datetime.fromtimestamp(time.time() + 0.5, UTC).isoformat())
         jobs = [Job(schedule=soon, prompt=f"n{n}", to=Address("test", str(n))) for n in range(20)]
         await asyncio.gather(*map(cron.add, jobs))
@@ -39,7 +39,7 @@ async def test_a_child_is_stopped_from_the_other_node(ended):
         return Harness(ended.plugin, agent=agent, store=url)
 
     async with node("one") as one, node("two") as two:
-        await one.gateway.runtime.scope().context(session_key="test:ann").spawn_subagent("Wait")
+        await one.gateway.runtime.scopes.new().context(session_key="test:ann").spawn_subagent("Wait")
         other = two if await began.get() == "one" else one
         assert await other.gateway.runtime.schedule.end_children("test:ann", "killed") == 1
         await ended.reach()
@@ -60,7 +60,7 @@ async def test_a_role_seen_lost_on_one_node_is_lost_on_all_and_the_jobs_session_
         await bot.say("Hi", Sender("ann", roles=("member",)))
     async with Harness(agent=agent, store=url) as bot:
         runtime = bot.gateway.runtime
-        await runtime.scope().context().cron.run("work")
+        await runtime.scopes.new().context().cron.run("work")
         await bot.settled()
         assert roles == [("member",)]
         await runtime.store.write("DELETE FROM jobs")

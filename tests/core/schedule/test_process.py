@@ -116,15 +116,18 @@ async def test_bad_input_gets_one_clear_message(cron, arguments, code, words):
     assert await cron("list", "--json") == "[]\n"
 
 
-async def test_a_gateway_with_nothing_scheduled_loads_none_of_it(tmp_path):
+async def test_a_gateway_with_nothing_scheduled_loads_no_library_and_listens_to_nothing(tmp_path):
     script = (
         "import asyncio, sys\n"
         "from chatspan.testing.harness import Harness\n"
         "async def main():\n"
         "    async with Harness() as bot:\n"
         "        await bot.say('Hello')\n"
+        "        runtime = bot.gateway.runtime\n"
+        "        assert not (runtime.receivers.on_seen or runtime.sessions.on_finished)\n"
+        "        assert not runtime.outbox.on_delivered\n"
         "asyncio.run(main())\n"
-        "print([name for name in sys.modules if 'schedule.' in name or name.startswith('cronsim')])"
+        "print([name for name in sys.modules if 'schedule.tools' in name or name.startswith('cronsim')])"
     )
     process = await asyncio.create_subprocess_exec(
         sys.executable, "-c", script, stdout=asyncio.subprocess.PIPE, env=clean_environment(), cwd=tmp_path

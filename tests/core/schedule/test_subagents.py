@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from chatspan.core.inbound.item import Task, add_task
+from chatspan.core.store.inbox import Task, add_task
 from chatspan.sdk import Address, Plugin, Rejected, SenderFields, hooks
 from chatspan.testing.harness import Harness, MemoryChannel
 from chatspan.testing.model import Failure, Held, ToolUse
@@ -272,3 +272,16 @@ async def test_its_end_is_told_even_if_the_gateway_stops_just_then(tmp_path):
         await reached.wait()
         await bot.restart()
         assert outcomes == [("ok", "ann")]
+
+
+async def test_an_adapter_that_is_cancelled_while_opening_a_thread_costs_only_the_thread(ended):
+    class Faulty(MemoryChannel):
+        async def create_thread(self, to, title):
+            asyncio.current_task().cancel()
+            await asyncio.Event().wait()
+
+    channel = Faulty(group_policy="open", messages_per_minute=0)
+    async with Harness(ended.plugin, channel=channel, config=config()) as bot:
+        delegate(bot, "The result", thread=True)
+        assert sorted(await bot.say("Delegate", "ann", "team")) == ["On it.", "The result"]
+    assert [end.outcome for end in ended] == ["ok"]

@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from chatspan.core.admin.why import why
 from chatspan.core.telemetry import metrics
-from chatspan.sdk import Address, Cancel, Plugin, Rejected, UseModel, hooks
+from chatspan.sdk import Address, Block, Cancel, Plugin, Rejected, UseModel, hooks
 from chatspan.testing.harness import Harness, MemoryChannel
 from chatspan.testing.model import Failure
 from support.collector import collector
@@ -166,6 +166,31 @@ async def test_metrics_count_events_steps_and_queues_behind_the_token():
     assert "someone-known" not in str(found) and "a-group" not in str(found)
 
 
+async def test_an_outcome_label_leaves_out_the_plugin_and_the_error():
+    plugin = Plugin("gatekeeper")
+
+    @plugin.on(hooks.before_agent_run)
+    async def block(event, ctx):
+        return Block("not that") if event.prompt.endswith("forbidden") else None
+
+    @plugin.on(hooks.message_sending)
+    async def cancel(event, ctx):
+        return Cancel("late") if event.content == "unwanted" else None
+
+    async with Harness(plugin, config=METRICS) as bot:
+        await bot.say("forbidden")
+        await bot.say("unwanted")
+        bot.model.script(Failure(400))
+        await bot.say("hello")
+        found = await scrape(bot)
+    assert {key[2] for key in found if key[0] == "events_total"} == {
+        "blocked",
+        "cancelled_by_message_sending_hook",
+        "failed",
+    }
+    assert {key[1] for key in found if key[0] == "queue_waiting"} == {"inbound", "outbound", "injection"}
+
+
 async def test_users_cannot_make_labels_without_end(monkeypatch):
     monkeypatch.setattr(metrics, "MAX_LABEL_VALUES", 5)
     plugin = Plugin("router")
@@ -199,7 +224,7 @@ from chatspan.core import Gateway
 
 async def main():
     async with Gateway(store=":memory:") as gateway:
-        assert not (gateway.runtime.on_handled or gateway.runtime.metrics)
+        assert not (gateway.runtime.scopes.on_handled or gateway.runtime.exporters.metrics)
 
 asyncio.run(main())
 assert not {"prometheus_client", "opentelemetry", "rich"} & sys.modules.keys()

@@ -8,13 +8,12 @@ import asyncio
 import logging
 import time
 
-from chatspan.core.inbound.backlog import Backlog
-
 from chatspan.core.base import clock
 from chatspan.core.base.outcomes import Outcome
 from chatspan.core.base.progress import Progress, Shutdown
 from chatspan.core.base.tasks import BackgroundTasks
 from chatspan.core.config.times import next_due, now_ms
+from chatspan.core.inbound.backlog import Backlog
 from chatspan.core.inbound.item import InboxItem
 from chatspan.core.store import Commit, Store
 from chatspan.core.store.inbox import add_task
