@@ -4,7 +4,7 @@ import pytest
 
 from chatspan.bridges.telegram import Telegram
 from chatspan.core.admin import health
-from chatspan.core.store.inbox import reads
+from chatspan.core.store import inbox
 from chatspan.sdk import Block, Cancel, Handled, NotSent, Plugin, hooks
 from chatspan.testing.model import Failure, Held, ToolUse
 from chatspan.testing.telegram import FakeTelegram
@@ -142,9 +142,9 @@ async def test_a_message_that_was_collected_into_a_turn_shows_that_turn(operator
 @BOTH
 @pytest.mark.parametrize("prefix", ["", "7000001:"])
 async def test_it_finds_a_chat_or_a_message_however_old(operator, monkeypatch, prefix):
-    monkeypatch.setattr(reads, "_RECENT_ROWS", 1)
-    monkeypatch.setattr(reads, "_IN_ANY_CHAT", reads._IN_ANY_CHAT.replace("5000", "2"))
-    monkeypatch.setattr(reads, "_CHATS_AT_ONCE", 2)
+    monkeypatch.setattr(inbox, "_RECENT_ROWS", 1)
+    monkeypatch.setattr(inbox, "_IN_ANY_CHAT", inbox._IN_ANY_CHAT.replace("5000", "2"))
+    monkeypatch.setattr(inbox, "_CHATS_AT_ONCE", 2)
     bot = await operator.start()
     for chat in ("-100", "a", "b", "c", "d", "e"):
         await bot.say("hello", chat=chat, message_id=f"in-{chat}", event_id=f"{prefix}in-{chat}")
@@ -178,7 +178,7 @@ async def test_a_telegram_message_is_found_by_its_id_and_a_blocked_bot_is_named(
 
 @BOTH
 async def test_a_sessions_key_finds_its_events_however_old(operator, monkeypatch):
-    monkeypatch.setattr(reads, "_RECENT_ROWS", 1)
+    monkeypatch.setattr(inbox, "_RECENT_ROWS", 1)
     bot = await operator.start()
     for thread in ("old", "new"):
         await bot.say("hello", chat="team", thread_id=thread, message_id=f"in-{thread}")

@@ -8,7 +8,7 @@ import pytest
 
 ROOT = Path(__file__).parents[3]
 STORE = ROOT / "core" / "chatspan" / "core" / "store"
-ALLOWED = [STORE / name for name in ("inbox", "outbox.py", "sessions.py", "schema.py", "copying.py")]
+ALLOWED = [STORE / name for name in ("inbox.py", "outbox.py", "sessions.py", "schema.py", "copying.py")]
 NAMES_A_TABLE = re.compile(r"\b(FROM|INTO|UPDATE|JOIN|TABLE)\s+(inbox|outbox|receipts|files|sessions)\b")
 
 
@@ -20,7 +20,7 @@ def sql_in(source):
 def test_no_other_source_file_has_sql_on_these_tables():
     sources = [path for part in ("sdk", "core", "bridges") for path in (ROOT / part / "chatspan").rglob("*.py")]
     assert STORE / "outbox.py" in sources
-    others = [path for path in sources if not any(path.is_relative_to(each) for each in ALLOWED)]
+    others = [path for path in sources if path not in ALLOWED]
     found = {str(path.relative_to(ROOT)): sql_in(path.read_text("utf-8")) for path in others}
     assert {name: sql for name, sql in found.items() if sql} == {}
 

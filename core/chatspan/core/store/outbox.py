@@ -14,7 +14,8 @@ import msgspec
 from chatspan.core.base.trace import Step
 from chatspan.sdk import Address
 
-from .database import Batch, Commit, Row, Store
+from .batch import Batch, Row
+from .database import Commit, Store
 from .paging import Span, spans
 from .queues import QueueTable
 
@@ -278,7 +279,7 @@ async def has_unfinished(store: Store, place: str) -> bool:
     return bool(await store.query(f"SELECT 1 FROM outbox WHERE state <> 'done' AND {QUEUE.place} = ? LIMIT 1", place))
 
 
-# With several nodes. This SQL is PostgreSQL's own; inbox/shared.py says why its conditions are spelt so.
+# With several nodes. This SQL is PostgreSQL's own; the inbox's module says why its conditions are spelt so.
 LATEST_ID = "(SELECT max(id) FROM outbox)"
 OPEN_ELSEWHERE = f"SELECT 1 FROM outbox WHERE {_OPEN} AND holder <> ?"
 _ACCOUNT_LEASED = "EXISTS (SELECT 1 FROM leases WHERE kind = 'account' AND name = account_id OFFSET 0)"

@@ -6,7 +6,8 @@ import msgspec
 
 from chatspan.sdk import Address, SessionEndReason
 
-from .database import Batch, Commit, Store
+from .batch import Batch
+from .database import Commit, Store
 from .paging import Span, spans
 
 _RECORD = Batch("SELECT session_key, record FROM sessions WHERE session_key IN ({rows})")
@@ -39,6 +40,8 @@ class SessionRecord(msgspec.Struct, omit_defaults=True):
     bot_turns: int = 0
     start_is_due: bool = False
     """It was saved outside a turn while plugins took it for ended, so its next turn still fires `session_start`."""
+    daily_checked_at: float = 0
+    """When the daily reset was last found not to be due. `updated_at` cannot say: a turn may run across that time."""
 
 
 _encode = msgspec.json.Encoder().encode
