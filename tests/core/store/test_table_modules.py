@@ -8,7 +8,7 @@ import pytest
 
 ROOT = Path(__file__).parents[3]
 STORE = ROOT / "core" / "chatspan" / "core" / "store"
-ALLOWED = [STORE / name for name in ("inbox.py", "outbox.py", "sessions.py", "schema.py", "copying.py")]
+ALLOWED = [STORE / name for name in ("inbox.py", "outbox.py", "sessions.py", "schema.py")]
 NAMES_A_TABLE = re.compile(r"\b(FROM|INTO|UPDATE|JOIN|TABLE)\s+(inbox|outbox|receipts|files|sessions)\b")
 
 

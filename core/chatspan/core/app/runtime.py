@@ -27,13 +27,13 @@ from chatspan.core.base.progress import Progress, Shutdown
 from chatspan.core.base.redaction import Secrets
 from chatspan.core.base.tasks import BackgroundTasks, Tasks, on_each
 from chatspan.core.inbound.assembly import assemble
+from chatspan.core.install.records import PluginRecords
 from chatspan.core.nodes.placement import Placement
 from chatspan.core.outbound.dispatch import Dispatcher
 from chatspan.core.outbound.history_notes import HistoryNotes
 from chatspan.core.outbound.outbox import Outbox
 from chatspan.core.outbound.preview import Previews
 from chatspan.core.plugins.cleanup import clean_up
-from chatspan.core.plugins.records import PluginRecords
 from chatspan.core.plugins.scope import Scopes
 from chatspan.core.plugins.state import Injections
 from chatspan.core.store import Store

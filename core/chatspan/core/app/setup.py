@@ -15,8 +15,9 @@ from chatspan.core.config.importing import import_object, imported_files
 from chatspan.core.inbound.builtin_commands import RESERVED_COMMANDS
 from chatspan.core.plugins.registry import Registry
 from chatspan.sdk import Agent, Channel, Plugin, SettingsError, Turn, nearest
+from chatspan.sdk._channel_checks import takes
 
-from .adapters import load_channels, takes
+from .adapters import load_channels
 from .providers import load_provider
 from .tool_sources import load_tool_sources
 

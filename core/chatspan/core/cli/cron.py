@@ -7,9 +7,9 @@ from typing import Any
 import click
 
 from chatspan.core.admin.cron import listing, remove, run
-from chatspan.core.config.times import written
 from chatspan.core.schedule.entry import Entry
 from chatspan.core.schedule.jobs import Jobs, from_form
+from chatspan.core.schedule.times import written
 from chatspan.core.store import Store
 from chatspan.sdk import Job, Schedule
 

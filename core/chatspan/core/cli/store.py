@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING
 
 import click
 
+from chatspan.core.admin import backup as backups
 from chatspan.core.config.file import ConfigFile
-from chatspan.core.store import Store, copying, store_at
+from chatspan.core.store import Store, store_at
 from chatspan.core.store.sqlite import SqliteStore
 
 from .options import config_option
@@ -31,10 +32,10 @@ def backup(source: ConfigFile, file: Path) -> None:
 
     async def run() -> None:
         if live.path:
-            await copying.back_up(live.path, file)
+            await backups.back_up(live.path, file)
         else:
             async with live:
-                await copying.back_up(_as_postgres(live), file)
+                await backups.back_up(_as_postgres(live), file)
 
     with_progress("Backing up", run())
     say(f"Backed up to {file} ({file.stat().st_size / 1e6:.1f} MB).")
@@ -65,8 +66,8 @@ def copy(source: ConfigFile, locations: tuple[str, ...]) -> None:
 
     async def run() -> int:
         assert old.path
-        async with copying.in_present_format(old.path) as opened, new:
-            return await copying.copy(opened, _as_postgres(new))
+        async with backups.in_present_format(old.path) as opened, new:
+            return await backups.copy(opened, _as_postgres(new))
 
     rows = with_progress("Copying", run())
     say(f"Copied {rows:,} rows. Set `store` to that URL, and do not run the old store again.")

@@ -22,7 +22,6 @@ from chatspan.sdk import (
 )
 from chatspan.sdk.models import ProviderSettings
 
-from .jobs import check
 from .values import BudgetMs, Command, Folder, JobId, Location, Port, TimeOfDay, TimeZone
 
 QueueMode = Literal["collect", "followup", "steer", "interrupt"]
@@ -210,7 +209,7 @@ class JobSettings(Settings):
 
     @model_validator(mode="after")
     def _can_run(self) -> Self:
-        check(self.job("job", "UTC"))
+        self.job("job", "UTC").check()
         return self
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, StrictInt, ValidationError, WrapValidator
 
-from .times import zone
+from chatspan.sdk._due_times import zone
 
 P = TypeVar("P", str, Path)
 

@@ -9,9 +9,10 @@ import msgspec
 from chatspan.core.base.redaction import Secrets
 from chatspan.core.config import Config
 from chatspan.core.config.file import ConfigFile
-from chatspan.core.plugins.records import PluginRecords
 from chatspan.core.plugins.scope import Scopes
 from chatspan.core.store import Store
+
+from .records import PluginRecords
 
 
 class LoadedPlugins(Protocol):

@@ -14,13 +14,13 @@ from chatspan.core.base.redaction import Secrets
 from chatspan.core.config import Config
 from chatspan.core.config.file import ConfigFile
 from chatspan.core.config.importing import beside
-from chatspan.core.plugins.records import mark_removed
 from chatspan.sdk import Install, SettingsError
 
 from .dependencies import gather, installed, name_of, read_project
 from .gates import Gates, Mode, open_gates, present_store
 from .installer import Installer, Package
 from .loading import LoadPlugins, Trial, TryOut
+from .records import mark_removed
 from .staging import Stage, delete, is_git_url, local_path, placed
 from .tables import drop_table, plugin_tables, require_file, set_keys, table_of
 

@@ -13,7 +13,6 @@ from chatspan.core.agent.history.writing import WITHHELD
 from chatspan.core.base.progress import Shutdown
 from chatspan.core.base.redaction import Secrets
 from chatspan.core.base.tasks import Tasks
-from chatspan.core.config.times import now_ms
 from chatspan.core.inbound.item import InboxItem
 from chatspan.core.inbound.session import Session
 from chatspan.core.plugins.scope import Scope
@@ -29,6 +28,7 @@ from .locks import Locks
 from .rights import NOT_CHECKED, Rights, retry_at
 from .runs import Runs
 from .silence import MAY_BE_SILENT, drop_silence
+from .times import now_ms
 
 MAX_PER_SESSION = 8
 MAX_WAKES = 20

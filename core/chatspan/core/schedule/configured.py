@@ -4,12 +4,12 @@ import logging
 from collections.abc import Iterator
 
 from chatspan.core.config import Config
-from chatspan.core.config.times import next_due, now_ms
 from chatspan.core.store import Store
 from chatspan.sdk import Job, Schedule
 
 from .entry import SETTINGS, Entry, Unreadable
 from .job_table import JobTable
+from .times import now_ms
 
 log = logging.getLogger("chatspan")
 
@@ -28,7 +28,7 @@ async def sync(store: Store, table: JobTable, config: Config) -> None:
         if old:
             entry = entry.changed(state=old.job.state)
         if not old or (old.job.schedule, old.job.enabled) != (job.schedule, job.enabled):
-            entry = entry.due_at(next_due(job.schedule, now_ms()) if job.enabled else None)
+            entry = entry.due_at(job.schedule.next_due(now_ms()) if job.enabled else None)
             if job.enabled and not entry.due:
                 log.warning("cron.jobs.%s: its time has passed, so it will not run.", job.id)
         table.put(commit, entry, "updated" if old else "added")

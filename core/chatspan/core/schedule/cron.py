@@ -5,7 +5,6 @@ from typing import Literal
 
 from chatspan.core.agent.run import Run
 from chatspan.core.base.outcomes import Code, Outcome
-from chatspan.core.config.times import is_within, now_ms
 from chatspan.core.inbound.item import InboxItem
 from chatspan.core.inbound.session import Session
 from chatspan.core.outbound.dispatch import Dispatcher
@@ -22,6 +21,7 @@ from .reports import Reports
 from .rights import NOT_CHECKED, OVER_ALLOWANCE, Rights, retry_at
 from .runs import Runs, problem_of
 from .silence import MAY_BE_SILENT, drop_silence
+from .times import is_within, now_ms
 
 log = logging.getLogger("chatspan")
 

@@ -5,13 +5,13 @@ from typing import Literal
 
 import msgspec
 
-from chatspan.core.config.times import now_ms
 from chatspan.core.store import Commit, Store
 from chatspan.core.store import inbox as inbox_table
 from chatspan.core.store.inbox import Task, add_task
 from chatspan.sdk import Chat, Context, CronChanged, DeliveryStatus, Sender
 
 from .entry import SELECT, Entry, Unreadable
+from .times import now_ms
 
 TOPIC = "jobs"
 """Announced when a due time has changed, or a background command was stopped."""

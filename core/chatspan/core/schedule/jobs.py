@@ -6,8 +6,6 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from chatspan.core.base.checks import MALFORMED, checked
-from chatspan.core.config.jobs import check
-from chatspan.core.config.times import next_due, now_ms, written
 from chatspan.core.store import Commit, Store
 from chatspan.core.store import sessions as sessions_table
 from chatspan.core.store.inbox import Task, add_task
@@ -15,6 +13,7 @@ from chatspan.sdk import Address, Job, JobState, Schedule, nearest
 
 from .entry import SETTINGS, Entry, Unreadable
 from .job_table import IS_IDLE, JobTable
+from .times import now_ms, written
 
 LATE_MS = 60_000
 """A time that has only just passed still counts."""
@@ -128,7 +127,7 @@ class Jobs:
             job = checked(job)
         except MALFORMED as error:
             raise ValueError(str(error).replace("`$.", "`job.")) from None
-        check(job)
+        job.check()
         if job.to:
             _check_name("account", job.to.account_id, self._accounts)
         if job.agent_id is not None:
@@ -140,7 +139,7 @@ class Jobs:
             return None
         schedule = job.schedule
         now = now_ms()
-        due = next_due(schedule, now - LATE_MS if schedule.at else now)
+        due = schedule.next_due(now - LATE_MS if schedule.at else now)
         if due is None:
             raise ValueError(f'"{schedule.at}" has passed; it is now {written(now, schedule.timezone)}')
         return due

@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from chatspan.core.accounts.account import Accounts
-from chatspan.core.config.times import now_ms
 from chatspan.core.plugins.scope import Scope
 from chatspan.core.store import Store
 from chatspan.sdk import Context, Job
@@ -14,6 +13,7 @@ from .entry import Entry
 from .jobs import Jobs
 from .locks import Locks
 from .rights import Rights
+from .times import now_ms
 
 MIN_INTERVAL_SECONDS = 60
 _TOO_OFTEN = f"a job that is made in a chat runs at most every {MIN_INTERVAL_SECONDS} seconds"

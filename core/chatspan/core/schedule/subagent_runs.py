@@ -7,7 +7,6 @@ from collections.abc import Awaitable, Callable
 from chatspan.core.agent.run import Run
 from chatspan.core.base.current import Current
 from chatspan.core.base.outcomes import Code, Outcome
-from chatspan.core.config.times import now_ms
 from chatspan.core.inbound.item import InboxItem
 from chatspan.core.inbound.session import Session
 from chatspan.core.outbound.dispatch import Dispatcher
@@ -21,6 +20,7 @@ from chatspan.sdk import Context, ReplyPayload, SubagentEnded, SubagentOutcome, 
 from . import subagents
 from .rights import NOT_CHECKED, OVER_ALLOWANCE, Rights
 from .runs import Runs, problem_of
+from .times import now_ms
 
 JUST_ASKED_MS = 60_000
 

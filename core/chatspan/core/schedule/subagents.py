@@ -14,7 +14,6 @@ from chatspan.core.accounts.session_keys import SessionKeys
 from chatspan.core.agent.agents import Agents
 from chatspan.core.base.current import Current
 from chatspan.core.base.deadline import isolated
-from chatspan.core.config.times import now_ms
 from chatspan.core.plugins.scope import Scope
 from chatspan.core.store import Commit, Store
 from chatspan.core.store import inbox as inbox_table
@@ -24,6 +23,7 @@ from chatspan.sdk import Address, Context, SubagentOutcome, nearest
 from .locks import Locks
 from .rights import Rights
 from .runs import Runs
+from .times import now_ms
 
 log = logging.getLogger("chatspan")
 

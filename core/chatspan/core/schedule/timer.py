@@ -12,7 +12,6 @@ from chatspan.core.base import clock
 from chatspan.core.base.outcomes import Outcome
 from chatspan.core.base.progress import Progress, Shutdown
 from chatspan.core.base.tasks import BackgroundTasks
-from chatspan.core.config.times import next_due, now_ms
 from chatspan.core.inbound.backlog import Backlog
 from chatspan.core.inbound.item import InboxItem
 from chatspan.core.store import Commit, Store
@@ -24,6 +23,7 @@ from .job_table import IS_IDLE, JobTable
 from .jobs import LATE_MS
 from .reports import Reports
 from .roles import MakerRoles
+from .times import now_ms
 
 log = logging.getLogger("chatspan")
 
@@ -204,7 +204,7 @@ def _following(entry: Entry, now: int) -> int | None:
     if not entry.job.enabled:
         return None
     try:
-        return next_due(entry.job.schedule, now, entry.due)
+        return entry.job.schedule.next_due(now, entry.due)
     except ValueError as error:
         log.error("Job %s will not run again: %s", entry.job.id, error)
         return None

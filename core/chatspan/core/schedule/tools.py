@@ -4,12 +4,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from chatspan.core.config.times import MAX_INTERVAL_SECONDS, now_ms, written
 from chatspan.core.plugins.scope import Scope
 from chatspan.sdk import Context, Job, Schedule
+from chatspan.sdk._due_times import MAX_INTERVAL_SECONDS
 from chatspan.sdk.tools import FunctionTool, SourceContext, Tool, ToolSource, refusals_to_model
 
 from .jobs import from_form
+from .times import now_ms, written
 
 
 class _CronTool(FunctionTool):

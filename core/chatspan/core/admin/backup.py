@@ -11,20 +11,19 @@ from typing import TYPE_CHECKING
 
 from filelock import FileLock, Timeout
 
+from chatspan.core.store import schema
+from chatspan.core.store.sqlite import SqliteStore, StoreInUse, check_pages
 from chatspan.sdk import SettingsError
 
-from . import schema
-from .sqlite import SqliteStore, StoreInUse, check_pages
-
 if TYPE_CHECKING:
-    from .postgres import PostgresStore
+    from chatspan.core.store.postgres import PostgresStore
 
 _ROWS_AT_ONCE = 100
 
 
 async def copy(source: SqliteStore, target: "PostgresStore") -> int:
     """Copy every row into an empty store, in one transaction, and say how many there were."""
-    from .postgres import FAILURES, reason  # It needs asyncpg, which is an extra.
+    from chatspan.core.store.postgres import FAILURES, reason  # It needs the extra, asyncpg.
 
     total = 0
     tables = schema.tables()
@@ -97,7 +96,7 @@ async def back_up(store: "Path | PostgresStore", path: Path) -> None:
 
 
 async def _dump(store: "PostgresStore", db: sqlite3.Connection) -> None:
-    from .postgres import FAILURES
+    from chatspan.core.store.postgres import FAILURES
 
     for sql in schema.upgrade(0, shared=False):
         db.execute(sql)

@@ -3,13 +3,12 @@
 import logging
 
 from chatspan.core.base.redaction import Secrets
+from chatspan.core.plugins.cleanup import clean_up
+from chatspan.core.plugins.registry import Registry
+from chatspan.core.plugins.scope import Scopes
 from chatspan.core.store import Store
 from chatspan.core.store.scrubbing import scrub
 from chatspan.sdk import SettingsError
-
-from .cleanup import clean_up
-from .registry import Registry
-from .scope import Scopes
 
 log = logging.getLogger("chatspan")
 
