@@ -134,7 +134,7 @@ async def test_a_stray_cancellation_of_a_sessions_loop_silences_no_chat(hook):
         await bot.put("first")
         await reached.wait()
         for task in asyncio.all_tasks():
-            if task.get_coro().__qualname__.startswith("Session."):
+            if task.get_coro().__qualname__.startswith("SessionLoops."):
                 task.cancel()
         await bot.put("second")
         await bot.settled(5)
