@@ -13,7 +13,7 @@ from chatspan.core.store import inbox as inbox_table
 from chatspan.sdk import Channel, InboundEvent
 
 from .runtime import Runtime
-from .scheduling import add_schedule
+from .scheduling import add_schedule, add_session_tasks
 from .setup import InCode, Setup
 
 
@@ -23,6 +23,7 @@ class Offline:
     def __init__(self, config: Config, base_dir: Path, store: Store, secrets: Secrets) -> None:
         self._runtime = Runtime(Setup(config, base_dir, InCode(), secrets), store, secrets, sends=False)
         add_schedule(self._runtime)
+        self._links = add_session_tasks(self._runtime).links
         self.scopes = self._runtime.scopes
         self.plugin_records = self._runtime.plugin_records
 
@@ -35,7 +36,7 @@ class Offline:
     async def follow_links(self) -> None:
         """The gateway may not have run since a link was added, or since the store was upgraded."""
         await self._runtime.load_grants()
-        for id in await self._runtime.inbound.links.follow_offline(self._runtime.setup.config):
+        for id in await self._links.follow_offline(self._runtime.setup.config):
             await self.do_task(id)
 
     async def do_task(self, id: int) -> None:

@@ -17,6 +17,7 @@ from typing import Any
 
 from chatspan.core.accounts.access import ALL_GRANTS
 from chatspan.core.accounts.account import Account
+from chatspan.core.admin.session_tasks.links import Links
 from chatspan.core.base.deadline import Overdue, isolated, within
 from chatspan.core.config.importing import file_of, forget_files, imported_files, modules_of
 from chatspan.core.inbound.session import Session
@@ -38,10 +39,11 @@ _OPEN_SECONDS = 30
 
 
 class Reloader:
-    def __init__(self, runtime: Runtime, load: Callable[[], Setup], schedule: Schedule) -> None:
+    def __init__(self, runtime: Runtime, load: Callable[[], Setup], schedule: Schedule, links: Links) -> None:
         self._runtime = runtime
         self._load = load
         self._schedule = schedule
+        self._links = links
         self._loaded_at = time.time()
         self._lock = asyncio.Lock()
 
@@ -77,7 +79,7 @@ class Reloader:
             try:
                 with runtime.sessions.limiter.pause():
                     dismissed = await self._stop_old_plugins(new)
-                    if await runtime.inbound.links.follow_settings(new.config):
+                    if await self._links.follow_settings(new.config):
                         await runtime.placement.claim_inbox()  # the moves go before any message under the new links
                     await self._swap(new, kept, dismissed)
             finally:

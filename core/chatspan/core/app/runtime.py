@@ -221,15 +221,18 @@ class Runtime:
             stack.push_async_callback(self._wind_down)
             await self.plugin_records.sync()
             await self.start_plugins("start")
-            await self.inbound.links.follow_settings(self.setup.config)
+            await self._before_receiving()
             await self.placement.start()
             await self._after_receiving_began(stack)
             yield
 
     async def _after_store_opened(self, stack: AsyncExitStack) -> None:
-        """This and the next two are the points at which a serving gateway starts its further parts."""
+        """This and the next three are the points at which a serving gateway starts its further parts."""
 
     async def _before_plugins_start(self) -> None:
+        pass
+
+    async def _before_receiving(self) -> None:
         pass
 
     async def _after_receiving_began(self, stack: AsyncExitStack) -> None:

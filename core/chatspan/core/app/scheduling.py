@@ -1,5 +1,6 @@
-"""Giving a runtime its schedule, which registers its own kinds of task and its listeners with the kernel."""
+"""Giving a runtime its schedule and its session tasks. Each registers its kinds of task with the kernel."""
 
+from chatspan.core.admin.session_tasks.service import SessionTasks
 from chatspan.core.schedule.service import Schedule
 
 from .runtime import Runtime
@@ -31,4 +32,20 @@ def add_schedule(runtime: Runtime) -> Schedule:
         receivers=runtime.receivers,
         backlog=runtime.inbound.backlog,
         erasers=runtime.inbound.erasers,
+    )
+
+
+def add_session_tasks(runtime: Runtime) -> SessionTasks:
+    return SessionTasks(
+        store=runtime.store,
+        secrets=runtime.secrets,
+        shutdown=runtime.shutdown,
+        accounts=runtime.accounts,
+        session_keys=runtime.session_keys,
+        outbox=runtime.outbox,
+        lifecycle=runtime.lifecycle,
+        sessions=runtime.sessions,
+        erasers=runtime.inbound.erasers,
+        task_kinds=runtime.inbound.task_kinds,
+        on_linked_event=runtime.inbound.on_linked_event,
     )

@@ -16,7 +16,7 @@ from chatspan.core.telemetry.watchdog import Watchdog
 
 from .reload import Reloader
 from .runtime import Runtime
-from .scheduling import add_schedule
+from .scheduling import add_schedule, add_session_tasks
 from .setup import Setup
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ class ServingRuntime(Runtime):
         self.approvals.approvers = Approvers(self.accounts, self.config, self.dispatcher)
         self.services = Services(self.scopes, self.housekeeping)
         self.schedule = add_schedule(self)
+        self._links = add_session_tasks(self).links
         self.watchdog = Watchdog()
         self.exporters = Exporters(
             store=store,
@@ -56,7 +57,7 @@ class ServingRuntime(Runtime):
             watchdog=self.watchdog,
             holder=self.placement.holder,
         )
-        self._reloader = Reloader(self, load, self.schedule)
+        self._reloader = Reloader(self, load, self.schedule, self._links)
 
     @cached_property
     def admin(self) -> "AdminServer":
@@ -94,6 +95,9 @@ class ServingRuntime(Runtime):
 
     async def _before_plugins_start(self) -> None:
         await self.schedule.open()
+
+    async def _before_receiving(self) -> None:
+        await self._links.follow_settings(self.setup.config)
 
     async def _after_receiving_began(self, stack: AsyncExitStack) -> None:
         await self.schedule.start()

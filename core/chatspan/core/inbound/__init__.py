@@ -8,5 +8,6 @@ An event passes through these modules, in this order:
 4. `loops` works through the two queues. The first loop gives each event to `intake`, and the second to `turns`.
 
 Every row ends in one commit that stores its outcome, together with whatever its handling wrote. `rejections` ends
-those that are refused or have failed. `assembly` builds all of these objects.
+those that are refused or have failed. `assembly` builds all of these objects. Higher layers add their own
+work through `task_kinds`.
 """

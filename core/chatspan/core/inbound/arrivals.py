@@ -1,16 +1,20 @@
-"""What happens as a stored row reaches its session: it joins the queue, unless the session's backlog is full."""
+"""What happens as a stored row reaches its session: it joins the queue, unless the session's backlog is full.
+
+Stops and approvals also act at this point. In line, they would wait for the very turn that they concern.
+"""
 
 import time
 
 from chatspan.core.accounts.account import Accounts
-from chatspan.core.base.current import Current
-from chatspan.core.base.outcomes import Code, Outcome
+from chatspan.core.agent.approvals import Approvals
+from chatspan.core.agent.history.lifecycle import Lifecycle
+from chatspan.core.base.outcomes import STOPPED, Code, Outcome
 from chatspan.core.base.tasks import Tasks
-from chatspan.core.config import Config
+from chatspan.core.outbound.outbox import Outbox
 from chatspan.core.store.inbox import Task
-from chatspan.sdk import InboundEvent
+from chatspan.sdk import Address, InboundEvent
 
-from .controls import Controls
+from .commands import parse
 from .item import InboxItem
 from .loops import SessionLoops
 from .rejections import Rejections
@@ -25,23 +29,25 @@ _FULL = "Too many messages are waiting here, so I am skipping new ones. Please t
 class Arrivals:
     def __init__(
         self,
-        config: Current[Config],
         accounts: Accounts,
-        controls: Controls,
+        outbox: Outbox,
+        lifecycle: Lifecycle,
+        approvals: Approvals,
         loops: SessionLoops,
         rejections: Rejections,
         turn_tasks: Tasks,
     ) -> None:
-        self._config = config
         self._accounts = accounts
-        self._controls = controls
+        self._outbox = outbox
+        self._lifecycle = lifecycle
+        self._approvals = approvals
         self._loops = loops
         self._rejections = rejections
         self._turn_tasks = turn_tasks
 
     def arrive(self, session: Session, item: InboxItem) -> None:
-        self._controls.act(session, item)
-        room = self._config.value.limits.session_backlog
+        self._act_at_once(session, item)
+        room = item.scope.registry.config.limits.session_backlog
         if item.control:
             room *= 2  # it has acted in any case; its answer has more room than a message, but not without end
         body = item.body
@@ -50,12 +56,43 @@ class Arrivals:
         else:
             self._refuse(session, item, body)
 
+    def _act_at_once(self, session: Session, item: InboxItem) -> None:
+        """If the row is a stop or an approval, act on it and set `item.control`.
+
+        It is then taken in like any other event, which sends the answer.
+        """
+        event = item.body
+        if isinstance(event, Task):
+            if event.kind == "stop":
+                session.stop(STOPPED)
+            return
+        if "/" not in event.content:
+            return
+        account = self._accounts.get(item.account_id)
+        if account is None:
+            return
+        name, arguments = parse(event)
+        if name == "stop" and event.kind == "message":
+            stops_everyone = event.chat.kind == "direct" or event.sender.id in account.access.owners
+            sender_id = None if stops_everyone else event.sender.id
+            found = session.stop(STOPPED, sender_id)
+            here = Address(account.id, event.chat.id, event.thread_id)
+            item.control = self._turn_tasks.spawn(self._stop_the_rest(session.key, here, sender_id, found))
+        elif name == "approve":
+            item.control = self._turn_tasks.spawn(self._approvals.answer(account, event.sender.id, arguments))
+
+    async def _stop_the_rest(self, session_key: str, here: Address, sender_id: str | None, found_turn: bool) -> str:
+        """Stop the undelivered replies, subagents and background commands too, and say what the chat is to be told."""
+        dropped = await self._outbox.stop(here, sender_id)
+        children = await self._lifecycle.end_children(session_key, "killed", sender_id)
+        return "Stopped." if found_turn or dropped or children else "Nothing of yours is running."
+
     def _has_share(self, session: Session, item: InboxItem, event: InboundEvent) -> bool:
         """One member's flood must not shut the others out. With many flooding, only owners get past a hard bound."""
         account = self._accounts.get(item.account_id)
         if account is None or event.chat.kind == "direct":
             return False
-        backlog = self._config.value.limits.session_backlog
+        backlog = item.scope.registry.config.limits.session_backlog
         running = session.run.items if session.run else ()
         held = [other.body for other in (*session.arrivals, *session.waiting, *running)]
         if len(held) >= 3 * backlog and event.sender.id not in account.access.owners:

@@ -26,26 +26,20 @@ from .admission import Admission
 from .arrivals import Arrivals
 from .backlog import Backlog, LocalBacklog
 from .builtin_commands import BuiltinCommands
+from .builtin_tasks import register_builtin_tasks
 from .commands import Commands
-from .controls import Controls
-from .erasure import Eraser, Erasure
 from .expiry import Expiry
 from .inbox import AccountInbox
-from .intake import Intake
+from .intake import Intake, LinkedEventListener
 from .limiter import TurnLimiter
 from .limits import LocalCounter, MessageCounter, SenderLimits
-from .links import Links
 from .loops import SessionLoops
-from .menus import CommandMenus
-from .moving import Moves
 from .pairing import Pairing
 from .receivers import Receivers
-from .refusals import RefusalLog
 from .rejections import Rejections
-from .session_tasks import SessionTasks
 from .sessions import Sessions
 from .settling import Settling
-from .task_kinds import TaskKinds
+from .task_kinds import Eraser, TaskKinds
 from .turns import Turns
 
 
@@ -55,7 +49,7 @@ class Inbound:
 
     sessions: Sessions
     task_kinds: TaskKinds
-    links: Links
+    on_linked_event: list[LinkedEventListener]
     receivers: Receivers
     settling: Settling
     erasers: list[Eraser]
@@ -92,72 +86,46 @@ def assemble(
     """`backlog` and `counter` are given when several nodes share the store. Each of `accounts` gets its inbox."""
     # What works on a session.
     task_kinds = TaskKinds()
+    register_builtin_tasks(task_kinds, store, lifecycle)
     limiter = TurnLimiter(lambda: config.value.limits.concurrent_turns, approvals.parked_turns)
     rejections = Rejections(store, accounts, dispatcher, previews, task_kinds, turn_tasks)
     commands = Commands(BuiltinCommands(store, accounts, agents, lifecycle, reload).all, store, accounts, dispatcher)
     expiry = Expiry(store, lifecycle, progress)
-    moves = Moves(store, lifecycle, shutdown)
-    links = Links(store, accounts, session_keys, secrets, moves)
-    intake = Intake(
-        store=store,
-        config=config,
-        secrets=secrets,
-        accounts=accounts,
-        dispatcher=dispatcher,
-        commands=commands,
-        task_kinds=task_kinds,
-        sender_limits=SenderLimits(counter or LocalCounter(), token_use),
-        expiry=expiry,
-        links=links,
-        moves=moves,
-        rejections=rejections,
-    )
+    sender_limits = SenderLimits(counter or LocalCounter(), token_use)
+    intake = Intake(store, accounts, dispatcher, commands, task_kinds, sender_limits, expiry, rejections)
     turns = Turns(store, accounts, runner, commands, task_kinds, expiry, rejections)
     loops = SessionLoops(store, intake, turns, rejections, limiter, turn_tasks, progress, shutdown)
-    controls = Controls(accounts, outbox, lifecycle, approvals, turn_tasks)
-    arrivals = Arrivals(config, accounts, controls, loops, rejections, turn_tasks)
+    arrivals = Arrivals(accounts, outbox, lifecycle, approvals, loops, rejections, turn_tasks)
 
     # The sessions themselves.
-    sessions = Sessions(
-        store=store,
-        config=config,
-        secrets=secrets,
-        accounts=accounts,
-        scopes=scopes,
-        limiter=limiter,
-        progress=progress,
-        arrive=arrivals.arrive,
-    )
-    erasers: list[Eraser] = []
-    SessionTasks(store, lifecycle, moves, Erasure(store, accounts, sessions, outbox, erasers)).register(task_kinds)
+    sessions = Sessions(store, config, accounts, scopes, limiter, progress, arrivals.arrive)
     backlog = backlog or LocalBacklog(sessions, outbox, config, holder)
     settling = Settling(store, sessions, outbox, backlog, turn_tasks, background, progress)
 
     # What brings events to them.
-    refusals = RefusalLog(store)
     pairing = Pairing(store, accounts, scopes, dispatcher, background)
     new_inbox = partial(
         AccountInbox,
         store=store,
         secrets=secrets,
         progress=progress,
-        admission=Admission(store, config, secrets, pairing, refusals),
-        refusals=refusals,
+        admission=Admission(store, config, secrets, pairing),
         session_keys=session_keys,
         sessions=sessions,
         backlog=backlog,
         settling=settling,
     )
     receivers = Receivers(
-        config=config,
+        store=store,
+        plugins=scopes.plugins,
         secrets=secrets,
         progress=progress,
         receiving=receiving,
         housekeeping=housekeeping,
         pairing=pairing,
-        menus=CommandMenus(store, secrets, scopes.plugins, commands),
+        commands=commands,
         new_inbox=new_inbox,
     )
     for account in accounts.values():
         receivers.attach(account)
-    return Inbound(sessions, task_kinds, links, receivers, settling, erasers, backlog)
+    return Inbound(sessions, task_kinds, intake.on_linked_event, receivers, settling, erasers=[], backlog=backlog)

@@ -24,7 +24,6 @@ from . import account_state
 from .admission import Admission
 from .backlog import Backlog
 from .item import InboxItem
-from .refusals import RefusalLog
 from .sessions import Sessions
 from .settling import Settling
 
@@ -64,7 +63,6 @@ class AccountInbox:
         secrets: Secrets,
         progress: Progress,
         admission: Admission,
-        refusals: RefusalLog,
         session_keys: SessionKeys,
         sessions: Sessions,
         backlog: Backlog,
@@ -76,7 +74,6 @@ class AccountInbox:
         self._secrets = secrets
         self._progress = progress
         self._admission = admission
-        self._refusals = refusals
         self._session_keys = session_keys
         self._sessions = sessions
         self._backlog = backlog
@@ -148,7 +145,7 @@ class AccountInbox:
         problem = self._secrets.storable(error)[:500]
         log.warning("%s: a malformed event was set aside: %s", self._account.id, problem)
         outcome = Outcome(Code.SET_ASIDE, detail=f"it is malformed: {problem}")
-        self._refusals.record(self._account.id, outcome, chat_id, sender_id, message_id, each=True)
+        self._admission.record_refusal(self._account.id, outcome, chat_id, sender_id, message_id, each=True)
 
     def _hand_to_sessions(self, commit: Commit, items: Sequence[InboxItem]) -> None:
         """Once they are stored. The store has skipped those that repeat an earlier event."""
@@ -185,7 +182,7 @@ class AccountInbox:
 
     def set_aside(self, reason: str, *, chat_id: str | None = None, message_id: str | None = None) -> None:
         outcome = Outcome(Code.SET_ASIDE, detail=self._secrets.storable(reason)[:500])
-        self._refusals.record(self._account.id, outcome, chat_id, None, message_id)
+        self._admission.record_refusal(self._account.id, outcome, chat_id, None, message_id)
 
     def alive(self, *, bot_id: str | None = None, link: str | None = None, within: float | None = None) -> None:
         account = self._account

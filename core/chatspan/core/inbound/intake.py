@@ -1,6 +1,7 @@
 """Taking in one row: merge its pieces, enrich it, offer it to plugins, and then pass it through the gates."""
 
 import time
+from collections.abc import Awaitable, Callable
 from secrets import token_hex
 
 from chatspan.core.accounts.account import Account, Accounts
@@ -9,10 +10,7 @@ from chatspan.core.agent.history.blocking import without_blocked_quote
 from chatspan.core.agent.prompt import overheard_line
 from chatspan.core.base import clock
 from chatspan.core.base.checks import MALFORMED
-from chatspan.core.base.current import Current
 from chatspan.core.base.outcomes import Code, Outcome
-from chatspan.core.base.redaction import Secrets
-from chatspan.core.config import Config
 from chatspan.core.outbound.dispatch import Dispatcher
 from chatspan.core.plugins.enriching import enrich
 from chatspan.core.store import Store
@@ -25,12 +23,13 @@ from .commands import Commands
 from .expiry import Expiry, ends_session
 from .item import InboxItem
 from .limits import SenderLimits
-from .links import Links
-from .moving import MOVE_IN, Moves
 from .recovery import Unreadable
 from .rejections import Rejections
 from .session import Session
 from .task_kinds import TaskKinds
+
+LinkedEventListener = Callable[[Session, Account, InboundEvent], Awaitable[None]]
+"""Is given each event of a session that an identity link shares, before any plugin sees it."""
 
 _NO_ACCOUNT = Outcome(Code.FAILED, detail="its account is no longer configured")
 _NO_MENTION = Outcome(Code.NO_MENTION)
@@ -41,32 +40,24 @@ class Intake:
 
     def __init__(
         self,
-        *,
         store: Store,
-        config: Current[Config],
-        secrets: Secrets,
         accounts: Accounts,
         dispatcher: Dispatcher,
         commands: Commands,
         task_kinds: TaskKinds,
         sender_limits: SenderLimits,
         expiry: Expiry,
-        links: Links,
-        moves: Moves,
         rejections: Rejections,
     ) -> None:
         self._store = store
-        self._config = config
-        self._secrets = secrets
         self._accounts = accounts
         self._dispatcher = dispatcher
         self._commands = commands
         self._task_kinds = task_kinds
         self._sender_limits = sender_limits
         self._expiry = expiry
-        self._links = links
-        self._moves = moves
         self._rejections = rejections
+        self.on_linked_event: list[LinkedEventListener] = []
 
     async def take_in(self, session: Session, item: InboxItem) -> bool:
         """Say whether the row now needs a turn. If not, it has been finished."""
@@ -83,7 +74,7 @@ class Intake:
         if account is None:
             await self._rejections.refuse(item, _NO_ACCOUNT, dead=True)
             return False
-        too_old_at = item.written_at + self._config.value.limits.max_age_hours * 3600
+        too_old_at = item.written_at + item.scope.registry.config.limits.max_age_hours * 3600
         if time.time() > too_old_at and not item.retried and await clock.has_passed(too_old_at):
             await self._rejections.refuse(item, Outcome(Code.TOO_OLD), dead=True)
             return False
@@ -104,7 +95,7 @@ class Intake:
             await session.history.load_record()
         except MALFORMED as error:
             if not await self._is_reset(item):
-                problem = self._secrets.storable(error)[:300]
+                problem = item.scope.secrets.storable(error)[:300]
                 reason = f"its session cannot be read from the store ({problem})"
                 raise Unreadable(reason, Code.SESSION_UNREADABLE) from None
             session.history.record = SessionRecord(token_hex(8))
@@ -123,8 +114,7 @@ class Intake:
         settings = item.scope.registry.config.sessions
         if settings.idle_minutes or settings.daily_at:
             await self._expiry.at_intake(session, item, is_activity=False)
-        if task.kind == MOVE_IN:
-            await self._moves.await_arrival(session, task.data["moves"])
+        await self._task_kinds.take_in(session, task)
         record = session.history.record or await session.history.load_record()
         item.ctx = item.context(record.session_id)
 
@@ -146,7 +136,8 @@ class Intake:
             is_activity = (event.kind == "message" and event.addressed) or bool(self._commands.find(item, event))
             await self._expiry.at_intake(session, item, is_activity=is_activity)
         if settings.links and session.key.startswith("@"):
-            await self._links.catch_up(session, account, event)
+            for listener in self.on_linked_event:
+                await listener(session, account, event)
 
         record = session.history.record or await session.history.load_record()
         enrichers = scope.registry.enrichers
@@ -213,7 +204,7 @@ class Intake:
             item.finish(commit, Outcome(Code.OBSERVED, detail=event.kind)).apply()
             return
         if limit := account.settings.overhear:
-            line = self._secrets.scrub_text(overheard_line(event))
+            line = item.scope.secrets.scrub_text(overheard_line(event))
             overheard.add(commit, session.key, item.id, line, limit, prune=session.overheard % limit == 0)
             session.overheard += 1
         item.finish(commit, _NO_MENTION).apply()

@@ -1,6 +1,7 @@
-"""The adapters' receive loops, which reconnect until an account is finished or has failed for good."""
+"""Running the adapters: their receive loops, which reconnect until an account ends, and their command menus."""
 
 import asyncio
+import hashlib
 import logging
 import time
 from collections.abc import Callable, Iterable
@@ -9,6 +10,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 from weakref import WeakSet
 
+import msgspec
+
 from chatspan.core.accounts.account import Account
 from chatspan.core.base import clock
 from chatspan.core.base.current import Current
@@ -16,13 +19,14 @@ from chatspan.core.base.deadline import isolated
 from chatspan.core.base.progress import Progress
 from chatspan.core.base.redaction import Secrets
 from chatspan.core.base.tasks import Tasks
-from chatspan.core.config import Config
-from chatspan.core.store import Commit
-from chatspan.sdk import ChannelFatal, InboundEvent, Inbox, RouteHandler, SettingsError
+from chatspan.core.plugins.registry import Registry
+from chatspan.core.store import Commit, Store
+from chatspan.sdk import ChannelFatal, InboundEvent, Inbox, MenuEntry, Menus, RouteHandler, SettingsError
 from chatspan.sdk.net import back_off
 
+from . import account_state
+from .commands import Commands
 from .inbox import Supervisor
-from .menus import CommandMenus
 from .pairing import Pairing
 
 if TYPE_CHECKING:
@@ -30,6 +34,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("chatspan")
 
+MAX_MENU = 100
+_SET_MENU_SECONDS = 60
 _STEADY_SECONDS = 60
 """After a connection that has lasted this long, the back-off begins again."""
 _DISCONNECT_SECONDS = 4
@@ -42,22 +48,24 @@ class Receivers:
     def __init__(
         self,
         *,
-        config: Current[Config],
+        store: Store,
+        plugins: Current[Registry],
         secrets: Secrets,
         progress: Progress,
         receiving: Tasks,
         housekeeping: Tasks,
         pairing: Pairing,
-        menus: CommandMenus,
+        commands: Commands,
         new_inbox: Callable[[Account, Supervisor], Inbox],
     ) -> None:
-        self._config = config
+        self._store = store
+        self._plugins = plugins
         self._secrets = secrets
         self._progress = progress
         self._receiving = receiving
         self._housekeeping = housekeeping
         self._pairing = pairing
-        self._menus = menus
+        self._commands = commands
         self._new_inbox = new_inbox
         self._loops: dict[Account, asyncio.Task[None]] = {}
         self._have_connected: WeakSet[Account] = WeakSet()
@@ -70,7 +78,7 @@ class Receivers:
         """Made at its first use, since aiohttp's server is slow to import and most adapters need none."""
         from .server import Server
 
-        return Server(self._config.value.http)
+        return Server(self._plugins.value.config.http)
 
     def attach(self, account: Account) -> None:
         """Give a new account its inbox."""
@@ -89,7 +97,7 @@ class Receivers:
             await asyncio.wait(ending, timeout=_STOP_SECONDS)
 
     def sync_menu(self, account: Account) -> None:
-        self._housekeeping.spawn(self._menus.sync(account))
+        self._housekeeping.spawn(self._sync_menu(account))
 
     def heard_from(self, account: Account) -> None:
         account.alive_at = time.time()
@@ -108,6 +116,22 @@ class Receivers:
 
     def route(self, path: str, handler: RouteHandler, max_bytes: int) -> AbstractAsyncContextManager[None]:
         return self.server.route(path, handler, max_bytes)
+
+    async def _sync_menu(self, account: Account) -> None:
+        """Give the platform the commands, if they differ from those it was last given."""
+        if not isinstance(account.channel, Menus):
+            return
+        commands = self._commands.listed(self._plugins.value)[:MAX_MENU]
+        menu = [MenuEntry(command.name, command.description) for command in commands]
+        digest = hashlib.sha256(msgspec.json.encode((account.bot_id, menu))).hexdigest()
+        if await account_state.get(self._store, account.id, "menu") == digest:
+            return
+        try:
+            await isolated(_SET_MENU_SECONDS, account.channel.set_commands(menu))
+        except Exception as error:
+            log.warning("%s: the command menu was not updated: %s", account.id, self._secrets.describe(error))
+        else:
+            await account_state.put(self._store.commit(), account.id, "menu", digest).apply()
 
     async def _keep_receiving(self, account: Account) -> None:
         await self._pairing.offer_ownership(account)

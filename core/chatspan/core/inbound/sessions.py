@@ -12,7 +12,6 @@ from chatspan.core.base.checks import MALFORMED
 from chatspan.core.base.current import Current
 from chatspan.core.base.outcomes import Outcome
 from chatspan.core.base.progress import Progress
-from chatspan.core.base.redaction import Secrets
 from chatspan.core.base.trace import Trace
 from chatspan.core.config import Config
 from chatspan.core.plugins.scope import Scopes
@@ -33,10 +32,8 @@ class Sessions:
 
     def __init__(
         self,
-        *,
         store: Store,
         config: Current[Config],
-        secrets: Secrets,
         accounts: Accounts,
         scopes: Scopes,
         limiter: TurnLimiter,
@@ -45,7 +42,6 @@ class Sessions:
     ) -> None:
         self._store = store
         self._config = config
-        self._secrets = secrets
         self._accounts = accounts
         self._scopes = scopes
         self._progress = progress
@@ -105,14 +101,15 @@ class Sessions:
 
     def _item_of(self, row: ClaimedRow) -> InboxItem:
         body: InboundEvent | Task
-        unreadable = None
+        problem = None
         try:
             body = msgspec.json.decode(row.body, type=InboundEvent if row.account_id else Task)
         except MALFORMED as error:
             body = Task("unreadable")
-            unreadable = self._secrets.storable(error)[:300]
+            problem = error
         item = self.new_item(row.id, row.account_id, row.session_key, body, row.stored_at or time.time())
-        item.unreadable = unreadable
+        if problem:
+            item.unreadable = item.scope.secrets.storable(problem)[:300]
         item.retried = row.retried_at is not None
         item.claimed = row.claims > 0
         if row.claims > 1:

@@ -14,14 +14,13 @@ import msgspec
 from chatspan.core.agent.history.lifecycle import Lifecycle
 from chatspan.core.base.checks import MALFORMED
 from chatspan.core.base.progress import Shutdown
+from chatspan.core.inbound.session import Session
 from chatspan.core.store import Commit, Store
 from chatspan.core.store import inbox as inbox_table
 from chatspan.core.store import sessions as sessions_table
 from chatspan.core.store.inbox import Task, add_task
 from chatspan.core.store.sessions import SessionRecord
 from chatspan.sdk import Message, Record
-
-from .session import Session
 
 log = logging.getLogger("chatspan")
 
