@@ -188,7 +188,7 @@ async def _existing(store: Store, key: str) -> tuple[Session, SessionRecord]:
 
 async def _live_key(store: Store, key: str) -> str:
     """The key of a linked sender's direct chat names the session that they share."""
-    from chatspan.core.inbound.links import live_key
+    from .session_tasks.links import live_key
 
     return await live_key(store, key)
 

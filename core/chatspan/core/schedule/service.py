@@ -20,12 +20,11 @@ from chatspan.core.base.redaction import Secrets
 from chatspan.core.base.tasks import BackgroundTasks, Tasks, on_each
 from chatspan.core.config import Config
 from chatspan.core.inbound.backlog import Backlog
-from chatspan.core.inbound.erasure import Eraser
 from chatspan.core.inbound.item import InboxItem
 from chatspan.core.inbound.receivers import Receivers
 from chatspan.core.inbound.session import Session
 from chatspan.core.inbound.sessions import Sessions
-from chatspan.core.inbound.task_kinds import TaskKinds
+from chatspan.core.inbound.task_kinds import Eraser, TaskKinds
 from chatspan.core.outbound.dispatch import Dispatcher
 from chatspan.core.outbound.history_notes import HistoryNotes
 from chatspan.core.outbound.outbox import Outbox

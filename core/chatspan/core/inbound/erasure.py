@@ -1,1 +1,0 @@
-from .task_kinds import Eraser as Eraser

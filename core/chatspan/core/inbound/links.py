@@ -1,1 +1,0 @@
-from chatspan.core.admin.session_tasks.links import live_key as live_key
