@@ -55,6 +55,16 @@ async def test_the_passes_are_bounded_however_many_pieces_offend():
     assert len(judged(bot)) <= 13
 
 
+async def test_lines_that_are_still_undecided_after_those_passes_wait_for_later_turns():
+    async with Harness(no_zebras()) as bot:
+        for number in range(20):
+            await bot.put("zebra" if number < 6 else f"line {number}.", "bystander", "room", addressed=False)
+        for _ in range(3):
+            await bot.say("question", "asker", "room")
+    sent = str([message for message in bot.model.requests[-1]["messages"] if message["role"] == "user"])
+    assert [sent.count(f"line {number}.") for number in range(6, 20)] == [1] * 14 and "zebra" not in sent
+
+
 async def test_a_blocked_asker_does_not_take_the_overheard_lines_along():
     async with Harness(no_zebras()) as bot:
         await bot.say("the door code has changed", "bystander", "room", addressed=False)

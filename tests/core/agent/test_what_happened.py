@@ -4,7 +4,7 @@ import pytest
 
 from chatspan.sdk import Limits, Plugin, Rejected, Revise, hooks
 from chatspan.testing.harness import Harness, MemoryChannel
-from chatspan.testing.model import Failure, ToolUse
+from chatspan.testing.model import Cut, Failure, ToolUse
 from support.gateway import chatspan, stored_text, write_config
 
 
@@ -73,9 +73,10 @@ async def test_a_summary_that_fails_is_made_later_and_misses_nothing():
     assert [number for number in range(12) if f"FACT{number}." not in str(bot.model.requests[-1])] == []
 
 
-async def test_a_question_stays_in_the_history_through_a_models_outage():
+@pytest.mark.parametrize("failure", [Failure(503), Cut(cleanly=False)])
+async def test_a_question_stays_in_the_history_through_a_models_outage(failure):
     async with Harness() as bot:
-        bot.model.script(Failure(503))
+        bot.model.script(failure)
         (notice,) = await bot.say("my name is Ünï")
         await bot.say("try again")
     assert history_of(bot.model.requests[-1]) == [("user", "my name is Ünï"), ("assistant", notice)]

@@ -55,7 +55,6 @@ log = logging.getLogger("chatspan")
 
 FAILED = "Sorry, I could not answer that. Please send it again in a moment."
 TOO_LONG = "Sorry, that is more than I can read at once. Please send something shorter."
-_PASSING_STATUSES = (408, 429, 502, 503, 504)
 
 
 @dataclass(frozen=True, slots=True)
@@ -306,7 +305,8 @@ class Run(RunState):
         self.outcome = Outcome(code, detail=type(error).__name__)
         self.origin = "notice"
         self.reply = ReplyPayload(TOO_LONG if isinstance(error, ModelError) and error.kind == "overflow" else FAILED)
-        will_pass = self.timed_out or (isinstance(error, ModelError) and error.status in _PASSING_STATUSES)
+        # A 500 is retried, but some servers also give it for a request that they cannot digest.
+        will_pass = self.timed_out or (isinstance(error, ModelError) and error.may_pass and error.status != 500)
         if self.added and self.added[-1].role == "user" and not will_pass:
             self.added.pop()  # if the prompt was the cause, keeping it would fail every later turn
 
@@ -389,7 +389,9 @@ class Run(RunState):
                 self._steps.injections.consume(commit, piece.row_id)
         # Once the sender's message is in the history, the lines that came with it are there too.
         if self.prompt.overheard and any(message.sender_id for message in self.added):
-            overheard.forget_before(commit, self.session.key, self.items[-1].id)
+            left_out = self.prompt.left_out - self._guard.blocked.keys()
+            undecided = [line.row_id for line in self.prompt.overheard if line in left_out and line.row_id]
+            overheard.forget_before(commit, self.session.key, self.items[-1].id, keep=undecided)
         if self.account and self.item.account_id and self.ctx.sender:
             self._steps.token_use.spend(commit, self.account, self.ctx.sender.id, self.model.tokens_spent)
 

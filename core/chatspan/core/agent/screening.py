@@ -9,7 +9,7 @@ from chatspan.sdk import AgentRun, Block
 from .prompt import OwnMessage, Piece, Prompt
 
 MAX_PASSES_FOR_OTHERS = 10
-"""Enough to find one offender among 32 pieces. Those that are still undecided after it are left out of this turn."""
+"""Enough to find one offender among 32 pieces. Those that are still undecided after it wait for the next turn."""
 
 Guards = Callable[[str], Awaitable[tuple[AgentRun, Verdict | None]]]
 """One pass of all the handlers over a prompt's text."""

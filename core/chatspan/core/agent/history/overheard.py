@@ -1,5 +1,7 @@
 """A group's recent unaddressed messages, which the next turn is given as context."""
 
+from collections.abc import Sequence
+
 from chatspan.core.agent.prompt import Piece
 from chatspan.core.base import clock
 from chatspan.core.store import Batch, Commit, Store
@@ -25,8 +27,9 @@ async def lines_before(store: Store, session_key: str, id: int, limit: int) -> l
     return [Piece(line.decode(), row_id) for _, row_id, line in rows if row_id < id][-limit:]
 
 
-def forget_before(commit: Commit, session_key: str, id: int) -> None:
-    commit.add("DELETE FROM overheard WHERE session_key = ? AND id < ?", session_key, id)
+def forget_before(commit: Commit, session_key: str, id: int, keep: Sequence[int]) -> None:
+    but_for = f" AND id NOT IN ({', '.join('?' * len(keep))})" if keep else ""
+    commit.add(f"DELETE FROM overheard WHERE session_key = ? AND id < ?{but_for}", session_key, id, *keep)
 
 
 def forget_all(commit: Commit, session_key: str) -> None:
