@@ -11,9 +11,8 @@ from typing import Any, TypeVar
 from chatspan.core.base.deadline import FAILURES, Overdue, Stalled, raise_if_cancelled, within
 from chatspan.core.base.redaction import Secrets
 from chatspan.sdk import File, ToolRequest, net
+from chatspan.sdk._thinking import Opening, VisibleText
 from chatspan.sdk.models import Completion, ModelError, ModelRequest, Provider
-
-from .thinking import Opening, VisibleText
 
 log = logging.getLogger("chatspan")
 

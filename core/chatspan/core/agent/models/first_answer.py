@@ -9,10 +9,10 @@ import re
 from collections.abc import Callable
 
 from chatspan.sdk import Message, Usage
+from chatspan.sdk._thinking import Opening
 from chatspan.sdk.models import ModelError, ModelRequest
 
 from .client import Answer, ModelClient
-from .thinking import Opening
 
 PROBE_AFTER_SECONDS = 0.2
 """An answer that is finished sooner needs no preview."""

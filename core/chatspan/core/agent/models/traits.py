@@ -4,8 +4,7 @@ from collections import Counter
 from typing import get_args
 
 from chatspan.core.store import Store
-
-from .thinking import Opening
+from chatspan.sdk._thinking import Opening
 
 ANSWERS_TO_UNLEARN = 20
 """A model that began with a thought is taken for a plain one again after this many plain answers in a row."""
