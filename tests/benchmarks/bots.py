@@ -34,6 +34,7 @@ class Chatspan:
     channels: dict = field(default_factory=dict)
     files: dict = field(default_factory=dict)
     launcher: tuple = ("-m", "chatspan")
+    python: object = sys.executable
 
     def command(self, folder, platform, fake, model):
         access = {"dm_policy": "open", "group_policy": "open", "owners": ["1"], "messages_per_minute": 0}
@@ -44,7 +45,7 @@ class Chatspan:
         }
         for name, text in (self.files | {"chatspan.toml": tomlkit.dumps(settings | self.tables)}).items():
             (folder / name).write_text(text)
-        return [sys.executable, *self.launcher, "run"]
+        return [self.python, *self.launcher, "run"]
 
 
 @dataclass
