@@ -62,7 +62,7 @@ class Pair:
         claim = Cluster.claim_inbox
 
         async def claim_if_chosen(cluster):
-            if self.worker is None or cluster.runtime is self.worker.gateway.runtime:
+            if self.worker is None or cluster is self.worker.gateway.runtime.placement:
                 await claim(cluster)
 
         monkeypatch.setattr(Cluster, "claim_inbox", claim_if_chosen)
@@ -182,7 +182,7 @@ async def test_attachments_and_previews_work_on_a_node_without_the_account(pair)
 
 
 async def test_a_senders_rate_is_counted_over_all_nodes(pair, monkeypatch):
-    monkeypatch.setattr("chatspan.core.nodes.cluster._minute", lambda: 1)
+    monkeypatch.setattr("chatspan.core.nodes.counter._minute", lambda: 1)
     async with pair(settings={"messages_per_minute": 2}) as (front, back):
         for node in (back, front, back):
             await pair.turns_on(node)

@@ -359,7 +359,7 @@ def test_the_manuals_example_loads():
 async def test_an_outage_of_the_api_is_waited_out_but_not_a_reply_that_alone_fails(
     dc, bot, tmp_path, monkeypatch, is_outage
 ):
-    monkeypatch.setattr("chatspan.core.outbound.send_job.back_off", lambda *_: 0)
+    monkeypatch.setattr("chatspan.core.outbound.retries.back_off", lambda *_: 0)
 
     async def agent(turn):
         for route in ("send", "me") if is_outage else ("send",):

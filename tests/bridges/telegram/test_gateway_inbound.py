@@ -75,7 +75,7 @@ async def test_a_second_poller_shows_in_the_accounts_health(tg, serve):
 async def test_a_refused_token_is_tried_once_and_shown_nowhere(tg, serve, caplog):
     caplog.set_level(logging.DEBUG)
     async with serve(echo, token="1:revoked-token-value") as gateway:
-        await gateway.runtime.accounts["telegram"].task
+        await gateway.runtime.receivers._loops[gateway.runtime.accounts["telegram"]]
     assert len(tg.requests) == 1
     assert "channels.telegram.token" in caplog.text
     assert "revoked-token-value" not in caplog.text

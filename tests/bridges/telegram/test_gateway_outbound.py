@@ -198,7 +198,7 @@ async def test_150_chats_at_once_get_their_replies_without_a_429(tg, serve):
 
 @pytest.mark.parametrize("is_outage", [True, False])
 async def test_an_outage_is_waited_out_but_not_a_reply_that_alone_fails(tg, serve, monkeypatch, is_outage):
-    monkeypatch.setattr("chatspan.core.outbound.send_job.back_off", lambda *_: 0)
+    monkeypatch.setattr("chatspan.core.outbound.retries.back_off", lambda *_: 0)
 
     async def agent(turn):
         tg.fail("sendMessage", 502, times=30)

@@ -42,7 +42,7 @@ async def serving(tmp_path, peer, *plugins):
     async with running(tmp_path, channel, agent=agent, plugins=plugins, http={"port": 0}) as gateway:
         runtime = gateway.runtime
         await runtime.until(lambda: runtime.accounts["webhook"].state == "receiving")
-        yield f"http://127.0.0.1:{runtime.server.port}/webhook"
+        yield f"http://127.0.0.1:{runtime.receivers.server.port}/webhook"
         await runtime.settled()
 
 
@@ -153,7 +153,7 @@ async def test_a_reply_is_repeated_under_one_idempotency_key(tmp_path, peer):
 
 @pytest.mark.parametrize("chats", [1, 2])
 async def test_failures_in_several_chats_are_an_outage_that_is_waited_out(tmp_path, peer, monkeypatch, chats):
-    monkeypatch.setattr("chatspan.core.outbound.send_job.back_off", lambda *_: 0)
+    monkeypatch.setattr("chatspan.core.outbound.retries.back_off", lambda *_: 0)
     plugin, together = Plugin("together"), asyncio.Barrier(chats)
 
     @plugin.on(hooks.message_sending)
@@ -169,7 +169,7 @@ async def test_failures_in_several_chats_are_an_outage_that_is_waited_out(tmp_pa
 
 @pytest.mark.parametrize("fault", [502, 504, 522, "drop"])
 async def test_an_outage_is_waited_out_with_one_chat_waiting(tmp_path, peer, monkeypatch, caplog, fault):
-    monkeypatch.setattr("chatspan.core.outbound.send_job.back_off", lambda *_: 0)
+    monkeypatch.setattr("chatspan.core.outbound.retries.back_off", lambda *_: 0)
     peer.answers += [fault if fault == "drop" else web.Response(status=fault) for _ in range(20)]
     async with serving(tmp_path, peer) as url:
         await peer.post(url, event(1, "hi"))

@@ -299,7 +299,7 @@ async def test_a_dead_letter_keeps_the_receipts_of_the_parts_that_arrived(tmp_pa
 
 @pytest.mark.parametrize("is_outage", [True, False])
 async def test_unclear_answers_end_a_delivery_unless_the_whole_platform_is_down(is_outage, monkeypatch):
-    monkeypatch.setattr("chatspan.core.outbound.send_job.back_off", lambda *_: 0)
+    monkeypatch.setattr("chatspan.core.outbound.retries.back_off", lambda *_: 0)
     channel = Flaky(*[ConnectionError("502")] * 30)
     async with Harness(channel=channel) as bot:
         await bot.put("hi")
@@ -360,3 +360,21 @@ async def test_a_reply_that_cannot_be_sent_is_not_remembered_as_said():
         assert await bot.say("hi") == []
         await bot.say("again")
     assert seen[1] == ["hi"]
+
+
+async def test_a_send_that_a_stop_cuts_short_is_in_doubt_after_the_restart(tmp_path):
+    class Hanging(Flaky):
+        async def send(self, to, part):
+            if not self.attempts:
+                self.attempts.append(part)
+                await asyncio.Event().wait()
+            return await super().send(to, part)
+
+    channel = Hanging()
+    async with Harness(channel=channel, store=tmp_path / "db", config={"limits": {"shutdown_seconds": 0}}) as bot:
+        for text in ("first", "second"):
+            await bot.gateway.send(Address("test", "user"), text)
+        await eventually(lambda: channel.attempts)
+        await bot.restart()
+    tries = [(part.text, bool(part.maybe_sent_since)) for part in channel.attempts]
+    assert tries == [("first", False), ("first", True), ("second", False)]

@@ -3,23 +3,18 @@
 import logging
 import secrets
 from collections.abc import Sequence
-from typing import TypeVar
 
 import msgspec
 
 from chatspan.core.base import clock
 from chatspan.core.plugins.scope import Scope
 from chatspan.core.store import Commit, Store
-from chatspan.sdk import Address, Button, Context, Key, Limits, Part, Presentation, Suppression, markdown, nearest
+from chatspan.sdk import Address, Button, Context, Key, Presentation, Suppression, nearest
 
 log = logging.getLogger("chatspan")
 
-T = TypeVar("T")
-
 MAX_BUTTONS = 100
 MAX_VALUE_CHARS = 4096
-NO_TEXT = "…"
-"""Stands above buttons that have no text of their own."""
 APPROVE = "/approve "
 """An approval's button carries the command itself, which only an approver can give, pressed or typed."""
 
@@ -81,20 +76,6 @@ def _typed_form(key: Key) -> str:
     if key.token and key.token.startswith(APPROVE):
         return key.token
     return f"/press {key.token}"
-
-
-def with_keys(parts: list[Part], keys: Sequence[Key], limits: Limits) -> list[Part]:
-    """Put the buttons under the last part, and those that do not fit under further ones."""
-    parts = list(parts)
-    for page in _in_groups(keys, limits.buttons):
-        if not parts or parts[-1].files or parts[-1].keys:
-            parts.append(Part(text=NO_TEXT, tree=markdown.literal(NO_TEXT)))
-        parts[-1] = parts[-1].replace(keys=_in_groups(page, limits.buttons_per_row))
-    return parts
-
-
-def _in_groups(items: Sequence[T], size: int) -> tuple[tuple[T, ...], ...]:
-    return tuple(tuple(items[start : start + size]) for start in range(0, len(items), size))
 
 
 def _qualified(action: str, plugin_id: str | None, known: list[str]) -> str:

@@ -1,4 +1,4 @@
-"""A reply's files and speech: which may leave, and how they are grouped into parts."""
+"""A reply's files and speech: which of them may leave, and their bytes."""
 
 import asyncio
 import logging
@@ -10,7 +10,8 @@ from urllib.parse import urlsplit
 from chatspan.core.accounts.account import Account
 from chatspan.core.base.redaction import Secrets
 from chatspan.core.plugins.scope import Scope
-from chatspan.sdk import File, Limits, Media, MediaKind, Part, Suppression, markdown
+from chatspan.sdk import File, Media, MediaKind, Suppression, markdown
+from chatspan.sdk._layout import not_attached
 
 from .texts import name_of
 
@@ -28,8 +29,6 @@ _KINDS: dict[str, MediaKind] = {
     "audio/mpeg": "audio",
     "audio/mp4": "audio",
 }
-_ALBUMS = {"image": "visual", "video": "visual", "audio": "audio", "document": "document"}
-"""Files share an album only with those of the same group. A kind that is missing here is always sent alone."""
 
 
 async def gather(
@@ -61,10 +60,6 @@ async def gather(
         refusals.append(Suppression("refused_file", "", f"a reply holds at most {MAX_FILES} files"))
         notes.append(not_attached("Further files"))
     return files, notes
-
-
-def not_attached(name: str) -> str:
-    return f"[{name} could not be attached]"
 
 
 def _without_secrets(data: bytes, secrets: Secrets) -> bytes:
@@ -109,30 +104,3 @@ async def speech(speak: Speak, account: Account, text: str) -> File | None:
         return None
     audio = await speak(markdown.to_plain(markdown.parse(text)))
     return None if audio is None else File("voice", "voice.ogg", "audio/ogg", audio)
-
-
-def with_files(parts: list[Part], files: Sequence[File], limits: Limits, *, may_caption: bool) -> list[Part]:
-    """The text, then the files in albums. A short text becomes the first album's caption."""
-    albums: list[list[File]] = []
-    for file in files:
-        if albums and _fits(albums[-1], file, limits):
-            albums[-1].append(file)
-        else:
-            albums.append([file])
-    file_parts = [Part(text="", tree=markdown.literal(""), files=tuple(album)) for album in albums]
-    if may_caption and len(parts) == 1 and files[0].kind in _ALBUMS and _is_caption(parts[0], limits):
-        return [parts[0].replace(files=file_parts[0].files), *file_parts[1:]]
-    return parts + file_parts
-
-
-def _fits(album: list[File], file: File, limits: Limits) -> bool:
-    return (
-        len(album) < limits.album
-        and _ALBUMS.get(album[0].kind, "alone") == _ALBUMS.get(file.kind)
-        and sum(len(other.data or b"") for other in (*album, file)) <= limits.upload_bytes
-    )
-
-
-def _is_caption(part: Part, limits: Limits) -> bool:
-    shown = markdown.to_markdown(part.tree) if limits.markup == "markdown" else part.text
-    return markdown.measure(shown, limits.unit) <= limits.caption

@@ -8,8 +8,9 @@ from chatspan.core.accounts.account import Account
 from chatspan.core.store import Store
 from chatspan.core.store import outbox as outbox_table
 from chatspan.sdk import Address, MarkupRejected, Part, Rejected
+from chatspan.sdk._layout import without_extras, without_markup
 
-from . import fallbacks
+from . import buttons
 from .dropping import ReplyDropped
 from .retries import GivenUp, Retrier
 from .send_job import SendJob
@@ -113,9 +114,9 @@ class PartSender:
         index = len(job.receipts)
         refused = item.parts[index]
         is_markup = isinstance(rejection, MarkupRejected)
-        simpler = fallbacks.without_markup(refused, account.channel.limits) if is_markup else []
+        simpler = without_markup(refused, account.channel.limits) if is_markup else []
         if not simpler:
-            simpler = fallbacks.without_extras(refused, account.channel.limits)
+            simpler = without_extras(refused, account.channel.limits, buttons.as_text)
             if not simpler:
                 raise Rejected("the platform refused the text even without formatting") if is_markup else rejection
             job.before_fallback = job.before_fallback or item

@@ -5,7 +5,8 @@ import asyncio
 from chatspan.core.accounts.account import Account, Accounts
 from chatspan.core.plugins.scope import Scope
 from chatspan.core.store import Commit
-from chatspan.sdk import Context, Delivery, File, Key, Limits, Part, ReplyPayload, markdown, nearest
+from chatspan.sdk import Context, Delivery, File, Key, Part, ReplyPayload, markdown, nearest
+from chatspan.sdk._layout import cut, with_extras
 
 from . import buttons, files
 from .guards import Sent
@@ -13,11 +14,6 @@ from .item import OutboxItem, content_of
 from .texts import LONG_TEXT
 
 _AS_USUAL = Delivery()
-
-
-def cut(tree: markdown.Node, limits: Limits) -> list[Part]:
-    pieces = markdown.split(tree, limits.text, unit=limits.unit, markup=limits.markup, max_spans=limits.spans)
-    return [Part(text=markdown.to_plain(piece), tree=piece) for piece in pieces]
 
 
 def text_parts(text: str, account: Account, *, partial: bool = False) -> list[Part]:
@@ -85,7 +81,7 @@ class Packer:
         else:
             parts = text_parts(text, account)
         if notes or attached or keys:
-            parts = _with_extras(parts, notes, attached, keys, account.channel.limits)
+            parts = with_extras(parts, notes, attached, keys, account.channel.limits)
         if not parts and not reaction:
             return None
 
@@ -108,16 +104,3 @@ class Packer:
             reaction=reaction,
             history_key=history_key,
         )
-
-
-def _with_extras(
-    parts: list[Part], notes: list[str], attached: list[File], keys: list[Key], limits: Limits
-) -> list[Part]:
-    """The text comes first, then the lines about what was left out, then the files, and the buttons last."""
-    if notes:
-        parts = parts + cut(markdown.literal("\n".join(notes)), limits)
-    if attached:
-        parts = files.with_files(parts, attached, limits, may_caption=not keys)
-    if keys:
-        parts = buttons.with_keys(parts, keys, limits)
-    return parts

@@ -57,7 +57,7 @@ class Previews:
         return Preview(self._outbox, self._tasks, self._visible, scope, ctx, to, account, journal)
 
     def note_send(self, session_key: str | None, to: Address) -> None:
-        if session_key in self._visible:
+        if self._visible and session_key in self._visible:  # the look-up is slow, and most often there is none
             self._visible[session_key].note_send(to)
 
 

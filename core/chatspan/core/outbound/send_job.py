@@ -26,21 +26,6 @@ class SendJob:
     before it sends a second one.
     """
 
-    __slots__ = (
-        "_store",
-        "_woken",
-        "before_fallback",
-        "doubt_since",
-        "dropped",
-        "drops_seen",
-        "has_saved_receipts",
-        "id",
-        "item",
-        "receipts",
-        "trace",
-        "waiting_since",
-    )
-
     def __init__(self, store: Store, id: int, item: OutboxItem, drops_seen: int) -> None:
         self._store = store
         self.id = id

@@ -59,12 +59,27 @@ def _if_it_hides_words(source: str) -> str | None:
     shown = shown_text(markdown.parse(source))
     if shown == source:
         return None
-    written = set(_WORD.findall(source))
-    # Underscores around a plain word are emphasis. Around a key they defeat a pattern that starts with \b.
-    written |= {bare for word in written if (bare := word.strip("_")).isalpha()}
+    if _HAS_ENTITY(source):
+        return shown
+    # Finding words is slow. No word spans two lines, so the lines that rendering left alone need not be read.
+    source_lines = set(map(str.strip, source.split("\n")))
+    shown_lines = set(map(str.strip, shown.split("\n")))
+    words = set(_WORD.findall("\n".join(shown_lines - source_lines)))
     # A list is numbered anew, so short numbers do not count.
-    hidden = (word for word in _WORD.findall(shown) if word not in written and not (word.isdigit() and len(word) < 4))
-    return shown if any(hidden) or _HAS_ENTITY(source) else None
+    hidden = {word for word in words if not (word.isdigit() and len(word) < 4)}
+    for lines in (source_lines - shown_lines, source_lines & shown_lines):
+        hidden -= _written_words("\n".join(lines))
+        if not hidden:
+            return None
+    return shown
+
+
+def _written_words(source: str) -> set[str]:
+    words = set(_WORD.findall(source))
+    if "_" in source:
+        # Underscores around a plain word are emphasis. Around a key they defeat a pattern that starts with \b.
+        words |= {bare for word in words if (bare := word.strip("_")).isalpha()}
+    return words
 
 
 def name_of(item: Media) -> str:
@@ -108,13 +123,17 @@ def _changed_button(button: Button, change: Callable[[str], str]) -> Button:
 
 
 async def without_secrets(message: Dispatch, secrets: Secrets) -> Dispatch:
+    """The message with every known secret masked. Most hold none, and are returned as they are."""
     if not secrets.masks_text:
         return message
-    payloads = []
-    for payload in message.payloads:
-        is_long = len(payload.text) > LONG_TEXT
-        payloads.append(await asyncio.to_thread(_masked, payload, secrets) if is_long else _masked(payload, secrets))
-    return message.replace(payloads=tuple(payloads))
+    for index, payload in enumerate(message.payloads):
+        if len(payload.text) > LONG_TEXT:
+            masked = await asyncio.to_thread(_masked, payload, secrets)
+        else:
+            masked = _masked(payload, secrets)
+        if masked is not payload:
+            message = message.replace(payloads=(*message.payloads[:index], masked, *message.payloads[index + 1 :]))
+    return message
 
 
 def _masked(payload: ReplyPayload, secrets: Secrets) -> ReplyPayload:
@@ -134,8 +153,15 @@ def _masked_source(source: str, secrets: Secrets) -> str:
     """`scrub_text` sees through escapes and emphasis. Entities, tags and links take the parser."""
     source = secrets.scrub_text(source)
     has_such_markup = "&" in source or "<" in source or "[" in source
-    if has_such_markup and any(start in source and search(source) for start, search in _JOINS_A_WORD.items()):
+    if has_such_markup and _markup_joins_a_word(source):
         shown = shown_text(markdown.parse(source))
         if (masked := secrets.scrub_text(shown)) != shown:
             return as_source(masked)
     return source
+
+
+def _markup_joins_a_word(source: str) -> bool:
+    for first_character, search in _JOINS_A_WORD.items():  # noqa: SIM110 (a generator takes twice as long)
+        if first_character in source and search(source):
+            return True
+    return False
