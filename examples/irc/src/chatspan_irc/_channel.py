@@ -22,6 +22,7 @@ from chatspan.sdk import (
     Rejected,
     Secret,
     Sender,
+    net,
 )
 
 from ._connection import SILENCE_SECONDS, Connection, Line
@@ -54,8 +55,9 @@ class Irc(Channel):
 
     async def receive(self, inbox: Inbox) -> None:
         settings = self.settings
+        tls = net.tls_context() if settings.tls else None
         async with asyncio.timeout(30):
-            connection = Connection(*await asyncio.open_connection(settings.host, settings.port, ssl=settings.tls))
+            connection = Connection(*await asyncio.open_connection(settings.host, settings.port, ssl=tls))
         try:
             if settings.password:
                 connection.write(f"PASS :{settings.password.get_secret_value()}")
