@@ -29,7 +29,7 @@ print({n})
 
 """
 TOOL = "from chatspan.sdk import Plugin\nplugin = Plugin('t')\n@plugin.tool\nasync def add(n: int) -> int: return n + 1"
-UNTRACED = """from chatspan.core.telemetry.trace import Trace
+UNTRACED = """from chatspan.core.base.trace import Trace
 Trace.add = lambda *step: None
 import chatspan.__main__"""
 

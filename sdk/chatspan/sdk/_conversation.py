@@ -31,7 +31,8 @@ class Message(Record):
     """The plugin that blocked a run, on the message that stands in for its prompt."""
     blocked_at: float | None = None
     requester_id: str | None = None
-    """On a prompt that nobody wrote in the chat, such as a subagent's task: the person for whom it ran."""
+    """On a prompt that nobody wrote in the chat, such as a subagent's task: the person for whom it ran.
+    On a reply that a hook sent to another chat: the person who asked, who alone is given it."""
 
 
 class ToolSpec(Record):

@@ -1,6 +1,9 @@
 """A reply as agents and plugins write it, before it is split for a channel."""
 
+import os
 from typing import Literal
+
+from msgspec.structs import force_setattr
 
 from ._identity import OpaqueId
 from ._inbound import MediaKind
@@ -25,6 +28,15 @@ class Media(Record):
     mime_type: str | None = None
     kind: MediaKind | None = None
     """Follows from the type or the name if unset."""
+
+    def __post_init__(self) -> None:
+        # Both are natural to pass. Left as it is, a `str` would be read back from JSON as Base64.
+        path: object = self.path
+        data: object = self.data
+        if isinstance(path, os.PathLike):
+            force_setattr(self, "path", os.fspath(path))
+        if isinstance(data, str):
+            force_setattr(self, "data", data.encode(errors="replace"))
 
 
 class Button(Record):

@@ -3,6 +3,7 @@
 import asyncio
 import sqlite3
 from contextlib import closing
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from pydantic import BaseModel
@@ -231,3 +232,27 @@ async def test_a_session_whose_record_cannot_be_read_is_listed_and_deleted(opera
     assert [each["key"] for each in await operator.json("sessions", "list")] == ["test:second"]
     await operator.run("sessions", "delete", "test:second")
     assert await kinds_stored(operator.store, "quince") == []
+
+
+async def test_a_one_time_job_that_has_run_is_erased_with_the_session_that_made_it(operator):
+    plugin, removed = Plugin("reminders"), asyncio.Queue()
+
+    @plugin.command
+    async def remind(word, ctx):
+        soon = datetime.now(UTC) + timedelta(seconds=1)
+        await ctx.cron.add(Job(schedule=Schedule(at=soon.isoformat()), prompt=f"{word}-job"))
+
+    @plugin.on(hooks.cron_changed)
+    async def changed(event, ctx):
+        if event.action == "removed":
+            removed.put_nowait(event)
+
+    bot = await operator.start(plugin)
+    for sender, word in (("first", "apple"), ("second", "quince")):
+        await bot.say(f"/remind {word}", sender)
+    for _ in range(2):
+        await removed.get()
+    await bot.settled()
+    await operator.run("sessions", "delete", "test:second")
+    assert await kinds_stored(operator.store, "quince") == []
+    assert await kinds_stored(operator.store, "apple") == ["job"]

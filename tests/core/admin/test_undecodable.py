@@ -38,3 +38,16 @@ async def test_such_rows_are_listed_shown_explained_and_dropped(operator, body):
     await operator.run("outbox", "drop", "2")
     assert rows(operator.store, "SELECT id FROM inbox WHERE state = 'dead'") == [(1,)]
     assert rows(operator.store, "SELECT id FROM outbox WHERE state = 'dead'") == []
+
+
+async def test_a_damaged_turn_is_named_and_the_others_are_exported(operator):
+    bot = await operator.start()
+    for text in ("first", "second", "third"):
+        await bot.say(text)
+    await operator.stop()
+    (damaged,) = rows(operator.store, "SELECT id FROM history ORDER BY id")[1]
+    with closing(sqlite3.connect(operator.store)) as db, db:
+        db.execute("UPDATE history SET messages = ? WHERE id = ?", (b"{{", damaged))
+    for command in ("export", "show"):
+        shown = await operator.run("sessions", command, "test:user")
+        assert "first" in shown and "third" in shown and f"Row {damaged} of the history table" in shown

@@ -323,12 +323,12 @@ async def test_accounts_are_added_replaced_and_removed(bot):
         await gateway.reload()
         await bot.put("held", account="line")
         await bot.tried.wait()
-        first = gateway.runtime.accounts["line"]
+        first = gateway.runtime.receivers._loops[gateway.runtime.accounts["line"]]
 
         bot.settings(line={"line": "b"})
         await gateway.reload()
         await bot.closed.wait()
-        assert bot.sent == [("b", "held v1")] and first.task.done()
+        assert bot.sent == [("b", "held v1")] and first.done()
 
         bot.closed.clear()
         bot.settings()
@@ -551,7 +551,7 @@ async def test_reloads_let_go_of_the_files_that_they_replace_or_refuse(tmp_path)
         with pytest.raises(SettingsError):
             await gateway.reload()
         await eventually(lambda: len(loaded()) == 1)
-        assert loaded() == [gateway.setup.agents["default"].function.__module__]
+        assert loaded() == [gateway.setup.agents.get("default").function.__module__]
 
 
 @pytest.mark.parametrize("changed", ["line.py", "wiring.py"])

@@ -46,9 +46,9 @@ async def test_the_example_redactor_sees_all_that_the_chat_will(reply, redactor)
     assert "(redacted)" in shown and KEY[-12:] not in shown
 
 
-async def test_an_ordinary_formatted_reply_is_judged_once():
+async def test_a_reply_whose_markup_cuts_no_word_or_phrase_is_judged_once():
     text = (
-        "# Title\n\n**Note**: use `my_var`, *this* or _that_, see [the docs](https://example.com/a_b?c=1&d=2).\n\n"
+        "# Title\n\n**Note**: `my_var`, *this*, _that_. [The docs](https://example.com/a_b?c=1&d=2).\n\n"
         "1. one\n1. two\n\n> quoted\n\n| a | b |\n|---|---|\n| 10 | 20 |\n\n```python\nprint(a[0] * 2)\n```"
     )
     async with Harness(agent=saying(text)) as bot:
@@ -97,3 +97,29 @@ async def test_a_retried_reply_goes_on_from_the_handler_that_failed(failing, tmp
         await bot.restart()
     assert bot.replies == ["hi 1a 1b 1c 2a 2b 2c 3a 3b 3c"]
     assert list(passes.values()) == [1] * 12
+
+
+@pytest.mark.parametrize("text", ["Project **Falcon**", "*Project* Falcon", "[Project](https://example.com) `Falcon`"])
+async def test_a_guard_sees_a_phrase_that_markup_splits(text):
+    plugin = Plugin("p")
+
+    @plugin.on(hooks.message_sending)
+    async def mask(event, ctx):
+        return event.replace(content=event.content.replace("Project Falcon", "it"))
+
+    async with Harness(plugin, agent=saying(f"We all like Project Falcon, so {text} goes on")) as bot:
+        (reply,) = await bot.say("hi")
+    assert reply.startswith("We all like it, so it goes on")
+
+
+async def test_a_handler_that_translates_is_given_a_formatted_reply_once():
+    plugin, given = Plugin("p"), []
+
+    @plugin.on(hooks.message_sending)
+    async def translate(event, ctx):
+        given.append(event.content)
+        return event.replace(content="ein **fettes** Wort")
+
+    async with Harness(plugin, agent=saying("a **bold** word")) as bot:
+        await bot.say("hi")
+    assert given == ["a **bold** word"]

@@ -37,10 +37,11 @@ _OTHER_TABLES = ("overheard", "extensions", "injections", "buttons", "links")
 _TURNS = "SELECT id, session_id, messages, stored_at FROM history WHERE session_key = ? AND id >= ? ORDER BY id"
 
 
-class Turn(msgspec.Struct):
+class Turn(msgspec.Struct, omit_defaults=True):
     at: float
     session_id: str
     messages: list[Message]
+    error: str | None = None
 
 
 class Session(msgspec.Struct, omit_defaults=True):
@@ -197,5 +198,8 @@ def _unknown(key: str) -> NotFound:
     return NotFound(f'There is no session "{key}". `chatspan sessions list` shows their keys.')
 
 
-def _turn(_id: int, session_id: str, messages: bytes, stored_at: float) -> Turn:
-    return Turn(stored_at, session_id, msgspec.json.decode(messages, type=list[Message]))
+def _turn(id: int, session_id: str, messages: bytes, stored_at: float) -> Turn:
+    try:
+        return Turn(stored_at, session_id, msgspec.json.decode(messages, type=list[Message]))
+    except MALFORMED as error:
+        return Turn(stored_at, session_id, [], f"Row {id} of the history table cannot be read: {error}")

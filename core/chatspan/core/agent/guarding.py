@@ -6,7 +6,7 @@ from chatspan.core.base.outcomes import Code, Outcome
 from chatspan.core.plugins.runner import Verdict
 from chatspan.sdk import AgentRun, Block, Message, ReplyPayload, hooks
 
-from .prompt import OwnMessage, Piece
+from .prompt import OwnMessage, Piece, escape_new_tags
 from .screening import Screened, body_as_passed, screen
 from .state import RunState
 
@@ -26,7 +26,10 @@ class PromptGuard:
         run = self._run
         tools = run.agent.toolbox.specs(run.ctx) if run.tools is None else tuple(run.tools)
         event = AgentRun(text, run.visible_history(), run.system_prompt, tools)
-        return await run.scope.rewrite(hooks.before_agent_run, event, run.ctx)
+        passed, verdict = await run.scope.rewrite(hooks.before_agent_run, event, run.ctx)
+        if passed.prompt != text:
+            passed = passed.replace(prompt=escape_new_tags(text, passed.prompt))
+        return passed, verdict
 
     async def screen(self) -> AgentRun | None:
         """The run as the guards leave it, or `None` if they have blocked all that the sender wrote."""

@@ -6,6 +6,7 @@ plugin, a tool or the model itself wrote it, so that none can pass for a tag.
 
 import html
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -21,11 +22,12 @@ _NAMES = "message|quote|forward|attachment|sender|chat|overheard"
 _OUR_TAGS = re.compile(rf"<(?=\s*+/?\s*+(?:{_NAMES})\b)", re.IGNORECASE)
 _CLAIM = re.compile(
     r"""<\s*+(?:
-        (?:message|quote)\b[^<>]{0,1200}?\bid\s*+=\s*+[^\s{]
+        (?:message|quote)\b(?:[^<>"]|"[^"<]{0,600}+"){0,1200}?\bid\s*+=\s*+[^\s{]
         | forward\s++from\b | attachment\s++kind\b | (?:sender|chat)\s++[\w-]++\. | overheard\b
     )""",
     re.IGNORECASE | re.VERBOSE,
 )
+_TAG_START = re.compile(rf'<(\s*+/?\s*+(?:{_NAMES})\b(?: id="[^"]*+")?)', re.IGNORECASE)
 _AUTHORED = re.compile(r'<(?:message|quote|forward)\b(?: id="([^"]*)")?')
 _AROUND_THE_WORDS = re.compile(
     rf"<(overheard|quote|attachment)\b[^>]*(?<!/)>.*?</\1>|</?(?:{_NAMES})\b[^>]*>", re.DOTALL
@@ -44,6 +46,17 @@ def escape_output(text: str) -> str:
     patch, and a `<Message>` component or a `<message name="...">` element in it has to stay as it is.
     """
     return escape(text) if "<" in text and _CLAIM.search(text) else text
+
+
+def escape_new_tags(before: str, after: str) -> str:
+    """A guard that cleans a prompt, say of invisible characters, may turn a user's lookalike into a real tag.
+
+    A new tag cannot be told from its genuine twin, so both are escaped. A guard that only edits tags adds none.
+    """
+    old, new = Counter(_TAG_START.findall(before)), Counter(_TAG_START.findall(after))
+    if new.total() <= old.total():
+        return after
+    return _TAG_START.sub(lambda found: f"&lt;{found[1]}" if new[found[1]] > old[found[1]] else found[0], after)
 
 
 def tag(name: str, attributes: dict[str, object], inside: str | None = None) -> str:
@@ -165,6 +178,10 @@ def authors_in(rendered: str) -> Iterator[str | None]:
 def own_words(body: str) -> str:
     """What the asker wrote, without the tags and the others' words around it."""
     return _AROUND_THE_WORDS.sub("", body).strip()
+
+
+def without_overheard(body: str) -> str:
+    return body.partition("</overheard>\n")[2] or body if body.startswith("<overheard ") else body
 
 
 def _who(sender: Sender) -> dict[str, object]:

@@ -324,8 +324,14 @@ class Run(RunState):
             self.preview.withdraw(commit)
 
         said = sent.text() if sent else self.reply and self.reply.text
-        if said and self.added and not self.blocked:
-            self.added.append(Message("assistant", said))
+        is_readdressed = sent and self.item.account_id and sent.message.to is not self.ctx.address
+        went_elsewhere = sent and is_readdressed and self._steps.dispatcher.notes.note(commit, self.ctx, sent)
+        if self.added and not self.blocked:
+            for text in self.scope.said:
+                self.added.append(Message("assistant", text))
+            if said:
+                only_for = self.ctx.sender_id if went_elsewhere else None
+                self.added.append(Message("assistant", said, requester_id=only_for))
         kept: Sequence[Message] = await fit_for_history(self.scope, self.ctx, self.added) if self.added else ()
         self._save_history(commit, kept)
         self._use_up_inputs(commit)
@@ -375,6 +381,8 @@ class Run(RunState):
         if self._is_opened and history.record:
             history.record.agent_id = self.ctx.agent_id
             history.record.address = self.ctx.address or history.record.address
+            if self.ctx.requester and self.ctx.job_id:
+                history.record.made_in = self.ctx.requester.session_key
             self.model.note_in(history.record)
             history.save(commit)
 

@@ -43,6 +43,11 @@ async def body_as_passed(prompt: Prompt, passed: AgentRun, guards: Guards) -> tu
     return None if verdict else alone.prompt, await screen(prompt, guards)
 
 
+def _if_repeatable(verdict: Verdict) -> Verdict | None:
+    """A block of the whole points to the part that is left. A guard's failure may just have been a passing one."""
+    return verdict if isinstance(verdict.result, Block) else None
+
+
 class _Search:
     """Starts from an empty prompt, and puts pieces back by halves: first the asker's own, then the others'."""
 
@@ -66,7 +71,7 @@ class _Search:
         quotes_of_blocked = {message.quote for message in own if message in result.blocked}
         others = [piece for piece in others if piece not in quotes_of_blocked]
         self._passes_left = MAX_PASSES_FOR_OTHERS
-        await self._put_back(others, None if result.blocked else verdict)
+        await self._put_back(others, None if result.blocked else _if_repeatable(verdict))
 
         if result.passed is None:  # the last pass was a refusal, or was spared
             passed, last_verdict = await self._guards(prompt.render().whole)
@@ -95,7 +100,7 @@ class _Search:
         else:
             middle = len(pieces) // 2
             first_half_passed = await self._put_back(pieces[:middle], None)
-            await self._put_back(pieces[middle:], verdict if first_half_passed else None)
+            await self._put_back(pieces[middle:], _if_repeatable(verdict) if first_half_passed else None)
         return False
 
     async def _try(self, pieces: Sequence[OwnMessage | Piece]) -> Verdict | None:

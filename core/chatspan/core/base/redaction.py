@@ -128,7 +128,11 @@ class Secrets:
         return text
 
     def occurs_in(self, data: bytes) -> bool:
-        return any(value.encode(errors="replace") in data for value in self._long_values)
+        """Windows programs save text as UTF-16. Without its last byte, one form is found in either byte order."""
+        return any(
+            value.encode(errors="replace") in data or value.encode("utf-16-le", "replace")[:-1] in data
+            for value in self._long_values
+        )
 
     def may_end_in_secret(self, text: str) -> bool:
         """Whether a text that is still growing ends with the beginning of a secret.

@@ -58,6 +58,8 @@ def show(session: Session) -> None:
     )
     for turn in session.turns or ():
         say(f"\n{clock(turn.at)}")
+        if turn.error:
+            say(f"  {turn.error}")
         for message in turn.messages:
             calls = [f"{call.name}({call.arguments})" for call in message.tool_calls]
             # Indented, so that no message can pass for another speaker's.

@@ -46,7 +46,7 @@ class Dispatcher:
         self._store = store
         self._outbox = outbox
         self._previews = previews
-        self._notes = notes
+        self.notes = notes
         self._packer = Packer(accounts, speak)
         outbox.dispatch_held_back = self._dispatch_held_back
 
@@ -81,11 +81,13 @@ class Dispatcher:
         guards = Guards(scope, hook_ctx, message, retry.passed if retry else ())
         await guards.rewrite(usage)
         sent = guards.sent
+        if history_key and sent.message.to is not ctx.address and sent.message.to != ctx.address:
+            history_key = self.notes.holder_of(ctx, sent.message.to, history_key)
 
         if hooks.reply_dispatch in scope.handlers and sent.message.payloads and await guards.is_claimed():
             await self._report_handled(scope, hook_ctx, sent)
             if retry:
-                self._notes.correct(commit, retry, sent.text())
+                self.notes.correct(commit, retry, sent.text())
             self._record_refusals(scope, ctx, sent, commit, key, history_key)
             return sent
 
@@ -134,12 +136,11 @@ class Dispatcher:
     ) -> SendResult:
         """What `ctx.send` and `ctx.reply` do: dispatch in a commit of its own."""
         commit = self._store.commit()
-        # What an agent says unasked, as in a scheduled job, belongs in the history of the chat that gets it.
-        is_noted = ctx.trigger not in (None, "user") and origin in ("agent", "tool")
+        is_noted = origin in ("agent", "tool")  # what an agent says belongs in the history of the chat that gets it
         history_key = ctx.session_key if is_noted else None
         sent = await self.dispatch(scope, ctx, Dispatch(to, (reply,), origin), commit, key=key, history_key=history_key)
-        if is_noted:
-            self._notes.note(commit, ctx, sent, key)
+        if is_noted and not self.notes.note(commit, ctx, sent, key) and (text := sent.text()):
+            scope.said.append(text)
         await commit.apply()
         return sent.result()
 

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import mimetypes
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -65,10 +66,11 @@ async def gather(
 def _without_secrets(data: bytes, secrets: Secrets) -> bytes:
     if not secrets.occurs_in(data):
         return data
-    try:
-        return secrets.scrub_text(data.decode()).encode()
-    except UnicodeDecodeError:
-        raise ValueError("it holds a secret, and is no text in which that could be masked") from None
+    with suppress(UnicodeDecodeError):
+        masked = secrets.scrub_text(data.decode()).encode()
+        if not secrets.occurs_in(masked):
+            return masked
+    raise ValueError("it holds a secret, and is no UTF-8 text in which that could be masked")
 
 
 async def _content(scope: Scope, item: Media, limit: int) -> bytes | None:

@@ -168,10 +168,10 @@ class Guards:
         spoken = payload.spoken_text
         judged = await self._judge(handler, content)
         if spoken:
-            spoken = judged if spoken == content else await self._judge(handler, spoken)
-            payload = payload.replace(spoken_text=await self._judge_rendered(handler, spoken, texts.Rendering()))
+            said = judged if spoken == content else await self._judge(handler, spoken)
+            payload = payload.replace(spoken_text=await self._judge_rendered(handler, spoken, said, texts.Rendering()))
         if payload.text or not spoken:
-            judged = await self._judge_rendered(handler, judged, rendering)
+            judged = await self._judge_rendered(handler, content, judged, rendering)
             if judged is not content:
                 payload = payload.replace(text=judged)
         if payload.media or payload.presentation or payload.delivery:
@@ -179,9 +179,12 @@ class Guards:
             payload = texts.with_extras(payload, judged_as.__getitem__)
         return payload
 
-    async def _judge_rendered(self, handler: Handler, source: str, rendering: texts.Rendering) -> str:
-        """If the markup hid a word that the handler then changes, the text is sent as it left it, unformatted."""
-        shown = await rendering.if_it_hides_words(source)
+    async def _judge_rendered(self, handler: Handler, given: str, source: str, rendering: texts.Rendering) -> str:
+        """`source` is what the handler made of `given`. If it also changes the rendered text, that is sent unformatted.
+
+        Most formatted replies have markup inside some phrase. A handler that translates must not get those twice.
+        """
+        shown = await rendering.if_it_differs(source, in_phrases=not texts.is_reworded(given, source))
         if shown is None:
             return source
         judged = await self._judge_extra(handler, shown)

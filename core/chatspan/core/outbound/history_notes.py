@@ -10,7 +10,7 @@ from chatspan.core.accounts.account import Accounts
 from chatspan.core.accounts.session_keys import SessionKeys
 from chatspan.core.store import Commit, Store
 from chatspan.core.store.inbox import Task, add_task
-from chatspan.sdk import Context
+from chatspan.sdk import Address, Context
 
 from .guards import Sent
 from .item import OutboxItem
@@ -24,15 +24,22 @@ class HistoryNotes:
         self._session_keys = session_keys
         self._accounts = accounts
 
-    def note(self, commit: Commit, ctx: Context, sent: Sent, once: str | None = None) -> None:
-        """Put what a job or subagent sent, as the hooks left it, into the history of the chat that it went to."""
+    def holder_of(self, ctx: Context, to: Address, history_key: str) -> str:
+        """The session whose history holds a message that a person's turn has sent to another chat than its own."""
+        return self._session_keys.at(to) if ctx.trigger in (None, "user") else history_key
+
+    def note(self, commit: Commit, ctx: Context, sent: Sent, once: str | None = None) -> bool:
+        """Put what was sent, as the hooks left it, into the history of the chat that it went to.
+
+        Say whether that is another session than the context's. If not, the turn itself has to keep the text.
+        """
         text = sent.text() if sent.delivery_ids else ""
-        if not text:
-            return
         to = sent.message.to
+        if not text or (to == ctx.address and ctx.trigger in (None, "user")):
+            return False
         key = self._session_keys.at(to)
         if key == ctx.session_key:
-            return
+            return False
         account = self._accounts.get(to.account_id)
         source = Context(
             channel=account.channel.name if account else None,
@@ -43,6 +50,7 @@ class HistoryNotes:
             job_id=ctx.job_id,
         )
         add_task(self._store, commit, key, Task("note", source, text), once)
+        return True
 
     def correct(self, commit: Commit, item: OutboxItem, delivered: str) -> None:
         """A reply enters the history before it is sent. Put that right if the chat has got only `delivered`."""

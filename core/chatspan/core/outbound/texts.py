@@ -21,6 +21,8 @@ _JOINS_A_WORD = {
     **{opener: re.compile(re.escape(opener) + r"(?<=\S.)").search for opener in "[<"},
     **{closer: re.compile(re.escape(closer) + r"[^\w\s(]{0,8}\w").search for closer in ")]>"},
 }
+# Markup in the gap between two words, as in "Project **Falcon**" or "[top](https://example.com) secret".
+_SPLITS_A_PHRASE = re.compile(r"\w(?: [*_~`|\[]{1,6}|(?:[*_~`|]{1,6}|\]\([^\s)]{0,2000}\)) [*_~`|\[]{0,6})\w").search
 # What a guard's pattern would take for one thing: a key, an address or a number in groups of digits.
 _WORD = re.compile(r"\w++(?:[^\w\s()\[\]|]++\w++|(?<=\d) \d\w*+)*+")
 
@@ -37,30 +39,42 @@ def as_source(text: str) -> str:
 
 
 class Rendering:
-    """Finds out whether a guard that read a text's Markdown has seen its words. It keeps its last answer."""
+    """Finds out whether a guard that read a text's Markdown has seen what the chat will. It keeps its last answer."""
 
     _source = ""
-    _shown: str | None = None
+    _shown = ""
+    _hides_a_word = False
 
-    async def if_it_hides_words(self, source: str) -> str | None:
-        """The text as the chat will show it, if that has a word which the source does not spell out."""
+    async def if_it_differs(self, source: str, *, in_phrases: bool) -> str | None:
+        """The text as the chat will show it, if that has a word, or a phrase, which the source does not spell out."""
+        if not _HAS_MARKUP(source):
+            return None
         if source != self._source:
-            self._source = source
-            if not _HAS_MARKUP(source):
-                self._shown = None
-            elif len(source) > LONG_TEXT:
-                self._shown = await asyncio.to_thread(_if_it_hides_words, source)
+            if len(source) > LONG_TEXT:
+                await asyncio.to_thread(self._render, source)
             else:
-                self._shown = _if_it_hides_words(source)
-        return self._shown
-
-
-def _if_it_hides_words(source: str) -> str | None:
-    shown = shown_text(markdown.parse(source))
-    if shown == source:
+                self._render(source)
+        if self._hides_a_word or (in_phrases and self._shown != source and _SPLITS_A_PHRASE(source)):
+            return self._shown
         return None
+
+    def _render(self, source: str) -> None:
+        self._source = source
+        self._shown = shown_text(markdown.parse(source))
+        self._hides_a_word = self._shown != source and _hides_a_word(source, self._shown)
+
+
+def is_reworded(before: str, after: str) -> bool:
+    """Fewer than half of its words are left, as after a translation."""
+    if after is before:
+        return False
+    words = set(before.split())
+    return len(words.intersection(after.split())) * 2 < len(words)
+
+
+def _hides_a_word(source: str, shown: str) -> bool:
     if _HAS_ENTITY(source):
-        return shown
+        return True
     # Finding words is slow. No word spans two lines, so the lines that rendering left alone need not be read.
     source_lines = set(map(str.strip, source.split("\n")))
     shown_lines = set(map(str.strip, shown.split("\n")))
@@ -70,8 +84,8 @@ def _if_it_hides_words(source: str) -> str | None:
     for lines in (source_lines - shown_lines, source_lines & shown_lines):
         hidden -= _written_words("\n".join(lines))
         if not hidden:
-            return None
-    return shown
+            return False
+    return True
 
 
 def _written_words(source: str) -> set[str]:

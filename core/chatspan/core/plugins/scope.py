@@ -84,7 +84,7 @@ class Scopes:
 
     def new(self, trace: Trace | None = None, cause: str | None = None) -> "Scope":
         """A scope on the plugins that are in force now."""
-        return Scope(self, self.plugins.value, trace or Trace(self._store.ids.next()), cause, "plugin", {})
+        return Scope(self, self.plugins.value, trace or Trace(self._store.ids.next()), cause, "plugin", {}, [])
 
 
 class Scope(HookRunner):
@@ -95,7 +95,7 @@ class Scope(HookRunner):
     the store drops it. A scope without a cause is never run again, so its sends have no keys.
     """
 
-    __slots__ = ("_counts", "_scopes", "cause", "origin")
+    __slots__ = ("_counts", "_scopes", "cause", "origin", "said")
 
     def __init__(
         self,
@@ -105,12 +105,15 @@ class Scope(HookRunner):
         cause: str | None,
         origin: Origin,
         counts: dict[str, int],
+        said: list[str],
     ) -> None:
         super().__init__(registry, trace, scopes._secrets, scopes._background, scopes.on_handled)
         self._scopes = scopes
         self._counts = counts
         self.cause = cause
         self.origin = origin
+        self.said = said
+        """What the event's agent and tools have sent to its own chat ahead of the reply, for the history."""
 
     @staticmethod
     def of(ctx: Context) -> "Scope":
@@ -136,7 +139,8 @@ class Scope(HookRunner):
         """A context for a step that a rerun may skip. Its sends are numbered apart, so the others keep their keys."""
         cause = self.cause and f"{self.cause}/{name}"
         # The counts are shared, so that a second part of the same name does not use the first one's keys.
-        return ctx.replace(host=Scope(self._scopes, self.registry, self.trace, cause, origin, self._counts))
+        part = Scope(self._scopes, self.registry, self.trace, cause, origin, self._counts, self.said)
+        return ctx.replace(host=part)
 
     def once_key(self, ctx: Context, effect: str) -> str | None:
         """Name the next such effect of this plugin, the same way when the event is handled again."""

@@ -1,11 +1,13 @@
 """The schedule's part in erasing a session for good."""
 
 from collections.abc import AsyncIterator
+from contextlib import suppress
 
 import msgspec
 
 from chatspan.core.base.checks import MALFORMED
 from chatspan.core.store import Commit, Row, Store
+from chatspan.core.store import sessions as sessions_table
 
 from . import reports, subagents
 from .job_table import JobTable
@@ -43,6 +45,7 @@ class ScheduleEraser:
         """Remove these sessions' jobs and job reports. Return the sessions of those jobs and of their subagents."""
         more = await self._erase_jobs(keys, commit)
         more |= await self._erase_reports(keys, commit)
+        more |= await self._sessions_of_past_jobs(keys)
         for key in keys:
             more.update(await subagents.descendants(self._store, key))
         return more
@@ -55,6 +58,15 @@ class ScheduleEraser:
                     sessions.add(entry.session_key)
                 # Without its words, since `cron_changed` is told by way of the store.
                 self._table.drop(commit, entry.changed(name="", prompt=None, message=None))
+        return sessions
+
+    async def _sessions_of_past_jobs(self, keys: set[str]) -> set[str]:
+        """A one-time job's row goes once it has run, while its session stays for a time."""
+        sessions = set()
+        for key in await sessions_table.keys(self._store, "@cron:"):
+            with suppress(*MALFORMED):
+                if (record := await sessions_table.load(self._store, key)) and record.made_in in keys:
+                    sessions.add(key)
         return sessions
 
     async def _erase_reports(self, keys: set[str], commit: Commit) -> set[str]:

@@ -35,6 +35,8 @@ class SessionRecord(msgspec.Struct, omit_defaults=True):
     model: str | None = None
     """The one that last answered."""
     address: Address | None = None
+    made_in: str | None = None
+    """For a job's session, the one where the job was made. Erasing that finds this one, even once the job is gone."""
     previous_id: str | None = None
     previous_end: SessionEndReason = "new"
     bot_turns: int = 0

@@ -11,6 +11,8 @@ from chatspan.core.agent.prompt import escape_output
 from chatspan.sdk import Message
 
 SUMMARY_HEADING = "Notes on the conversation so far:\n"
+SENT_ELSEWHERE = "[The answer was sent to another chat.]"
+"""Stands in for it, so that the model does not take the question for open and answer it here."""
 
 
 class Viewer(NamedTuple):
@@ -40,7 +42,7 @@ def _escaped(message: Message) -> Message:
 
 def is_public(messages: Sequence[Message]) -> bool:
     """Every viewer sees the whole of this turn."""
-    return not [message for message in messages if message.tool_calls or _is_task(message)]
+    return not [message for message in messages if message.tool_calls or message.requester_id or _is_task(message)]
 
 
 def is_summary(message: Message) -> bool:
@@ -67,6 +69,8 @@ def visible_in_turn(messages: Sequence[Message], viewer: Viewer) -> list[Message
         elif message.role == "tool":
             if message.tool_call_id in call_ids:
                 visible.append(message)
+        elif message.role == "assistant" and message.requester_id and not is_own:
+            visible.append(Message("assistant", SENT_ELSEWHERE))
         elif is_own or viewer.is_owner or not _is_task(message):
             visible.append(message)
     return visible

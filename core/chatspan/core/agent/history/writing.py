@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import msgspec
 
+from chatspan.core.agent.prompt import without_overheard
 from chatspan.core.base.redaction import Secrets
 from chatspan.core.plugins.scope import Scope
 from chatspan.sdk import Context, Message, MessageWrite, hooks
@@ -18,6 +19,10 @@ async def fit_for_history(scope: Scope, ctx: Context, messages: Sequence[Message
         judged = []
         for message in messages:
             event, verdict = await scope.rewrite(hooks.before_message_write, MessageWrite(message), ctx)
+            if verdict and message.role == "user" and (own := without_overheard(message.content)) != message.content:
+                # The offence may be someone else's, which must not cost the asker their question.
+                asked_again = MessageWrite(message.replace(content=own))
+                event, verdict = await scope.rewrite(hooks.before_message_write, asked_again, ctx)
             if not verdict:
                 judged.append(event.message)
         messages = judged
