@@ -27,7 +27,7 @@ def test_only_the_public_names_of_the_sdk_are_imported(folder):
 
 
 def test_the_pydantic_ai_agent_uses_only_the_public_names_of_the_sdk():
-    names = imported_names(ROOT / "core/chatspan/core/agent/pydantic_ai.py")
+    names = imported_names(ROOT / "sdk/chatspan/sdk/_pydantic_ai.py")
     ours = [name for name in names if name.startswith((".", "chatspan"))]
     assert [name for name in ours if not name.startswith("chatspan.sdk") or "._" in name] == []
 

@@ -11,9 +11,8 @@ import anyio
 
 from chatspan.sdk import Address, Agent, Channel, Plugin, Reply, SendResult, SettingsError, net
 
-from .agent.models.raw_stream import RawStream
+from .admin.retention import keep_sweeping
 from .app.process import run_as_program
-from .app.retention import keep_sweeping
 from .app.serving import ServingRuntime
 from .app.setup import InCode, Setup
 from .base.isolation import new_baseline, using_baseline
@@ -23,6 +22,7 @@ from .config.file import ConfigFile
 from .config.parsing import parse_config
 from .store import store_at
 from .telemetry.logs import show_logs
+from .telemetry.raw_stream import RawStreamFile
 
 log = logging.getLogger("chatspan")
 
@@ -216,7 +216,7 @@ class Gateway:
             stack.enter_context(self._secrets.kept_from_logs())
             raw_stream = None
             if self._raw_stream:
-                raw_stream = RawStream(self._raw_stream, self._secrets.scrub)
+                raw_stream = RawStreamFile(self._raw_stream, self._secrets.scrub)
                 stack.callback(raw_stream.close)
             setup = self.setup
             location = str(self._store or setup.config.store)

@@ -7,8 +7,7 @@ from unittest import mock
 
 import pytest
 
-from chatspan.core.admin import dead_letters, status, why
-from chatspan.core.app import retention
+from chatspan.core.admin import dead_letters, retention, status, why
 from chatspan.testing.harness import Harness
 from chatspan.testing.model import Held
 from support.gateway import rows

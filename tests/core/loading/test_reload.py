@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from chatspan.core import Gateway
-from chatspan.core.app.offline import Offline
+from chatspan.core.cli.offline import Offline
 from chatspan.core.config.file import ConfigFile
 from chatspan.core.install.plugins import remove
 from chatspan.sdk import Chat, InboundEvent, Plugin, Sender, SettingsError, hooks

@@ -4,7 +4,7 @@ import asyncio
 import time
 from datetime import UTC, datetime
 
-from chatspan.core.app import retention
+from chatspan.core.admin import retention
 from chatspan.sdk import Address, Job, Schedule, Sender, hooks
 from chatspan.testing.harness import Harness
 from support.postgres import eventually, postgres

@@ -5,9 +5,8 @@ from datetime import datetime
 
 import pytest
 
-from chatspan.core.admin import dead_letters
+from chatspan.core.admin import dead_letters, retention
 from chatspan.core.agent.history.recent import History
-from chatspan.core.app import retention
 from chatspan.sdk import (
     Chat,
     File,

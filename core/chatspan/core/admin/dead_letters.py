@@ -7,10 +7,11 @@ import msgspec
 
 from chatspan.core.base.checks import MALFORMED
 from chatspan.core.store import Commit, Store, inbox, injections, outbox
-from chatspan.core.store.queues import QueueTable, UnfinishedRow
+from chatspan.core.store.queues import QueueTable
 from chatspan.core.store.scrubbing import scrub
 
-from . import Done, Limit, NotFound, row_id
+from . import Done, Limit, NotFound, queue_rows, row_id
+from .queue_rows import UnfinishedRow
 
 Kind = Literal["inbound", "outbound", "injection"]
 
@@ -38,14 +39,14 @@ async def listing(
     found: list[DeadLetter] = []
     for each, queue in QUEUES.items():
         if kind in (None, each):
-            rows = await queue.newest(store, "open" if waiting else "dead", limit)
+            rows = await queue_rows.newest(queue, store, "open" if waiting else "dead", limit)
             found += [_dead_letter(each, row) for row in rows]
     return sorted(found, key=lambda each: -each.at)[:limit]
 
 
 async def show(store: Store, id: str) -> DeadLetter:
     for kind, queue in QUEUES.items():
-        if row := await queue.find(store, row_id(id)):
+        if row := await queue_rows.find(queue, store, row_id(id)):
             found = _dead_letter(kind, row)
             found.content = _decoded(row.content)
             found.text = _text_of(found.content)
@@ -55,12 +56,12 @@ async def show(store: Store, id: str) -> DeadLetter:
 
 async def retry(store: Store, id: str) -> Done:
     """`id` may name several, with spaces between them, or be "all"."""
-    return Done(f"Queued {await _change(store, id, QueueTable.retry)} again.")
+    return Done(f"Queued {await _change(store, id, queue_rows.retry)} again.")
 
 
 async def drop(store: Store, id: str) -> Done:
     """Remove the content. A tombstone stays, so that a repeat of the event is still known."""
-    dropped = await _change(store, id, QueueTable.drop)
+    dropped = await _change(store, id, queue_rows.drop)
     await scrub(store)
     return Done(f"Dropped {dropped}.")
 
@@ -87,7 +88,7 @@ async def _chosen(store: Store, ids: str) -> AsyncIterator[tuple[Kind, list[int]
     """Nothing is given unless every id is a dead letter's."""
     if ids == "all":
         for kind, queue in QUEUES.items():
-            async for page in queue.dead_ids(store):
+            async for page in queue_rows.dead_ids(queue, store):
                 yield kind, page
         return
     chosen: dict[Kind, list[int]] = {}

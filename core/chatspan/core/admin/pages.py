@@ -16,7 +16,7 @@ from chatspan.core.base import readable
 from chatspan.core.base.caches import expiring
 from chatspan.core.store import StoreUnavailable
 
-from . import Done, NotFound
+from . import Done, NotFound, times
 from .api import Api
 from .why import NOTHING_FOUND
 
@@ -142,10 +142,10 @@ class Pages:
         templates.globals.update(read=self._read, NAVIGATION=NAVIGATION, NOTHING_FOUND=NOTHING_FOUND)
         templates.globals["unique_id"] = lambda: f"id-{secrets.token_hex(8)}"
         templates.filters.update(
-            ago=readable.ago,
-            clock=readable.clock,
+            ago=times.ago,
+            clock=times.clock,
             visible=readable.visible,
-            ms=lambda ms: readable.duration(ms / 1000),
+            ms=lambda ms: times.duration(ms / 1000),
             json=lambda value: msgspec.json.format(msgspec.json.encode(value)).decode(),
         )
         return templates

@@ -5,7 +5,7 @@ from typing import Literal
 
 import msgspec
 
-from chatspan.core.base.readable import ago
+from chatspan.core.admin.times import ago
 from chatspan.core.store import Store, inbox
 from chatspan.sdk import SettingsError
 

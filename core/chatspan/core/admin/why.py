@@ -2,8 +2,8 @@
 
 import msgspec
 
+from chatspan.core.admin.times import ago
 from chatspan.core.base.outcomes import Code
-from chatspan.core.base.readable import ago
 from chatspan.core.base.trace import Step, Trace
 from chatspan.core.store import Row, Store, inbox, outbox
 from chatspan.core.telemetry.causes import Tone, meaning, tone_of_step

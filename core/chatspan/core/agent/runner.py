@@ -16,8 +16,7 @@ from .approvals import Approvals
 from .compaction import Compactor
 from .composing import Composer
 from .history.lifecycle import Lifecycle
-from .models.calls import ModelCalls
-from .models.raw_stream import RawStream
+from .models.calls import ModelCalls, RawStream
 from .models.traits import ModelTraits
 from .ports import Item, RunSession
 from .run import Run, RunSteps

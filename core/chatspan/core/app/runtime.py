@@ -16,9 +16,10 @@ from chatspan.core.accounts.account import Account, Accounts
 from chatspan.core.accounts.lease import Lease
 from chatspan.core.accounts.session_keys import SessionKeys
 from chatspan.core.accounts.token_use import TokenUse
+from chatspan.core.admin.chat_commands import BuiltinCommands
 from chatspan.core.agent.approvals import Approvals
 from chatspan.core.agent.history.lifecycle import Lifecycle
-from chatspan.core.agent.models.raw_stream import RawStream
+from chatspan.core.agent.models.calls import RawStream
 from chatspan.core.agent.runner import Runner
 from chatspan.core.base.current import Current
 from chatspan.core.base.deadline import Overdue, isolated, within
@@ -144,11 +145,10 @@ class Runtime:
             outbox=self.outbox,
             dispatcher=self.dispatcher,
             previews=self.previews,
-            agents=self.agents,
             runner=self.runner,
             lifecycle=self.lifecycle,
             approvals=self.approvals,
-            reload=self.reload,
+            builtin_commands=BuiltinCommands(self.store, self.accounts, self.agents, self.lifecycle, self.reload).all,
             holder=self._holder,
             backlog=self._shared.backlog if self._shared else None,
             counter=self._shared.counter if self._shared else None,

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal
 
 from chatspan.core.admin.health import Health
 from chatspan.core.agent.approvals import Approvers
-from chatspan.core.agent.models.raw_stream import RawStream
+from chatspan.core.agent.models.calls import RawStream
 from chatspan.core.base.redaction import Secrets
 from chatspan.core.plugins.services import Services
 from chatspan.core.store import Store

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from chatspan.core.admin.chat_commands import RESERVED_COMMANDS
 from chatspan.core.agent.agents import Agents, LoadedAgent
 from chatspan.core.agent.tools.toolbox import Toolbox
 from chatspan.core.base.redaction import Secrets
 from chatspan.core.config import AgentSettings, Config
 from chatspan.core.config.file import ConfigFile
 from chatspan.core.config.importing import import_object, imported_files
-from chatspan.core.inbound.builtin_commands import RESERVED_COMMANDS
 from chatspan.core.plugins.registry import Registry
 from chatspan.sdk import Agent, Channel, Plugin, SettingsError, Turn, nearest
 from chatspan.sdk._channel_checks import takes

@@ -7,7 +7,8 @@ import msgspec
 
 from chatspan.core.admin import Done
 from chatspan.core.admin.approvals import Approval, decide, listing, revoke
-from chatspan.core.base.readable import ago, visible
+from chatspan.core.admin.times import ago
+from chatspan.core.base.readable import visible
 from chatspan.core.store import Store
 
 from .options import action, limit_option, shows

@@ -5,9 +5,9 @@ import logging
 
 import click
 
-from chatspan.core.app.offline import ask_once
 from chatspan.core.base.outcomes import Code
 from chatspan.core.base.redaction import Secrets
+from chatspan.core.cli.offline import ask_once
 from chatspan.core.config.file import ConfigFile
 from chatspan.core.telemetry.logs import show_logs
 from chatspan.sdk import Address, Channel, Chat, InboundEvent, Inbox, Limits, Part, Sender

@@ -7,7 +7,7 @@ from typing import get_args
 import click
 
 from chatspan.core.admin import Done, dead_letters
-from chatspan.core.base.readable import ago, clock
+from chatspan.core.admin.times import ago, clock
 from chatspan.core.store import Store
 
 from .options import action, limit_option, shows

@@ -4,7 +4,7 @@ import click
 
 from chatspan.core.admin import MAX_LIMIT
 from chatspan.core.admin.pairing import Pairings, approve, listing, revoke
-from chatspan.core.base.readable import ago
+from chatspan.core.admin.times import ago
 
 from .options import action, limit_option, shows
 from .output import print_table, say

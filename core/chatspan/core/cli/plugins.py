@@ -71,7 +71,7 @@ def update(source: ConfigFile, name: str, origin: str | None) -> None:
 @click.argument("name")
 def remove(source: ConfigFile, name: str) -> None:
     """Take a plugin out of the settings, and delete its code if `install` put it there."""
-    from chatspan.core.app.offline import Offline
+    from chatspan.core.cli.offline import Offline
     from chatspan.core.install.plugins import remove
 
     deleted = asyncio.run(remove(source, name, Offline))
@@ -101,7 +101,7 @@ def disable(source: ConfigFile, name: str) -> None:
 
 
 def _install(source: ConfigFile, origin: str | None, updating: str | None) -> None:
-    from chatspan.core.app.offline import Offline
+    from chatspan.core.cli.offline import Offline
     from chatspan.core.install.plugins import install
 
     from .trial import try_out

@@ -10,7 +10,7 @@ import msgspec
 from chatspan.core.admin import MAX_LIMIT, Done, health
 from chatspan.core.admin import sessions as operations
 from chatspan.core.admin.sessions import Ending, Patch, Session
-from chatspan.core.base.readable import ago, clock
+from chatspan.core.admin.times import ago, clock
 from chatspan.core.base.redaction import Secrets
 from chatspan.core.store import Store
 from chatspan.core.store.sqlite import SqliteStore, StoreInUse
@@ -88,7 +88,7 @@ async def _end(ending: Ending, store: Store, key: str, yes: bool = True) -> Done
     async with AsyncExitStack() as stack:
         if await _is_served(store, stack):
             return await operations.end(store, None, ending, key)
-        from chatspan.core.app import offline
+        from . import offline
 
         secrets = Secrets()
         stack.enter_context(secrets.kept_from_logs())

@@ -33,7 +33,7 @@ def list_(source: ConfigFile, as_json: bool) -> None:
 @click.argument("origin", metavar="SOURCE")
 def install(source: ConfigFile, origin: str) -> None:
     """Install or update from a folder, an archive or a git URL, if the policy and `before_install` allow it."""
-    from chatspan.core.app.offline import Offline
+    from chatspan.core.cli.offline import Offline
     from chatspan.core.install.skills import install
 
     name, mode = asyncio.run(install(source, origin, say, Offline))

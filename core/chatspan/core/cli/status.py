@@ -3,7 +3,7 @@
 import click
 
 from chatspan.core.admin import status as operations
-from chatspan.core.base.readable import ago
+from chatspan.core.admin.times import ago
 from chatspan.core.store import Store
 
 from .options import with_store

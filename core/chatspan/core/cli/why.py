@@ -6,7 +6,7 @@ import click
 
 from chatspan.core.admin import health, status
 from chatspan.core.admin import why as stories
-from chatspan.core.base.readable import ago, clock, duration
+from chatspan.core.admin.times import ago, clock, duration
 from chatspan.core.store import Store
 
 from .options import limit_option, with_store

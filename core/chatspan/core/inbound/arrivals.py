@@ -4,6 +4,7 @@ Stops and approvals also act at this point. In line, they would wait for the ver
 """
 
 import time
+from dataclasses import dataclass
 
 from chatspan.core.accounts.account import Accounts
 from chatspan.core.agent.approvals import Approvals
@@ -26,24 +27,15 @@ _SHARES = 50
 _FULL = "Too many messages are waiting here, so I am skipping new ones. Please try again later."
 
 
+@dataclass(eq=False, repr=False)
 class Arrivals:
-    def __init__(
-        self,
-        accounts: Accounts,
-        outbox: Outbox,
-        lifecycle: Lifecycle,
-        approvals: Approvals,
-        loops: SessionLoops,
-        rejections: Rejections,
-        turn_tasks: Tasks,
-    ) -> None:
-        self._accounts = accounts
-        self._outbox = outbox
-        self._lifecycle = lifecycle
-        self._approvals = approvals
-        self._loops = loops
-        self._rejections = rejections
-        self._turn_tasks = turn_tasks
+    accounts: Accounts
+    outbox: Outbox
+    lifecycle: Lifecycle
+    approvals: Approvals
+    loops: SessionLoops
+    rejections: Rejections
+    turn_tasks: Tasks
 
     def arrive(self, session: Session, item: InboxItem) -> None:
         self._act_at_once(session, item)
@@ -52,7 +44,7 @@ class Arrivals:
             room *= 2  # it has acted in any case; its answer has more room than a message, but not without end
         body = item.body
         if session.open <= room or item.recovered or isinstance(body, Task) or self._has_share(session, item, body):
-            self._loops.enqueue(session, item)
+            self.loops.enqueue(session, item)
         else:
             self._refuse(session, item, body)
 
@@ -68,7 +60,7 @@ class Arrivals:
             return
         if "/" not in event.content:
             return
-        account = self._accounts.get(item.account_id)
+        account = self.accounts.get(item.account_id)
         if account is None:
             return
         name, arguments = parse(event)
@@ -77,19 +69,19 @@ class Arrivals:
             sender_id = None if stops_everyone else event.sender.id
             found = session.stop(STOPPED, sender_id)
             here = Address(account.id, event.chat.id, event.thread_id)
-            item.control = self._turn_tasks.spawn(self._stop_the_rest(session.key, here, sender_id, found))
+            item.control = self.turn_tasks.spawn(self._stop_the_rest(session.key, here, sender_id, found))
         elif name == "approve":
-            item.control = self._turn_tasks.spawn(self._approvals.answer(account, event.sender.id, arguments))
+            item.control = self.turn_tasks.spawn(self.approvals.answer(account, event.sender.id, arguments))
 
     async def _stop_the_rest(self, session_key: str, here: Address, sender_id: str | None, found_turn: bool) -> str:
         """Stop the undelivered replies, subagents and background commands too, and say what the chat is to be told."""
-        dropped = await self._outbox.stop(here, sender_id)
-        children = await self._lifecycle.end_children(session_key, "killed", sender_id)
+        dropped = await self.outbox.stop(here, sender_id)
+        children = await self.lifecycle.end_children(session_key, "killed", sender_id)
         return "Stopped." if found_turn or dropped or children else "Nothing of yours is running."
 
     def _has_share(self, session: Session, item: InboxItem, event: InboundEvent) -> bool:
         """One member's flood must not shut the others out. With many flooding, only owners get past a hard bound."""
-        account = self._accounts.get(item.account_id)
+        account = self.accounts.get(item.account_id)
         if account is None or event.chat.kind == "direct":
             return False
         backlog = item.scope.registry.config.limits.session_backlog
@@ -102,11 +94,11 @@ class Arrivals:
 
     def _refuse(self, session: Session, item: InboxItem, event: InboundEvent) -> None:
         """Someone who expects an answer is told, but not more than once a minute."""
-        account = self._accounts.get(item.account_id)
+        account = self.accounts.get(item.account_id)
         is_overheard = not event.addressed and account and account.access.needs_mention(event.chat, event.thread_id)
         expects_answer = event.kind == "message" and not (is_overheard or item.control)
         notice = None
         if expects_answer and time.monotonic() - session.told_full_at > _NOTICE_SECONDS:
             session.told_full_at = time.monotonic()
             notice = _FULL
-        self._turn_tasks.spawn(self._rejections.refuse(item, Outcome(Code.BACKLOG_FULL), notice))
+        self.turn_tasks.spawn(self.rejections.refuse(item, Outcome(Code.BACKLOG_FULL), notice))

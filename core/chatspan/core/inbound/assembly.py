@@ -1,13 +1,11 @@
 """Builds this layer's objects and connects them, so that the layers above need not know them all."""
 
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 
 from chatspan.core.accounts.account import Accounts
 from chatspan.core.accounts.session_keys import SessionKeys
 from chatspan.core.accounts.token_use import TokenUse
-from chatspan.core.agent.agents import Agents
 from chatspan.core.agent.approvals import Approvals
 from chatspan.core.agent.history.lifecycle import Lifecycle
 from chatspan.core.agent.runner import Runner
@@ -25,9 +23,8 @@ from chatspan.core.store import Store
 from .admission import Admission
 from .arrivals import Arrivals
 from .backlog import Backlog, LocalBacklog
-from .builtin_commands import BuiltinCommands
 from .builtin_tasks import register_builtin_tasks
-from .commands import Commands
+from .commands import Command, Commands
 from .expiry import Expiry
 from .inbox import AccountInbox
 from .intake import Intake, LinkedEventListener
@@ -74,11 +71,10 @@ def assemble(
     outbox: Outbox,
     dispatcher: Dispatcher,
     previews: Previews,
-    agents: Current[Agents],
     runner: Runner,
     lifecycle: Lifecycle,
     approvals: Approvals,
-    reload: Callable[[], Awaitable[None]],
+    builtin_commands: tuple[Command, ...],
     holder: str,
     backlog: Backlog | None = None,
     counter: MessageCounter | None = None,
@@ -89,7 +85,7 @@ def assemble(
     register_builtin_tasks(task_kinds, store, lifecycle)
     limiter = TurnLimiter(lambda: config.value.limits.concurrent_turns, approvals.parked_turns)
     rejections = Rejections(store, accounts, dispatcher, previews, task_kinds, turn_tasks)
-    commands = Commands(BuiltinCommands(store, accounts, agents, lifecycle, reload).all, store, accounts, dispatcher)
+    commands = Commands(builtin_commands, store, accounts, dispatcher)
     expiry = Expiry(store, lifecycle, progress)
     sender_limits = SenderLimits(counter or LocalCounter(), token_use)
     intake = Intake(store, accounts, dispatcher, commands, task_kinds, sender_limits, expiry, rejections)

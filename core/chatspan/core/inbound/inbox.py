@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
+from dataclasses import KW_ONLY, dataclass
 from typing import Protocol
 
 import msgspec
@@ -51,40 +52,30 @@ class Supervisor(Protocol):
         """Serve a webhook for as long as the context lasts."""
 
 
+@dataclass(eq=False, repr=False)
 class AccountInbox:
     """See `chatspan.sdk.Inbox` for what each method promises."""
 
-    def __init__(
-        self,
-        account: Account,
-        supervisor: Supervisor,
-        *,
-        store: Store,
-        secrets: Secrets,
-        progress: Progress,
-        admission: Admission,
-        session_keys: SessionKeys,
-        sessions: Sessions,
-        backlog: Backlog,
-        settling: Settling,
-    ) -> None:
-        self._account = account
-        self._supervisor = supervisor
-        self._store = store
-        self._secrets = secrets
-        self._progress = progress
-        self._admission = admission
-        self._session_keys = session_keys
-        self._sessions = sessions
-        self._backlog = backlog
-        self._settling = settling
+    account: Account
+    supervisor: Supervisor
+    _: KW_ONLY
+    store: Store
+    secrets: Secrets
+    progress: Progress
+    admission: Admission
+    session_keys: SessionKeys
+    sessions: Sessions
+    backlog: Backlog
+    settling: Settling
+
+    def __post_init__(self) -> None:
         self._queue_for_room = asyncio.Lock()
         self._waiting_for_room = 0
 
     async def put(
         self, *events: InboundEvent, cursor: str | None = None, marks: Mapping[str, str] | None = None
     ) -> Sequence[InvalidEvent]:
-        account = self._account
+        account = self.account
         checked = []
         malformed = []
         for event in events:
@@ -93,31 +84,31 @@ class AccountInbox:
             except InvalidEvent as error:
                 malformed.append(error)
                 self._set_malformed_aside(event, error)
-        if self._waiting_for_room or not self._backlog.has_room(account.id):
+        if self._waiting_for_room or not self.backlog.has_room(account.id):
             await self._wait_for_room()
         if events and account.alive_within is None:  # an adapter with no heartbeat shows life by its events
-            self._supervisor.heard_from(account)
+            self.supervisor.heard_from(account)
 
         # The events and the cursor go into one commit, so that no restart finds a cursor past an unstored event.
-        commit = self._store.commit()
-        holder = self._backlog.holder
+        commit = self.store.commit()
+        holder = self.backlog.holder
         stored_at = clock.stamp()
         admitted_count = 0
         items = []
         for event, body in checked:
-            for listener in self._supervisor.on_seen:
+            for listener in self.supervisor.on_seen:
                 listener(account.id, event, commit)
-            admitted = self._admission.admit(account, event, commit)
+            admitted = self.admission.admit(account, event, commit)
             if admitted is None:
                 continue
             if admitted is not event:
                 body = _encode(admitted)
-            id = self._store.ids.next()
-            key = self._session_keys.of_event(account, event)
+            id = self.store.ids.next()
+            key = self.session_keys.of_event(account, event)
             inbox_table.add_event(commit, id, account.id, event, body, key, holder, stored_at)
             admitted_count += 1
             if holder:
-                items.append(self._sessions.new_item(id, account.id, key, admitted, stored_at))
+                items.append(self.sessions.new_item(id, account.id, key, admitted, stored_at))
             if marks:
                 self._save_marks(commit, event, marks)
         if cursor is not None:
@@ -125,8 +116,8 @@ class AccountInbox:
         if holder:
             commit.then(self._hand_to_sessions, commit, items)
         elif admitted_count:
-            self._backlog.left_in_store(account.id, admitted_count)
-            self._store.announce(commit, inbox_table.TOPIC)
+            self.backlog.left_in_store(account.id, admitted_count)
+            self.store.announce(commit, inbox_table.TOPIC)
         if commit.writes:
             await commit.apply()
         return malformed
@@ -135,30 +126,30 @@ class AccountInbox:
         """Only for an admitted event's chat and thread, so that strangers cannot fill the table."""
         for id in (event.chat.id, event.thread_id):
             if id and id in marks:
-                account_state.put(commit, self._account.id, f"mark:{id}", marks[id])
+                account_state.put(commit, self.account.id, f"mark:{id}", marks[id])
 
     def _set_malformed_aside(self, event: object, error: InvalidEvent) -> None:
         """Any of its fields may be the wrong one, so its ids are taken with care."""
         chat_id = _id_or_none(getattr(getattr(event, "chat", None), "id", None))
         sender_id = _id_or_none(getattr(getattr(event, "sender", None), "id", None))
         message_id = _id_or_none(getattr(event, "message_id", None))
-        problem = self._secrets.storable(error)[:500]
-        log.warning("%s: a malformed event was set aside: %s", self._account.id, problem)
+        problem = self.secrets.storable(error)[:500]
+        log.warning("%s: a malformed event was set aside: %s", self.account.id, problem)
         outcome = Outcome(Code.SET_ASIDE, detail=f"it is malformed: {problem}")
-        self._admission.record_refusal(self._account.id, outcome, chat_id, sender_id, message_id, each=True)
+        self.admission.record_refusal(self.account.id, outcome, chat_id, sender_id, message_id, each=True)
 
     def _hand_to_sessions(self, commit: Commit, items: Sequence[InboxItem]) -> None:
         """Once they are stored. The store has skipped those that repeat an earlier event."""
         for item in items:
             if item.id not in commit.skipped:
-                self._sessions.add(item)
+                self.sessions.add(item)
 
     async def _wait_for_room(self) -> None:
         """Calls go on in the order in which they came, so that no event overtakes another."""
         self._waiting_for_room += 1
         try:
             async with self._queue_for_room:
-                await self._progress.until(lambda: self._backlog.has_room(self._account.id))
+                await self.progress.until(lambda: self.backlog.has_room(self.account.id))
         finally:
             self._waiting_for_room -= 1
 
@@ -166,47 +157,47 @@ class AccountInbox:
         return await self.recall_one("cursor")
 
     async def remember(self, key: str, value: str | None) -> None:
-        await account_state.put(self._store.commit(), self._account.id, key, value).apply()
+        await account_state.put(self.store.commit(), self.account.id, key, value).apply()
 
     async def recall(self) -> dict[str, str]:
-        return await account_state.get_all(self._store, self._account.id)
+        return await account_state.get_all(self.store, self.account.id)
 
     async def recall_one(self, key: str) -> str | None:
-        return await account_state.get(self._store, self._account.id, key)
+        return await account_state.get(self.store, self.account.id, key)
 
     async def chat_moved(self, old_id: str, new_id: str) -> None:
-        access = self._account.access
+        access = self.account.access
         if old_id != new_id and access.moved_to.get(old_id) != new_id:
             access.add("moved", old_id, new_id)
-            await grant(self._store, self._store.commit(), self._account.id, "moved", old_id, new_id).apply()
+            await grant(self.store, self.store.commit(), self.account.id, "moved", old_id, new_id).apply()
 
     def set_aside(self, reason: str, *, chat_id: str | None = None, message_id: str | None = None) -> None:
-        outcome = Outcome(Code.SET_ASIDE, detail=self._secrets.storable(reason)[:500])
-        self._admission.record_refusal(self._account.id, outcome, chat_id, None, message_id)
+        outcome = Outcome(Code.SET_ASIDE, detail=self.secrets.storable(reason)[:500])
+        self.admission.record_refusal(self.account.id, outcome, chat_id, None, message_id)
 
     def alive(self, *, bot_id: str | None = None, link: str | None = None, within: float | None = None) -> None:
-        account = self._account
+        account = self.account
         account.bot_id = bot_id or account.bot_id
         account.link = link or account.link
         account.alive_within = within or account.alive_within
-        self._supervisor.heard_from(account)
+        self.supervisor.heard_from(account)
 
     def trouble(self, problem: str) -> None:
-        problem = self._secrets.storable(problem)
-        if problem != self._account.problem:
-            log.warning("%s: %s", self._account.id, problem)
-        self._account.problem = problem
-        self._progress.notify()
+        problem = self.secrets.storable(problem)
+        if problem != self.account.problem:
+            log.warning("%s: %s", self.account.id, problem)
+        self.account.problem = problem
+        self.progress.notify()
 
     def route(self, path: str, handler: RouteHandler, *, max_bytes: int = 1 << 20) -> AbstractAsyncContextManager[None]:
-        return self._supervisor.route(path, handler, max_bytes)
+        return self.supervisor.route(path, handler, max_bytes)
 
     async def settled(self) -> None:
-        await self._settling.wait()
+        await self.settling.wait()
 
     def finish(self) -> None:
-        self._account.state = "finished"
-        self._supervisor.has_ended(self._account)
+        self.account.state = "finished"
+        self.supervisor.has_ended(self.account)
 
 
 def _checked(event: InboundEvent) -> tuple[InboundEvent, bytes]:

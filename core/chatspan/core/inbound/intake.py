@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from secrets import token_hex
 
 from chatspan.core.accounts.account import Account, Accounts
@@ -35,28 +36,20 @@ _NO_ACCOUNT = Outcome(Code.FAILED, detail="its account is no longer configured")
 _NO_MENTION = Outcome(Code.NO_MENTION)
 
 
+@dataclass(eq=False, repr=False)
 class Intake:
     """A turn may run, and replace the session's history, during any wait here. So no record is kept across one."""
 
-    def __init__(
-        self,
-        store: Store,
-        accounts: Accounts,
-        dispatcher: Dispatcher,
-        commands: Commands,
-        task_kinds: TaskKinds,
-        sender_limits: SenderLimits,
-        expiry: Expiry,
-        rejections: Rejections,
-    ) -> None:
-        self._store = store
-        self._accounts = accounts
-        self._dispatcher = dispatcher
-        self._commands = commands
-        self._task_kinds = task_kinds
-        self._sender_limits = sender_limits
-        self._expiry = expiry
-        self._rejections = rejections
+    store: Store
+    accounts: Accounts
+    dispatcher: Dispatcher
+    commands: Commands
+    task_kinds: TaskKinds
+    sender_limits: SenderLimits
+    expiry: Expiry
+    rejections: Rejections
+
+    def __post_init__(self) -> None:
         self.on_linked_event: list[LinkedEventListener] = []
 
     async def take_in(self, session: Session, item: InboxItem) -> bool:
@@ -70,16 +63,16 @@ class Intake:
             await self._take_in_task(session, item, event)
             return True
 
-        account = self._accounts.get(item.account_id)
+        account = self.accounts.get(item.account_id)
         if account is None:
-            await self._rejections.refuse(item, _NO_ACCOUNT, dead=True)
+            await self.rejections.refuse(item, _NO_ACCOUNT, dead=True)
             return False
         too_old_at = item.written_at + item.scope.registry.config.limits.max_age_hours * 3600
         if time.time() > too_old_at and not item.retried and await clock.has_passed(too_old_at):
-            await self._rejections.refuse(item, Outcome(Code.TOO_OLD), dead=True)
+            await self.rejections.refuse(item, Outcome(Code.TOO_OLD), dead=True)
             return False
         if item.recovered and (outcome := item.lost_access()):
-            await self._rejections.refuse(item, outcome)
+            await self.rejections.refuse(item, outcome)
             return False
 
         event = await self._prepare(session, item, event, account)
@@ -103,18 +96,18 @@ class Intake:
     async def _is_reset(self, item: InboxItem) -> bool:
         if isinstance(item.body, Task):
             return ends_session(item)
-        invocation = self._commands.find(item, item.body)
+        invocation = self.commands.find(item, item.body)
         if invocation is None or not invocation.command.resets:
             return False
-        return await self._commands.reset_refusal(item, item.body) is None
+        return await self.commands.reset_refusal(item, item.body) is None
 
     async def _take_in_task(self, session: Session, item: InboxItem, task: Task) -> None:
-        if task.kind not in self._task_kinds:
+        if task.kind not in self.task_kinds:
             raise Unreadable(f'it cannot be read from the store (unknown kind of task "{task.kind[:80]}")')
         settings = item.scope.registry.config.sessions
         if settings.idle_minutes or settings.daily_at:
-            await self._expiry.at_intake(session, item, is_activity=False)
-        await self._task_kinds.take_in(session, task)
+            await self.expiry.at_intake(session, item, is_activity=False)
+        await self.task_kinds.take_in(session, task)
         record = session.history.record or await session.history.load_record()
         item.ctx = item.context(record.session_id)
 
@@ -123,7 +116,7 @@ class Intake:
         if pieces.quiet_needed(event, account):
             event = await pieces.merge(session.arrivals, item, event, account)
         if event.reply_to:
-            event = await without_blocked_quote(self._store, account.id, event)
+            event = await without_blocked_quote(self.store, account.id, event)
         if not event.addressed and not account.access.needs_mention(event.chat, event.thread_id):
             event = event.replace(addressed=True)
         for attachment in event.attachments:
@@ -133,8 +126,8 @@ class Intake:
         scope.refresh()
         settings = scope.registry.config.sessions
         if settings.idle_minutes or settings.daily_at:
-            is_activity = (event.kind == "message" and event.addressed) or bool(self._commands.find(item, event))
-            await self._expiry.at_intake(session, item, is_activity=is_activity)
+            is_activity = (event.kind == "message" and event.addressed) or bool(self.commands.find(item, event))
+            await self.expiry.at_intake(session, item, is_activity=is_activity)
         if settings.links and session.key.startswith("@"):
             for listener in self.on_linked_event:
                 await listener(session, account, event)
@@ -163,18 +156,18 @@ class Intake:
         if not claim:
             return False
 
-        commit = self._store.commit()
+        commit = self.store.commit()
         result = claim.result
         if isinstance(result, Handled) and isinstance(result.reply, ReplyPayload) and ctx.address:
             reply = Dispatch(ctx.address, (result.reply,), "claim")
-            await self._dispatcher.dispatch(scope, ctx.replace(plugin_id=claim.plugin_id), reply, commit)
+            await self.dispatcher.dispatch(scope, ctx.replace(plugin_id=claim.plugin_id), reply, commit)
         code = Code.CLAIMED if isinstance(result, Handled) else Code.CLAIM_FAILED
         item.finish(commit, Outcome(code, by=claim.plugin_id)).apply()
         return True
 
     async def _pass_gates(self, session: Session, item: InboxItem, event: InboundEvent, account: Account) -> bool:
         """The mention, the sender's limits, and commands. Says whether the row needs a turn."""
-        invocation = self._commands.find(item, event)
+        invocation = self.commands.find(item, event)
         if invocation is None:
             if event.kind == "message" and event.chat.kind != "direct":
                 item.scope.trace.add("mention", "gate", "passed" if event.addressed else "not addressed")
@@ -183,23 +176,23 @@ class Intake:
                 return False
         if not item.control:
             record = session.history.record or await session.history.load_record()
-            if over := await self._sender_limits.check(record, account, item):
-                await self._rejections.refuse(item, over.outcome, over.notice)
+            if over := await self.sender_limits.check(record, account, item):
+                await self.rejections.refuse(item, over.outcome, over.notice)
                 return False
         if event.unreadable:
-            await self._rejections.refuse(item, Outcome(Code.CONTENT_WITHHELD), event.unreadable)
+            await self.rejections.refuse(item, Outcome(Code.CONTENT_WITHHELD), event.unreadable)
             return False
         if invocation is None:
             return True
         if invocation.command.in_turn:
             item.is_command = True
             return True
-        await self._commands.answer(session, item, event, invocation)
+        await self.commands.answer(session, item, event, invocation)
         return False
 
     def _finish_unanswered(self, session: Session, item: InboxItem, event: InboundEvent, account: Account) -> None:
         """The commit is not awaited, so that a busy group's talk is stored in batches."""
-        commit = self._store.commit()
+        commit = self.store.commit()
         if event.kind != "message":
             item.finish(commit, Outcome(Code.OBSERVED, detail=event.kind)).apply()
             return

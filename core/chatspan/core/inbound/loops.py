@@ -6,6 +6,7 @@ row is surely to blame, and it becomes a dead letter without taking another alon
 """
 
 import asyncio
+from dataclasses import dataclass
 
 from chatspan.core.base.outcomes import Code, Outcome
 from chatspan.core.base.progress import Progress, Shutdown
@@ -23,31 +24,21 @@ from .turns import Turns
 _TOO_MANY_CRASHES = Outcome(Code.FAILED, detail=f"the gateway died {MAX_ATTEMPTS} times while handling it")
 
 
+@dataclass(eq=False, repr=False)
 class SessionLoops:
-    def __init__(
-        self,
-        store: Store,
-        intake: Intake,
-        turns: Turns,
-        rejections: Rejections,
-        limiter: TurnLimiter,
-        turn_tasks: Tasks,
-        progress: Progress,
-        shutdown: Shutdown,
-    ) -> None:
-        self._store = store
-        self._intake = intake
-        self._turns = turns
-        self._rejections = rejections
-        self._limiter = limiter
-        self._turn_tasks = turn_tasks
-        self._progress = progress
-        self._shutdown = shutdown
+    store: Store
+    intake: Intake
+    turns: Turns
+    rejections: Rejections
+    limiter: TurnLimiter
+    turn_tasks: Tasks
+    progress: Progress
+    shutdown: Shutdown
 
     def enqueue(self, session: Session, item: InboxItem) -> None:
         session.arrivals.append(item)
         if session.intake_loop is None:
-            session.intake_loop = self._turn_tasks.spawn(self._take_in_all(session))
+            session.intake_loop = self.turn_tasks.spawn(self._take_in_all(session))
 
     async def _take_in_all(self, session: Session) -> None:
         while session.arrivals:
@@ -56,17 +47,17 @@ class SessionLoops:
                 if item.recovered:
                     await self._take_in_recovered(session, item)
                 else:
-                    if not self._limiter.is_open():
-                        await self._progress.until(self._limiter.is_open)
-                    if await self._intake.take_in(session, item):
+                    if not self.limiter.is_open():
+                        await self.progress.until(self.limiter.is_open)
+                    if await self.intake.take_in(session, item):
                         session.queue(item)
             except ANY_FAILURE as error:
-                await self._rejections.handle_failure(item, error)
+                await self.rejections.handle_failure(item, error)
             del session.arrivals[0]
             if session.arrivals and session.waiting and not session.turn_loop:
-                session.turn_loop = self._turn_tasks.spawn(self._take_turns(session))
+                session.turn_loop = self.turn_tasks.spawn(self._take_turns(session))
             if item.recovered:
-                self._progress.notify()
+                self.progress.notify()
         task = session.intake_loop
         session.intake_loop = None
         if session.waiting and not session.turn_loop:
@@ -75,57 +66,57 @@ class SessionLoops:
 
     async def _take_in_recovered(self, session: Session, item: InboxItem) -> None:
         if item.attempt > MAX_ATTEMPTS:
-            item.merged += await take_rest_of_turn(self._store, item, session.arrivals)
-            await self._rejections.dead_letter(item, _TOO_MANY_CRASHES)
+            item.merged += await take_rest_of_turn(self.store, item, session.arrivals)
+            await self.rejections.dead_letter(item, _TOO_MANY_CRASHES)
         elif item.attempt == MAX_ATTEMPTS:
             await self._make_last_attempt(session, item)
         else:
-            await self._progress.until(self._limiter.is_open)
+            await self.progress.until(self.limiter.is_open)
             if session.turn_loop is None:  # else a crash may be that turn's fault, so the count waits for its own
-                await item.count_attempt(self._store)
-            if await self._intake.take_in(session, item):
+                await item.count_attempt(self.store)
+            if await self.intake.take_in(session, item):
                 session.queue(item)
 
     async def _make_last_attempt(self, session: Session, item: InboxItem) -> None:
         """Take the row in and run its turn, with nothing else running in the process."""
         if session.turn_loop:
             await asyncio.wait([session.turn_loop])
-        await self._limiter.acquire(session, alone=True)
+        await self.limiter.acquire(session, alone=True)
         try:
-            await item.count_attempt(self._store)
+            await item.count_attempt(self.store)
             if await self._try_to_take_in(session, item):
-                others = await take_rest_of_turn(self._store, item, session.arrivals)
+                others = await take_rest_of_turn(self.store, item, session.arrivals)
                 rest = [other for other in others if await self._try_to_take_in(session, other)]
                 session.waiting += (item, *rest)
-                await self._turns.take_next(session)
+                await self.turns.take_next(session)
         finally:
-            self._limiter.release(session)
-            self._progress.notify()
+            self.limiter.release(session)
+            self.progress.notify()
 
     async def _try_to_take_in(self, session: Session, item: InboxItem) -> bool:
         try:
-            return await self._intake.take_in(session, item)
+            return await self.intake.take_in(session, item)
         except ANY_FAILURE as error:
-            await self._rejections.handle_failure(item, error)
+            await self.rejections.handle_failure(item, error)
             return False
 
     async def _take_turns(self, session: Session) -> None:
         waited = False
-        while session.waiting and not self._shutdown.closing:
+        while session.waiting and not self.shutdown.closing:
             try:
                 if session.waiting[0].recovered:  # the rest of its turn must be back in line first
-                    await self._progress.until(lambda: not _is_recovering(session))
-                await self._limiter.acquire(session)
+                    await self.progress.until(lambda: not _is_recovering(session))
+                await self.limiter.acquire(session)
             except asyncio.CancelledError:
-                self._rejections.raise_if_shut_down()
+                self.rejections.raise_if_shut_down()
                 continue
             try:
-                await self._turns.take_next(session, waited=waited)
+                await self.turns.take_next(session, waited=waited)
             finally:
-                self._limiter.release(session)
+                self.limiter.release(session)
             waited = True
         session.turn_loop = None
-        self._progress.notify()
+        self.progress.notify()
 
 
 def _is_recovering(session: Session) -> bool:

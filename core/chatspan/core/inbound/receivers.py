@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Callable, Iterable
 from contextlib import AbstractAsyncContextManager
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 from weakref import WeakSet
@@ -42,31 +43,22 @@ _DISCONNECT_SECONDS = 4
 _STOP_SECONDS = 5
 
 
+@dataclass(eq=False, repr=False)
 class Receivers:
     """Runs the accounts' adapters. It is the `Supervisor` of their inboxes."""
 
-    def __init__(
-        self,
-        *,
-        store: Store,
-        plugins: Current[Registry],
-        secrets: Secrets,
-        progress: Progress,
-        receiving: Tasks,
-        housekeeping: Tasks,
-        pairing: Pairing,
-        commands: Commands,
-        new_inbox: Callable[[Account, Supervisor], Inbox],
-    ) -> None:
-        self._store = store
-        self._plugins = plugins
-        self._secrets = secrets
-        self._progress = progress
-        self._receiving = receiving
-        self._housekeeping = housekeeping
-        self._pairing = pairing
-        self._commands = commands
-        self._new_inbox = new_inbox
+    _: KW_ONLY
+    store: Store
+    plugins: Current[Registry]
+    secrets: Secrets
+    progress: Progress
+    receiving: Tasks
+    housekeeping: Tasks
+    pairing: Pairing
+    commands: Commands
+    new_inbox: Callable[[Account, Supervisor], Inbox]
+
+    def __post_init__(self) -> None:
         self._loops: dict[Account, asyncio.Task[None]] = {}
         self._have_connected: WeakSet[Account] = WeakSet()
         self.account_ended = asyncio.Event()
@@ -78,16 +70,16 @@ class Receivers:
         """Made at its first use, since aiohttp's server is slow to import and most adapters need none."""
         from .server import Server
 
-        return Server(self._plugins.value.config.http)
+        return Server(self.plugins.value.config.http)
 
     def attach(self, account: Account) -> None:
         """Give a new account its inbox."""
-        account.inbox = self._new_inbox(account, self)
+        account.inbox = self.new_inbox(account, self)
 
     def start(self, account: Account) -> None:
         account.state = "starting"
-        self._receiving.spawn(clock.settled())  # so that rows are dated well from the first one on
-        self._loops[account] = self._receiving.spawn(self._keep_receiving(account))
+        self.receiving.spawn(clock.settled())  # so that rows are dated well from the first one on
+        self._loops[account] = self.receiving.spawn(self._keep_receiving(account))
 
     async def stop(self, accounts: Iterable[Account]) -> None:
         """End these accounts' loops. An adapter that will not end is left behind."""
@@ -97,7 +89,7 @@ class Receivers:
             await asyncio.wait(ending, timeout=_STOP_SECONDS)
 
     def sync_menu(self, account: Account) -> None:
-        self._housekeeping.spawn(self._sync_menu(account))
+        self.housekeeping.spawn(self._sync_menu(account))
 
     def heard_from(self, account: Account) -> None:
         account.alive_at = time.time()
@@ -105,14 +97,14 @@ class Receivers:
         if account.state == "starting":
             account.state = "receiving"
             log.info("%s: connected.%s", account.id, f" {account.link}" if account.link else "")
-            self._progress.notify()
+            self.progress.notify()
         if account not in self._have_connected:
             self._have_connected.add(account)
             self.sync_menu(account)
 
     def has_ended(self, account: Account) -> None:
         self.account_ended.set()
-        self._progress.notify()
+        self.progress.notify()
 
     def route(self, path: str, handler: RouteHandler, max_bytes: int) -> AbstractAsyncContextManager[None]:
         return self.server.route(path, handler, max_bytes)
@@ -121,20 +113,20 @@ class Receivers:
         """Give the platform the commands, if they differ from those it was last given."""
         if not isinstance(account.channel, Menus):
             return
-        commands = self._commands.listed(self._plugins.value)[:MAX_MENU]
+        commands = self.commands.listed(self.plugins.value)[:MAX_MENU]
         menu = [MenuEntry(command.name, command.description) for command in commands]
         digest = hashlib.sha256(msgspec.json.encode((account.bot_id, menu))).hexdigest()
-        if await account_state.get(self._store, account.id, "menu") == digest:
+        if await account_state.get(self.store, account.id, "menu") == digest:
             return
         try:
             await isolated(_SET_MENU_SECONDS, account.channel.set_commands(menu))
         except Exception as error:
-            log.warning("%s: the command menu was not updated: %s", account.id, self._secrets.describe(error))
+            log.warning("%s: the command menu was not updated: %s", account.id, self.secrets.describe(error))
         else:
-            await account_state.put(self._store.commit(), account.id, "menu", digest).apply()
+            await account_state.put(self.store.commit(), account.id, "menu", digest).apply()
 
     async def _keep_receiving(self, account: Account) -> None:
-        await self._pairing.offer_ownership(account)
+        await self.pairing.offer_ownership(account)
         failures = 0
         while True:
             began = time.monotonic()
@@ -143,10 +135,10 @@ class Receivers:
                 await isolated(None, account.channel.receive(account.inbox), _DISCONNECT_SECONDS)
             except (ChannelFatal, SettingsError) as error:
                 account.state = "failed"
-                account.problem = self._secrets.storable(error)
+                account.problem = self.secrets.storable(error)
                 log.error("%s has stopped: %s", account.id, account.problem)
             except Exception as error:
-                problem = self._secrets.describe(error)
+                problem = self.secrets.describe(error)
                 is_bug = not failures and isinstance(error, TypeError | AttributeError | NameError | KeyError)
                 log.log(logging.ERROR if is_bug else logging.DEBUG, "%s: receiving failed", account.id, exc_info=True)
             if account.state in ("finished", "failed"):

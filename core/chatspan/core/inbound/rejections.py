@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from contextlib import suppress
+from dataclasses import dataclass
 
 from chatspan.core.accounts.account import Account, Accounts
 from chatspan.core.base.deadline import FAILURES
@@ -24,34 +25,26 @@ ANY_FAILURE = (*FAILURES, BaseExceptionGroup)
 _KEPT = "Sorry, I could not handle that message. It has been kept for my operator to look at."
 
 
+@dataclass(eq=False, repr=False)
 class Rejections:
-    def __init__(
-        self,
-        store: Store,
-        accounts: Accounts,
-        dispatcher: Dispatcher,
-        previews: Previews,
-        task_kinds: TaskKinds,
-        turn_tasks: Tasks,
-    ) -> None:
-        self._store = store
-        self._accounts = accounts
-        self._dispatcher = dispatcher
-        self._previews = previews
-        self._task_kinds = task_kinds
-        self._turn_tasks = turn_tasks
+    store: Store
+    accounts: Accounts
+    dispatcher: Dispatcher
+    previews: Previews
+    task_kinds: TaskKinds
+    turn_tasks: Tasks
 
     async def refuse(self, item: InboxItem, outcome: Outcome, notice: str | None = None, *, dead: bool = False) -> None:
         """End the row, in one commit with the notice to its chat."""
-        commit = self._store.commit()
-        if notice and isinstance(item.body, InboundEvent) and item.account_id in self._accounts:
-            await self._dispatcher.notify(item.context(), notice, commit)
-        account = self._accounts.get(item.account_id)
+        commit = self.store.commit()
+        if notice and isinstance(item.body, InboundEvent) and item.account_id in self.accounts:
+            await self.dispatcher.notify(item.context(), notice, commit)
+        account = self.accounts.get(item.account_id)
         if account and item.recovered and not item.unreadable:
             with suppress(Unreadable):
                 await self._withdraw_preview(item, account, commit)
         if dead and isinstance(item.body, Task):
-            await self._task_kinds.report_dead_letter(item, item.body, commit, outcome)
+            await self.task_kinds.report_dead_letter(item, item.body, commit, outcome)
         await item.finish(commit, outcome, dead=dead).apply()
 
     async def dead_letter(self, item: InboxItem, outcome: Outcome) -> None:
@@ -70,7 +63,7 @@ class Rejections:
         for end in (self.dead_letter, self._dead_letter_silently):
             try:
                 # The commit that ends the row may be under way. Commits keep their order, so an empty one waits for it.
-                await self._store.commit().apply()
+                await self.store.commit().apply()
                 if not item.ended:
                     await end(item, outcome)
                 return
@@ -81,20 +74,20 @@ class Rejections:
 
     def raise_if_shut_down(self) -> None:
         """Only a shutdown ends a session's loop. Any other cancellation comes from a plugin or agent, and is undone."""
-        if self._turn_tasks.closed:
+        if self.turn_tasks.closed:
             raise asyncio.CancelledError
         task = asyncio.current_task()
         while task and task.uncancel():
             pass
 
     async def _dead_letter_silently(self, item: InboxItem, outcome: Outcome) -> None:
-        await item.finish(self._store.commit(), outcome, dead=True).apply()
+        await item.finish(self.store.commit(), outcome, dead=True).apply()
 
     async def _withdraw_preview(self, item: InboxItem, account: Account, commit: Commit) -> None:
         """An earlier attempt may have left half a reply showing in the chat."""
         ctx = item.context()
         assert ctx.address
-        journal = await load_journal(self._store, item)
-        preview = self._previews.begin(item.scope, ctx, ctx.address, account, journal)
+        journal = await load_journal(self.store, item)
+        preview = self.previews.begin(item.scope, ctx, ctx.address, account, journal)
         await preview.end()
         preview.withdraw(commit)

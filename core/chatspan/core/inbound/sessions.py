@@ -3,6 +3,7 @@
 import time
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from itertools import chain
 
 import msgspec
@@ -27,26 +28,19 @@ _BYTES_PER_TOKEN = 4
 _BYTES_PER_TURN = 550  # a turn's objects, which in small talk far outweigh its text
 
 
+@dataclass(eq=False, repr=False)
 class Sessions:
     """A session is busy while it has an unfinished row. After that it is only a cache of its history."""
 
-    def __init__(
-        self,
-        store: Store,
-        config: Current[Config],
-        accounts: Accounts,
-        scopes: Scopes,
-        limiter: TurnLimiter,
-        progress: Progress,
-        arrive: Callable[[Session, InboxItem], None],
-    ) -> None:
-        self._store = store
-        self._config = config
-        self._accounts = accounts
-        self._scopes = scopes
-        self._progress = progress
-        self._arrive = arrive
-        self.limiter = limiter
+    store: Store
+    config: Current[Config]
+    accounts: Accounts
+    scopes: Scopes
+    limiter: TurnLimiter
+    progress: Progress
+    arrive: Callable[[Session, InboxItem], None]
+
+    def __post_init__(self) -> None:
         self.busy: dict[str, Session] = {}
         self._idle: OrderedDict[str, tuple[Session, int]] = OrderedDict()
         """Each with its estimated size in bytes. The one that has been idle longest comes first."""
@@ -64,25 +58,25 @@ class Sessions:
         return chain(self.busy.values(), (session for session, _ in self._idle.values()))
 
     def new_item(self, id: int, account_id: str, key: str, body: InboundEvent | Task, stored_at: float) -> InboxItem:
-        scope = self._scopes.new(Trace(id), str(id))
-        return InboxItem(id, account_id, key, body, stored_at, scope, self._accounts, self._item_ended)
+        scope = self.scopes.new(Trace(id), str(id))
+        return InboxItem(id, account_id, key, body, stored_at, scope, self.accounts, self._item_ended)
 
     def add(self, item: InboxItem) -> None:
         """Take on a row that is stored and held by this process."""
         key = item.session_key
         session = self.busy.get(key)
         if session is None:
-            session = self.forget(key) or Session(key, self._store, self.limiter, self._progress)
+            session = self.forget(key) or Session(key, self.store, self.limiter, self.progress)
             self.busy[key] = session
         self.open += 1
         self.open_by_account[item.account_id] += 1
         session.open += 1
-        self._arrive(session, item)
+        self.arrive(session, item)
 
     def resume(self, rows: Iterable[ClaimedRow]) -> None:
         """Take over rows that another process stored or left unfinished."""
         for row in sorted(rows):
-            self._store.ids.follow(row.id)
+            self.store.ids.follow(row.id)
             self.add(self._item_of(row))
 
     def forget(self, key: str) -> Session | None:
@@ -128,14 +122,14 @@ class Sessions:
             self._make_idle(session)
         for listener in self.on_finished:
             listener(item, outcome)
-        self._progress.notify()
+        self.progress.notify()
 
     def _make_idle(self, session: Session) -> None:
         del self.busy[session.key]
         size = session.history.tokens * _BYTES_PER_TOKEN + len(session.history.turns) * _BYTES_PER_TURN
         self._idle[session.key] = (session, size)
         self._idle_bytes += size
-        limits = self._config.value.limits
+        limits = self.config.value.limits
         while len(self._idle) > limits.cached_sessions or self._idle_bytes > limits.cached_history_mb * 1e6:
             self.forget(next(iter(self._idle)))
         for listener in self.on_idle:

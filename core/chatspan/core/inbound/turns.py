@@ -1,6 +1,7 @@
 """One turn of a session: a run of the agent, a task, or a command that had to wait in line."""
 
 import asyncio
+from dataclasses import dataclass
 
 from chatspan.core.accounts.account import Accounts
 from chatspan.core.agent.run import Run
@@ -21,24 +22,15 @@ MAX_COLLECTED = 50
 """How many waiting messages one run answers together."""
 
 
+@dataclass(eq=False, repr=False)
 class Turns:
-    def __init__(
-        self,
-        store: Store,
-        accounts: Accounts,
-        runner: Runner,
-        commands: Commands,
-        task_kinds: TaskKinds,
-        expiry: Expiry,
-        rejections: Rejections,
-    ) -> None:
-        self._store = store
-        self._accounts = accounts
-        self._runner = runner
-        self._commands = commands
-        self._task_kinds = task_kinds
-        self._expiry = expiry
-        self._rejections = rejections
+    store: Store
+    accounts: Accounts
+    runner: Runner
+    commands: Commands
+    task_kinds: TaskKinds
+    expiry: Expiry
+    rejections: Rejections
 
     async def take_next(self, session: Session, *, waited: bool = False) -> None:
         """Handle the first row in line to its end. It raises only at a shutdown.
@@ -49,33 +41,33 @@ class Turns:
         session.item_in_turn = item
         try:
             if waited and (outcome := item.lost_access()):
-                await self._rejections.refuse(item, outcome)
+                await self.rejections.refuse(item, outcome)
                 return
-            if item.scope.refresh() and item.account_id in self._accounts:
+            if item.scope.refresh() and item.account_id in self.accounts:
                 item.ctx = item.context(item.ctx.session_id)  # a reload may have changed its route and its rights
             journal: Journal
             if item.recovered:
-                journal = RecoveredJournal(self._store, item.id)
-                await asyncio.gather(item.count_attempt(self._store), journal.load())
+                journal = RecoveredJournal(self.store, item.id)
+                await asyncio.gather(item.count_attempt(self.store), journal.load())
             else:
-                journal = Journal(self._store, item.id)
+                journal = Journal(self.store, item.id)
             if item.scope.registry.config.sessions.daily_at:
-                await self._expiry.before_turn(session, item)
+                await self.expiry.before_turn(session, item)
 
             body = item.body
             if isinstance(body, Task):
-                await self._task_kinds.handle(session, item, body, journal)
-            elif item.is_command and (invocation := self._commands.find(item, body)):
-                await self._commands.answer(session, item, body, invocation)
+                await self.task_kinds.handle(session, item, body, journal)
+            elif item.is_command and (invocation := self.commands.find(item, body)):
+                await self.commands.answer(session, item, body, invocation)
             else:
-                run = self._runner.begin(session, item, journal)
+                run = self.runner.begin(session, item, journal)
                 session.start_run(run)
                 if session.waiting:
                     _collect(session, run, journal)
                 await run.answer()
                 if isinstance(journal, RecoveredJournal) and journal.unreadable:
                     raise journal.unreadable
-                await run.conclude(self._store.commit())
+                await run.conclude(self.store.commit())
         except ANY_FAILURE as error:
             await self._fail(session, item, error)
         finally:
@@ -83,10 +75,10 @@ class Turns:
 
     async def _fail(self, session: Session, item: InboxItem, error: BaseException) -> None:
         """A run that fails has finished none of its rows, so all of them become dead letters with the first."""
-        self._rejections.raise_if_shut_down()
+        self.rejections.raise_if_shut_down()
         session.drop_history()  # it may hold what was never committed
         item.merged += tuple(other for other in session.joined if not other.ended)
-        await self._rejections.handle_failure(item, error)
+        await self.rejections.handle_failure(item, error)
 
 
 def _collect(session: Session, run: Run, journal: Journal) -> None:

@@ -5,13 +5,12 @@ import logging
 import time
 from collections.abc import Sequence
 
-from chatspan.core.inbound.receivers import Receivers
-
 from chatspan.core.accounts.account import Account, Accounts
 from chatspan.core.base.current import Current
 from chatspan.core.base.progress import Shutdown
 from chatspan.core.base.tasks import Tasks, on_each
 from chatspan.core.config import Config
+from chatspan.core.inbound.receivers import Receivers
 from chatspan.core.inbound.sessions import Sessions
 from chatspan.core.outbound.outbox import Outbox
 from chatspan.core.plugins.scope import Scopes

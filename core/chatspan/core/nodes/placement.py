@@ -3,10 +3,9 @@
 import asyncio
 from collections.abc import Sequence
 
-from chatspan.core.inbound.receivers import Receivers
-
 from chatspan.core.accounts.account import Account, Accounts
 from chatspan.core.base.tasks import Tasks, on_each
+from chatspan.core.inbound.receivers import Receivers
 from chatspan.core.inbound.sessions import Sessions
 from chatspan.core.outbound.outbox import Outbox
 from chatspan.core.store import Commit, Store

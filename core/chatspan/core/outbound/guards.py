@@ -29,6 +29,7 @@ from chatspan.sdk import (
     UsageState,
     hooks,
 )
+from chatspan.sdk._shown import Rendering, is_reworded
 
 from . import texts
 from .item import content_of
@@ -152,7 +153,7 @@ class Guards:
             elif result is not None:
                 await self._stop(handler, result, (payload,))
                 return None
-        rendering = texts.Rendering()
+        rendering = Rendering()
         # Each handler finishes with the whole payload before the next begins, so a retry can go on between two.
         for handler in self._handlers(hooks.message_sending):
             try:
@@ -162,14 +163,14 @@ class Guards:
                 return None
         return payload
 
-    async def _judge_texts(self, handler: Handler, payload: ReplyPayload, rendering: texts.Rendering) -> ReplyPayload:
+    async def _judge_texts(self, handler: Handler, payload: ReplyPayload, rendering: Rendering) -> ReplyPayload:
         """Show one handler every text of the payload that the chat will see or hear."""
         content = content_of(payload)
         spoken = payload.spoken_text
         judged = await self._judge(handler, content)
         if spoken:
             said = judged if spoken == content else await self._judge(handler, spoken)
-            payload = payload.replace(spoken_text=await self._judge_rendered(handler, spoken, said, texts.Rendering()))
+            payload = payload.replace(spoken_text=await self._judge_rendered(handler, spoken, said, Rendering()))
         if payload.text or not spoken:
             judged = await self._judge_rendered(handler, content, judged, rendering)
             if judged is not content:
@@ -179,12 +180,12 @@ class Guards:
             payload = texts.with_extras(payload, judged_as.__getitem__)
         return payload
 
-    async def _judge_rendered(self, handler: Handler, given: str, source: str, rendering: texts.Rendering) -> str:
+    async def _judge_rendered(self, handler: Handler, given: str, source: str, rendering: Rendering) -> str:
         """`source` is what the handler made of `given`. If it also changes the rendered text, that is sent unformatted.
 
         Most formatted replies have markup inside some phrase. A handler that translates must not get those twice.
         """
-        shown = await rendering.if_it_differs(source, in_phrases=not texts.is_reworded(given, source))
+        shown = await rendering.if_it_differs(source, in_phrases=not is_reworded(given, source))
         if shown is None:
             return source
         judged = await self._judge_extra(handler, shown)

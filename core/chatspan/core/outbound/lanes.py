@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 from chatspan.core.accounts.account import Accounts
 from chatspan.core.base.progress import Progress
@@ -20,26 +21,19 @@ from .send_job import SendJob
 log = logging.getLogger("chatspan")
 
 
+@dataclass(eq=False, repr=False)
 class Lanes:
     """A lane and its task exist only while it has jobs. The job that is being sent stays at its head."""
 
-    def __init__(
-        self,
-        accounts: Accounts,
-        secrets: Secrets,
-        progress: Progress,
-        tasks: Tasks,
-        sender: PartSender,
-        endings: Endings,
-        dispatch_again: Callable[[SendJob], Awaitable[None]],
-    ) -> None:
-        self._accounts = accounts
-        self._secrets = secrets
-        self._progress = progress
-        self._tasks = tasks
-        self._sender = sender
-        self._endings = endings
-        self._dispatch_again = dispatch_again
+    accounts: Accounts
+    secrets: Secrets
+    progress: Progress
+    tasks: Tasks
+    sender: PartSender
+    endings: Endings
+    dispatch_again: Callable[[SendJob], Awaitable[None]]
+
+    def __post_init__(self) -> None:
         self._lanes: dict[Address, deque[SendJob]] = {}
         self.open = 0
         """The jobs that have not ended. One that has left its lane counts until its `message_sent` handlers return."""
@@ -60,7 +54,7 @@ class Lanes:
             lane.append(job)
         else:
             lane = self._lanes[to] = deque([job])
-            self._tasks.spawn(self._run(to, lane))
+            self.tasks.spawn(self._run(to, lane))
 
     async def _run(self, to: Address, lane: deque[SendJob]) -> None:
         while lane:
@@ -80,7 +74,7 @@ class Lanes:
             if report is None:
                 self._count_as_ended(to)
             elif lane:
-                self._tasks.spawn(self._await_report(to, report))
+                self.tasks.spawn(self._await_report(to, report))
             else:
                 await self._await_report(to, report)  # the last one holds up nothing, so it needs no task of its own
 
@@ -90,12 +84,12 @@ class Lanes:
         error = None
         try:
             if job.item.pending_hooks:
-                await self._dispatch_again(job)
+                await self.dispatch_again(job)
                 return None
-            account = self._accounts.get(job.item.to.account_id)
+            account = self.accounts.get(job.item.to.account_id)
             if account is None:
                 raise Rejected("its account is no longer configured")
-            await self._sender.send(job, account)
+            await self.sender.send(job, account)
             result = "sent"
         except AccountReplaced:
             return await self._deliver(job, lane)
@@ -104,15 +98,15 @@ class Lanes:
             result = "dropped"
             error = REASONS[job.dropped]
         except Rejected as rejection:
-            error = self._secrets.storable(rejection) or "rejected"
+            error = self.secrets.storable(rejection) or "rejected"
             # If the text alone was refused too, the files and buttons were not the cause, and a retry needs them.
             job.item = job.before_fallback or job.item
         except Exception as failure:
             log.exception("Delivery %s has failed", job.id)
-            error = f"the delivery failed: {self._secrets.describe(failure)}"
+            error = f"the delivery failed: {self.secrets.describe(failure)}"
         if len(lane) > 1:
             _tell_apart(job, lane[1])
-        return await self._endings.end(job, result, error)
+        return await self.endings.end(job, result, error)
 
     async def _await_report(self, to: Address, report: Report) -> None:
         try:
@@ -123,7 +117,7 @@ class Lanes:
     def _count_as_ended(self, to: Address) -> None:
         self.open -= 1
         self.open_by_account[to.account_id] -= 1
-        self._progress.notify()
+        self.progress.notify()
 
 
 def _tell_apart(job: SendJob, following: SendJob) -> None:

@@ -7,11 +7,11 @@ from chatspan.core.plugins.scope import Scope
 from chatspan.core.store import Commit
 from chatspan.sdk import Context, Delivery, File, Key, Part, ReplyPayload, markdown, nearest
 from chatspan.sdk._layout import cut, with_extras
+from chatspan.sdk._shown import LONG_TEXT
 
 from . import buttons, files
 from .guards import Sent
 from .item import OutboxItem, content_of
-from .texts import LONG_TEXT
 
 _AS_USUAL = Delivery()
 

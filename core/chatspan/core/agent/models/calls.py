@@ -4,7 +4,7 @@ import hashlib
 import logging
 from collections.abc import Callable, Mapping
 from time import perf_counter
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from chatspan.core.config import AgentSettings
 from chatspan.core.plugins.scope import Scope
@@ -14,12 +14,16 @@ from chatspan.sdk.models import Completion, ModelError, ModelRequest
 
 from .client import ModelClient
 from .first_answer import FirstAnswer
-from .raw_stream import RawStream
 from .traits import ModelTraits
 
 log = logging.getLogger("chatspan")
 
 DEFAULT_WINDOW = 128_000
+
+
+class RawStream(Protocol):
+    def writer(self, ctx: Context, call: Mapping[str, Any]) -> Callable[[str], None]:
+        """What is given each event of one call's stream, as the server sent it."""
 
 
 class ModelCalls:

@@ -3,6 +3,9 @@
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
+from chatspan.core.app.runtime import Runtime
+from chatspan.core.app.scheduling import add_schedule, add_session_tasks
+from chatspan.core.app.setup import InCode, Setup
 from chatspan.core.base.outcomes import Outcome
 from chatspan.core.base.redaction import Secrets
 from chatspan.core.config import Config
@@ -11,10 +14,6 @@ from chatspan.core.inbound.item import InboxItem
 from chatspan.core.store import Store, store_at
 from chatspan.core.store import inbox as inbox_table
 from chatspan.sdk import Channel, InboundEvent
-
-from .runtime import Runtime
-from .scheduling import add_schedule, add_session_tasks
-from .setup import InCode, Setup
 
 
 class Offline:

@@ -11,7 +11,7 @@ import msgspec
 from chatspan.sdk import Context, SettingsError
 
 
-class RawStream:
+class RawStreamFile:
     def __init__(self, path: Path, scrub: Callable[[str], str]) -> None:
         self._scrub = scrub
         try:

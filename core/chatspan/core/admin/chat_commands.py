@@ -1,4 +1,4 @@
-"""The commands that every bot has."""
+"""The commands that every bot has in its chats."""
 
 from collections.abc import Awaitable, Callable
 
@@ -7,10 +7,9 @@ from chatspan.core.accounts.account import Accounts
 from chatspan.core.agent.agents import Agents
 from chatspan.core.agent.history.lifecycle import Lifecycle
 from chatspan.core.base.current import Current
+from chatspan.core.inbound.commands import Call, Command, listed
 from chatspan.core.store import Store
 from chatspan.sdk import SettingsError, markdown
-
-from .commands import Call, Command, listed
 
 RESERVED_COMMANDS = frozenset(
     {"help", "new", "reset", "stop", "status", "whoami", "allow", "restart", "approve", "press"}
