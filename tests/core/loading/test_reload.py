@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from chatspan.core import Gateway
+from chatspan.core.cli.offline import Offline
 from chatspan.core.config.file import ConfigFile
 from chatspan.core.install.plugins import remove
 from chatspan.sdk import Chat, InboundEvent, Plugin, Sender, SettingsError, hooks
@@ -279,7 +280,7 @@ async def test_a_plugin_that_leaves_is_told_disable_once_and_loses_its_state(bot
         if how == "disabled":
             bot.settings(stamp={"enabled": False})
         else:
-            await remove(ConfigFile.find(bot.file), "stamp")
+            await remove(ConfigFile.find(bot.file), "stamp", Offline)
         await gateway.reload()
         assert bot.states() == 0
         assert await bot.say("hi") == ["hi"]
@@ -322,12 +323,12 @@ async def test_accounts_are_added_replaced_and_removed(bot):
         await gateway.reload()
         await bot.put("held", account="line")
         await bot.tried.wait()
-        first = gateway.runtime.accounts["line"]
+        first = gateway.runtime.receivers._loops[gateway.runtime.accounts["line"]]
 
         bot.settings(line={"line": "b"})
         await gateway.reload()
         await bot.closed.wait()
-        assert bot.sent == [("b", "held v1")] and first.task.done()
+        assert bot.sent == [("b", "held v1")] and first.done()
 
         bot.closed.clear()
         bot.settings()
@@ -530,7 +531,7 @@ async def test_a_start_without_a_plugin_keeps_its_state(bot):
 async def test_a_plugin_removed_beside_a_running_gateway_loses_its_state_at_the_next_start(bot):
     async with bot.running():
         await bot.say("hi")
-        await remove(ConfigFile.find(bot.file), "stamp")
+        await remove(ConfigFile.find(bot.file), "stamp", Offline)
         assert bot.states() == 1
     async with bot.running():
         assert bot.states() == 0
@@ -550,7 +551,7 @@ async def test_reloads_let_go_of_the_files_that_they_replace_or_refuse(tmp_path)
         with pytest.raises(SettingsError):
             await gateway.reload()
         await eventually(lambda: len(loaded()) == 1)
-        assert loaded() == [gateway.setup.agents["default"].function.__module__]
+        assert loaded() == [gateway.setup.agents.get("default").function.__module__]
 
 
 @pytest.mark.parametrize("changed", ["line.py", "wiring.py"])

@@ -1,12 +1,25 @@
 """The gateway's own settings, as frozen models. The reference page and the JSON Schema are generated from them."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from chatspan.sdk import Address, BaseUrl, Id, Job, Schedule, Secret, Settings, SettingsError, hooks, nearest
+from chatspan.sdk import (
+    Address,
+    BaseUrl,
+    Id,
+    InboundEvent,
+    Job,
+    Schedule,
+    Secret,
+    Settings,
+    SettingsError,
+    hooks,
+    nearest,
+)
 from chatspan.sdk.models import ProviderSettings
 
 from .values import BudgetMs, Command, Folder, JobId, Location, Port, TimeOfDay, TimeZone
@@ -98,6 +111,11 @@ class SessionSettings(Settings):
         default={}, description='People whose direct chats share a session: name = ["telegram:42", "discord:77"].'
     )
 
+    @cached_property
+    def linked(self) -> dict[str, str]:
+        """The name of each member's link, by "account:sender"."""
+        return {member: name for name, members in self.links.items() for member in members}
+
 
 class VoiceSettings(Settings):
     """Speech in and out, through a provider's audio endpoints."""
@@ -183,16 +201,15 @@ class JobSettings(Settings):
     enabled: bool = Field(default=True, description="Whether it runs.")
 
     def job(self, id: str, timezone: str) -> Job:
-        zone, to = self.timezone or timezone, self.to.address() if self.to else None
+        zone = self.timezone or timezone
+        to = self.to.address() if self.to else None
         schedule = Schedule(cron=self.cron, every_seconds=self.every_seconds, at=self.at, timezone=zone)
         job = Job(id=id, name=id, schedule=schedule, prompt=self.prompt, message=self.message, to=to)
         return job.replace(agent_id=self.agent, enabled=self.enabled)
 
     @model_validator(mode="after")
     def _can_run(self) -> Self:
-        from chatspan.core.schedule.jobs import check
-
-        check(self.job("job", "UTC"))
+        self.job("job", "UTC").check()
         return self
 
 
@@ -304,6 +321,17 @@ class Config(Settings):
             if name not in known:
                 raise ValueError(f"{key}: there is no [{table}.{name}]; add it. {nearest(name, known)}")
         return self
+
+    def agent_for(self, account_id: str, event: InboundEvent) -> str:
+        for route in self.routes:
+            if (
+                route.account in (None, account_id)
+                and route.chat in (None, event.chat.id, *event.chat.parent_ids)
+                and route.thread in (None, event.thread_id)
+                and route.sender in (None, event.sender.id)
+            ):
+                return route.agent
+        return "default"
 
     def for_one_turn(self, agent: str | None) -> "Config":
         """Without the accounts and all that names one, and with everything routed to this agent."""

@@ -1,24 +1,25 @@
-"""A reply's files and speech: which may leave, and how they are grouped into parts."""
+"""A reply's files and speech: which of them may leave, and their bytes."""
 
 import asyncio
 import logging
 import mimetypes
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
+from chatspan.core.accounts.account import Account
 from chatspan.core.base.redaction import Secrets
-from chatspan.sdk import File, Limits, Media, MediaKind, Part, Suppression, markdown
-from chatspan.sdk.models import ModelError
+from chatspan.core.plugins.scope import Scope
+from chatspan.sdk import File, Media, MediaKind, Suppression, markdown
+from chatspan.sdk._layout import not_attached
 
 from .texts import name_of
 
-if TYPE_CHECKING:
-    from chatspan.core.accounts.account import Account
-    from chatspan.core.plugins.scope import Scope
-
 log = logging.getLogger("chatspan")
+
+Speak = Callable[[str], Awaitable[bytes | None]]
+"""Turns plain words into Ogg audio. It gives `None` if no speech model is set, or if that fails."""
 
 MAX_FILES = 50
 _KINDS: dict[str, MediaKind] = {
@@ -29,22 +30,22 @@ _KINDS: dict[str, MediaKind] = {
     "audio/mpeg": "audio",
     "audio/mp4": "audio",
 }
-_ALBUMS = {"image": "visual", "video": "visual", "audio": "audio", "document": "document"}
 
 
 async def gather(
-    scope: "Scope", account: "Account", media: Sequence[Media], refusals: list[Suppression]
+    scope: Scope, account: Account, media: Sequence[Media], refusals: list[Suppression]
 ) -> tuple[list[File], list[str]]:
     """The files that can be sent, and a line of text for each that cannot."""
-    files, notes = [], []
+    files = []
+    notes = []
     for item in media[:MAX_FILES]:
         name = name_of(item)
         try:
             data = await _content(scope, item, account.channel.limits.upload_bytes)
             if data is not None and not account.uploads:
                 raise ValueError("this channel carries no files")
-            if data and scope.runtime.secrets.masks_text:
-                data = await asyncio.to_thread(_without_secrets, data, scope.runtime.secrets)
+            if data and scope.secrets.masks_text:
+                data = await asyncio.to_thread(_without_secrets, data, scope.secrets)
         except (ValueError, OSError, RuntimeError) as error:  # a loop of symbolic links is a RuntimeError
             log.warning("The file %r was not attached: %s", item.path or name, error)
             refusals.append(Suppression("refused_file", "", f"{item.path or name}: {error}"))
@@ -62,20 +63,18 @@ async def gather(
     return files, notes
 
 
-def not_attached(name: str) -> str:
-    return f"[{name} could not be attached]"
-
-
 def _without_secrets(data: bytes, secrets: Secrets) -> bytes:
     if not secrets.occurs_in(data):
         return data
-    try:
-        return secrets.scrub_text(data.decode()).encode()
-    except UnicodeDecodeError:
-        raise ValueError("it holds a secret, and is no text in which that could be masked") from None
+    with suppress(UnicodeDecodeError):
+        masked = secrets.scrub_text(data.decode()).encode()
+        if not secrets.occurs_in(masked):
+            return masked
+    raise ValueError("it holds a secret, and is no UTF-8 text in which that could be masked")
 
 
-async def _content(scope: "Scope", item: Media, limit: int) -> bytes | None:
+async def _content(scope: Scope, item: Media, limit: int) -> bytes | None:
+    """The file's bytes, or `None` for a URL, which the platform fetches by itself."""
     if [item.path, item.data, item.url].count(None) != 2:
         raise ValueError("give exactly one of `path`, `data` and `url`")
     if item.url is not None:
@@ -84,7 +83,8 @@ async def _content(scope: "Scope", item: Media, limit: int) -> bytes | None:
         return None
     data = item.data
     if item.path is not None:
-        data = await asyncio.to_thread(_read, scope.setup.base_dir / item.path, scope.setup.media_dirs, limit + 1)
+        registry = scope.registry
+        data = await asyncio.to_thread(_read, registry.base_dir / item.path, registry.media_dirs, limit + 1)
     if not data or len(data) > limit:
         raise ValueError(f"it is empty, or past the channel's {limit:,} bytes")
     return data
@@ -100,42 +100,9 @@ def _read(path: Path, allowed: Sequence[Path], limit: int) -> bytes:
         return file.read(limit)
 
 
-async def speech(scope: "Scope", account: "Account", text: str) -> File | None:
+async def speech(speak: Speak, account: Account, text: str) -> File | None:
     """The text as a voice message, if that can be had."""
-    voice = scope.setup.config.voice
-    if not (voice.speech_model and account.uploads):
+    if not account.uploads:
         return None
-    try:
-        words = markdown.to_plain(markdown.parse(text))
-        audio = await scope.setup.providers[voice.provider].speak(voice.speech_model, voice.voice, words)
-    except ModelError as error:
-        log.warning("A reply is written instead of spoken: %s", error)
-        return None
-    return File("voice", "voice.ogg", "audio/ogg", audio)
-
-
-def with_files(parts: list[Part], files: Sequence[File], limits: Limits, *, may_caption: bool) -> list[Part]:
-    """The text, then the files in albums. A short text becomes the first album's caption."""
-    albums: list[list[File]] = []
-    for file in files:
-        if albums and _fits(albums[-1], file, limits):
-            albums[-1].append(file)
-        else:
-            albums.append([file])
-    file_parts = [Part(text="", tree=markdown.literal(""), files=tuple(album)) for album in albums]
-    if may_caption and len(parts) == 1 and files[0].kind in _ALBUMS and _is_caption(parts[0], limits):
-        return [parts[0].replace(files=file_parts[0].files), *file_parts[1:]]
-    return parts + file_parts
-
-
-def _fits(album: list[File], file: File, limits: Limits) -> bool:
-    return (
-        len(album) < limits.album
-        and _ALBUMS.get(album[0].kind, "alone") == _ALBUMS.get(file.kind)
-        and sum(len(other.data or b"") for other in (*album, file)) <= limits.upload_bytes
-    )
-
-
-def _is_caption(part: Part, limits: Limits) -> bool:
-    shown = markdown.to_markdown(part.tree) if limits.markup == "markdown" else part.text
-    return markdown.measure(shown, limits.unit) <= limits.caption
+    audio = await speak(markdown.to_plain(markdown.parse(text)))
+    return None if audio is None else File("voice", "voice.ogg", "audio/ogg", audio)

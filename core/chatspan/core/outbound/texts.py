@@ -1,70 +1,18 @@
-"""All the text in a payload that a chat can see: its words as they are rendered, and its labels, names and URLs."""
+"""All the text in a payload that a chat can see, with its labels, names and URLs, and masking secrets in it."""
 
 import asyncio
-import re
 from collections.abc import Callable
 from pathlib import PurePosixPath
 from urllib.parse import urlsplit
 
 from chatspan.core.base.redaction import MASK, Secrets
 from chatspan.sdk import Button, Dispatch, Media, Presentation, ReplyPayload, markdown
-
-LONG_TEXT = 50_000
-"""A longer text is parsed in a thread, since parsing a book would hold up every other chat."""
-
-_HAS_MARKUP = re.compile(r"[\\&<$*_~`|\[]").search
-_HAS_ENTITY = re.compile(r"&#?\w+;").search
-# An entity, or a link or tag that touches the text beside it. A link that stands alone cuts no word in two.
-# Patterns that each begin with one literal character are searched several times faster than their union.
-_JOINS_A_WORD = {
-    "&": _HAS_ENTITY,
-    **{opener: re.compile(re.escape(opener) + r"(?<=\S.)").search for opener in "[<"},
-    **{closer: re.compile(re.escape(closer) + r"[^\w\s(]{0,8}\w").search for closer in ")]>"},
-}
-# What a guard's pattern would take for one thing: a key, an address or a number in groups of digits.
-_WORD = re.compile(r"\w++(?:[^\w\s()\[\]|]++\w++|(?<=\d) \d\w*+)*+")
-
-
-def shown_text(tree: markdown.Node) -> str:
-    """The rendered text, and below it each link's target that is not part of that."""
-    targets = dict.fromkeys(mark.detail for mark in tree.marks if mark.kind == "link")
-    return "\n".join([tree.text, *(target for target in targets if target.removeprefix("mailto:") not in tree.text)])
+from chatspan.sdk._shown import LONG_TEXT, markup_joins_a_word, shown_text
 
 
 def as_source(text: str) -> str:
     """Markdown that shows this text. The mask stays as it is, so that it can be read in the history."""
     return MASK.join(map(markdown.escape, text.split(MASK)))
-
-
-class Rendering:
-    """Finds out whether a guard that read a text's Markdown has seen its words. It keeps its last answer."""
-
-    _source = ""
-    _shown: str | None = None
-
-    async def if_it_hides_words(self, source: str) -> str | None:
-        """The text as the chat will show it, if that has a word which the source does not spell out."""
-        if source != self._source:
-            self._source = source
-            if not _HAS_MARKUP(source):
-                self._shown = None
-            elif len(source) > LONG_TEXT:
-                self._shown = await asyncio.to_thread(_if_it_hides_words, source)
-            else:
-                self._shown = _if_it_hides_words(source)
-        return self._shown
-
-
-def _if_it_hides_words(source: str) -> str | None:
-    shown = shown_text(markdown.parse(source))
-    if shown == source:
-        return None
-    written = set(_WORD.findall(source))
-    # Underscores around a plain word are emphasis. Around a key they defeat a pattern that starts with \b.
-    written |= {bare for word in written if (bare := word.strip("_")).isalpha()}
-    # A list is numbered anew, so short numbers do not count.
-    hidden = (word for word in _WORD.findall(shown) if word not in written and not (word.isdigit() and len(word) < 4))
-    return shown if any(hidden) or _HAS_ENTITY(source) else None
 
 
 def name_of(item: Media) -> str:
@@ -108,13 +56,17 @@ def _changed_button(button: Button, change: Callable[[str], str]) -> Button:
 
 
 async def without_secrets(message: Dispatch, secrets: Secrets) -> Dispatch:
+    """The message with every known secret masked. Most hold none, and are returned as they are."""
     if not secrets.masks_text:
         return message
-    payloads = []
-    for payload in message.payloads:
-        is_long = len(payload.text) > LONG_TEXT
-        payloads.append(await asyncio.to_thread(_masked, payload, secrets) if is_long else _masked(payload, secrets))
-    return message.replace(payloads=tuple(payloads))
+    for index, payload in enumerate(message.payloads):
+        if len(payload.text) > LONG_TEXT:
+            masked = await asyncio.to_thread(_masked, payload, secrets)
+        else:
+            masked = _masked(payload, secrets)
+        if masked is not payload:
+            message = message.replace(payloads=(*message.payloads[:index], masked, *message.payloads[index + 1 :]))
+    return message
 
 
 def _masked(payload: ReplyPayload, secrets: Secrets) -> ReplyPayload:
@@ -134,7 +86,7 @@ def _masked_source(source: str, secrets: Secrets) -> str:
     """`scrub_text` sees through escapes and emphasis. Entities, tags and links take the parser."""
     source = secrets.scrub_text(source)
     has_such_markup = "&" in source or "<" in source or "[" in source
-    if has_such_markup and any(start in source and search(source) for start, search in _JOINS_A_WORD.items()):
+    if has_such_markup and markup_joins_a_word(source):
         shown = shown_text(markdown.parse(source))
         if (masked := secrets.scrub_text(shown)) != shown:
             return as_source(masked)

@@ -8,7 +8,7 @@ from chatspan.sdk import SettingsError
 
 # {ID} is the type that each database keys best by. A BLOB holds UTF-8, mostly JSON, but for `files.data`.
 # `state` is open, done or dead. `holder` is the process that has the row in memory, or ''.
-# A statement marked /* shared */ is for several nodes, and is left out of SQLite; cluster.py says why
+# A statement marked /* shared */ is for several nodes, and is left out of SQLite; inbox/shared.py says why
 # the predicates of those indexes are spelt as they are.
 MIGRATIONS: tuple[str, ...] = (
     """
@@ -98,6 +98,7 @@ MIGRATIONS: tuple[str, ...] = (
     # `jobs.scheduled_at` is the clock's reading when `due` was worked out, which shows a job that a wrong clock set.
     # `links` holds the identity links as they were last applied. `member` names the linked sender who brought a row
     # into a shared session, so that it can go back with them.
+    # `inbox.outcome_code` and `refusals.code` hold the `Code` of the sentence beside them.
     """
     ALTER TABLE inbox ADD COLUMN stored_at DOUBLE PRECISION;
     ALTER TABLE outbox ADD COLUMN stored_at DOUBLE PRECISION;
@@ -119,23 +120,51 @@ MIGRATIONS: tuple[str, ...] = (
     ALTER TABLE extensions ADD COLUMN member TEXT;
     ALTER TABLE injections ADD COLUMN member TEXT;
 
+    ALTER TABLE inbox ADD COLUMN outcome_code TEXT;
+    UPDATE inbox SET outcome_code = {CODE_OF_OUTCOME} WHERE outcome IS NOT NULL;
+    ALTER TABLE refusals ADD COLUMN code TEXT;
+    UPDATE refusals SET code = CASE WHEN reason = 'not paired' THEN 'not_paired'
+        WHEN reason LIKE 'set aside%' THEN 'set_aside' ELSE 'not_admitted' END;
+
     ALTER TABLE buttons ADD COLUMN session_key TEXT;
     CREATE TABLE model_traits (provider TEXT NOT NULL, model TEXT NOT NULL, trait TEXT NOT NULL,
         PRIMARY KEY (provider, model, trait));
     """,
 )
 _TIME_OF_ID = "CAST(id / 4096 AS DOUBLE PRECISION) / 1000000 + 1735689600"
+# Format 1 has only the sentence of an outcome. This is how each began; the first that matches counts.
+_CODES_OF_FORMAT_1 = {
+    **{code: code for code in ("answered", "silent", "stopped", "interrupted", "timeout", "command", "action", "sent")},
+    **{code: code for code in ("withheld", "observed", "claimed", "blocked", "cancelled", "dropped")},
+    "no mention": "no_mention",
+    "skipped: too old": "too_old",
+    "skipped": "skipped",
+    "over the sender": "over_limit",
+    "over the limit": "bot_loop",
+    "refused: no longer": "access_lost",
+    "refused: the backlog": "backlog_full",
+    "refused: inbound_claim": "claim_failed",
+    "refused_by_call_depth": "reply_refused",
+    "refused_by": "guard_failed",
+    "refused": "reply_refused",
+    "failed: the model": "model_failed",
+    "failed: the agent": "agent_failed",
+    "failed": "failed",
+}
+_CODE_OF_OUTCOME = "CASE {} ELSE 'task' END".format(
+    " ".join(f"WHEN outcome LIKE '{start}%' THEN '{code}'" for start, code in _CODES_OF_FORMAT_1.items())
+)
 
 VERSION = "SELECT version FROM chatspan_schema"
 
 
 def tables(version: int | None = None) -> list[str]:
-    """Those that both databases have."""
+    """The tables that both databases have, in this format or else the latest."""
     return re.findall(r"^\s*CREATE TABLE (\w+)", ";\n".join(MIGRATIONS[:version]), re.MULTILINE)
 
 
 def version_of(rows: Sequence[Sequence[Any]] | None, present: Collection[str]) -> int:
-    """From the rows of `VERSION`, or `None` in an empty store, and the names of the store's tables."""
+    """The store's format, from the rows of `VERSION` (`None` in an empty store) and the names of its tables."""
     if rows is None:
         return 0
     version = rows[0][0] if len(rows) == 1 else None
@@ -157,10 +186,12 @@ def upgrade(version: int, *, shared: bool) -> list[str]:
         )
     if version == len(MIGRATIONS):
         return []
-    script = ";".join(MIGRATIONS[version:]).format(ID="BIGINT" if shared else "INTEGER", TIME_OF_ID=_TIME_OF_ID)
+    script = ";".join(MIGRATIONS[version:]).format(
+        ID="BIGINT" if shared else "INTEGER", TIME_OF_ID=_TIME_OF_ID, CODE_OF_OUTCOME=_CODE_OF_OUTCOME
+    )
     return [
         "CREATE TABLE IF NOT EXISTS chatspan_schema (version BIGINT NOT NULL)",
         *(sql for sql in script.split(";") if sql.strip() and (shared or "/* shared */" not in sql)),
         "DELETE FROM chatspan_schema",
-        f"INSERT INTO chatspan_schema VALUES ({len(MIGRATIONS)})",
+        f"INSERT INTO chatspan_schema (version) VALUES ({len(MIGRATIONS)})",
     ]

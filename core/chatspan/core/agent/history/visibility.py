@@ -11,6 +11,8 @@ from chatspan.core.agent.prompt import escape_output
 from chatspan.sdk import Message
 
 SUMMARY_HEADING = "Notes on the conversation so far:\n"
+SENT_ELSEWHERE = "[The answer was sent to another chat.]"
+"""Stands in for it, so that the model does not take the question for open and answer it here."""
 
 
 class Viewer(NamedTuple):
@@ -28,16 +30,19 @@ ANY_MEMBER = Viewer()
 
 def for_model(messages: tuple[Message, ...]) -> tuple[Message, ...]:
     """A user's message was escaped when its prompt was built. The others are stored as they were."""
-    if all(message.role == "user" or "<" not in message.content for message in messages):
-        return messages
-    return tuple(
-        each if each.role == "user" else each.replace(content=escape_output(each.content)) for each in messages
-    )
+    for message in messages:
+        if message.role != "user" and "<" in message.content:
+            return tuple(map(_escaped, messages))
+    return messages
+
+
+def _escaped(message: Message) -> Message:
+    return message if message.role == "user" else message.replace(content=escape_output(message.content))
 
 
 def is_public(messages: Sequence[Message]) -> bool:
     """Every viewer sees the whole of this turn."""
-    return not any(message.tool_calls or _is_task(message) for message in messages)
+    return not [message for message in messages if message.tool_calls or message.requester_id or _is_task(message)]
 
 
 def is_summary(message: Message) -> bool:
@@ -64,6 +69,8 @@ def visible_in_turn(messages: Sequence[Message], viewer: Viewer) -> list[Message
         elif message.role == "tool":
             if message.tool_call_id in call_ids:
                 visible.append(message)
+        elif message.role == "assistant" and message.requester_id and not is_own:
+            visible.append(Message("assistant", SENT_ELSEWHERE))
         elif is_own or viewer.is_owner or not _is_task(message):
             visible.append(message)
     return visible

@@ -1,11 +1,10 @@
-"""What has been learnt about each model from its answers. It is stored, for later starts and for other nodes."""
+"""What has been learnt about each model from its answers."""
 
 from collections import Counter
 from typing import get_args
 
 from chatspan.core.store import Store
-
-from .thinking import Opening
+from chatspan.sdk._thinking import Opening
 
 ANSWERS_TO_UNLEARN = 20
 """A model that began with a thought is taken for a plain one again after this many plain answers in a row."""
@@ -19,12 +18,18 @@ _TOPIC = "model_traits"
 class ModelTraits:
     def __init__(self, store: Store) -> None:
         self._store = store
+        self.windows: dict[tuple[str, str], int] = {}
+        """The context windows that servers have told of, by provider and model. A server's may change, so they are
+        not stored."""
         self._openings: dict[tuple[str, str], Opening] | None = None
         self._plain_answers: Counter[tuple[str, str]] = Counter()
         self._changed = store.watch(_TOPIC)
 
     async def opening(self, provider: str, model: str) -> Opening | None:
-        """How the model's text begins, or `None` if no whole answer has shown that yet."""
+        """How the model's text begins, or `None` if no whole answer has shown that yet.
+
+        It is stored, for later starts and for other nodes.
+        """
         if self._openings is None or self._changed.is_set():
             self._changed.clear()
             rows = await self._store.query(_ALL)
