@@ -8,7 +8,7 @@ import pytest
 from chatspan.contrib.exec.hosts import shell_for
 from chatspan.contrib.exec.settings import ExecSettings
 from chatspan.contrib.exec.shell import run_command
-from chatspan.core.plugins.exec_env import merge_contributions
+from chatspan.sdk._exec_env import merge_contributions
 from chatspan.sdk.programs import ProgramResult
 
 

@@ -95,6 +95,9 @@ class Channel(ABC):
     fields: ClassVar[tuple[type[ExtensionFields], ...]] = ()
     """The extension fields that it sets, so that no plugin takes their keys. One defined beside the adapter,
     with its `name` as the key, need not be listed."""
+    sends_in_callers_task: ClassVar[bool] = False
+    """Its sends end when cancelled, and leave no timeout, cancel scope or context variable behind. They then get no
+    task of their own, which saves a twentieth of a message's CPU time. A subclass has to set it again."""
 
     def __init__(self, /, *, account_id: str | None = None, **settings: Any) -> None:
         self.account_id = account_id or getattr(self, "name", type(self).__name__)

@@ -50,6 +50,7 @@ class Discord(Channel):
     name = "discord"
     fields = (DiscordSender, DiscordChat)
     settings: DiscordSettings
+    sends_in_callers_task = True
     limits = Limits(
         text=2000,
         unit="utf16",

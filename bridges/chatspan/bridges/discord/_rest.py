@@ -74,7 +74,6 @@ class Rest:
     def __init__(self, settings: DiscordSettings) -> None:
         self._url = settings.api_url
         self._headers = {"Authorization": f"Bot {settings.token.get_secret_value()}"}
-        self._json_headers = self._headers | {"Content-Type": "application/json"}
         self._slots = asyncio.Semaphore(REQUESTS_PER_SECOND) if settings.rate_limit else None
         # These three are on the monotonic clock. A request before its time is turned down without asking Discord.
         self._all_limited_until = 0.0
@@ -178,15 +177,13 @@ class Rest:
         if (wait := limited_until - time.monotonic()) > 0:
             raise NotSent("Discord's rate limit is used up", retry_after=wait)
 
-        data: aiohttp.FormData | bytes | None = None
-        headers = self._headers
+        data: aiohttp.FormData | aiohttp.BytesPayload | None = None
         if files:
             data = _form(body, files)
         elif body is not None:
-            data = msgspec.json.encode(body)
-            headers = self._json_headers
+            data = aiohttp.BytesPayload(msgspec.json.encode(body), content_type="application/json")
         try:
-            async with self.session.request(method, self._url + path, data=data, headers=headers) as response:
+            async with self.session.request(method, self._url + path, data=data, headers=self._headers) as response:
                 raw = await response.read()
         except net.Unreachable as error:
             self._set_outage(f"Discord's API cannot be reached: {error.reason}")

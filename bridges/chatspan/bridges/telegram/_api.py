@@ -23,7 +23,7 @@ log = logging.getLogger("chatspan.telegram")
 # Far more than Telegram's 30 sends a second can fill. A burst queues, which costs less than connecting.
 _CONNECTIONS = 100
 _TRANSFER_SECONDS = 110
-_JSON = {"Content-Type": "application/json"}
+_JSON = "application/json"
 # Every server has these, so a 404 for one of them means a wrong token or address.
 _BASIC_METHODS = frozenset({"getMe", "getUpdates", "sendMessage", "getWebhookInfo", "setWebhook", "deleteWebhook"})
 _NO_SUCH_METHOD = re.compile(rb"(?i)method (?:is )?not (?:found|supported|implemented)|(?:unknown|unsupported) method")
@@ -84,7 +84,7 @@ class _Transport(BaseRequest):
                 form.add_field(field, content, filename=name, content_type=mime_type)
             options: dict[str, Any] = {"data": form, "timeout": self.deadline(_TRANSFER_SECONDS)}
         else:
-            options = {"data": msgspec.json.encode(request_data.parameters), "headers": _JSON}
+            options = {"data": aiohttp.BytesPayload(msgspec.json.encode(request_data.parameters), content_type=_JSON)}
             if read_timeout:
                 options["timeout"] = self.deadline(read_timeout)
         try:
@@ -112,6 +112,10 @@ class _Transport(BaseRequest):
 
     @staticmethod
     def parse_json_payload(payload: bytes) -> Any:
+        try:
+            return msgspec.json.decode(payload)
+        except (msgspec.DecodeError, UnicodeError):
+            pass  # msgspec is several times faster, but it refuses half of a surrogate pair, which a cut name may hold
         try:
             return json.loads(payload.decode(errors="replace"))
         except ValueError:  # the library would log the page, and a proxy's page may repeat the URL

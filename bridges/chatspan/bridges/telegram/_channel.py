@@ -54,6 +54,7 @@ class Telegram(Channel):
 
     name = "telegram"
     fields = (TelegramSender, TelegramChat)
+    sends_in_callers_task = True
     limits = Limits(
         text=4096,
         unit="utf16",

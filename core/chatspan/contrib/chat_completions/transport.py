@@ -36,17 +36,17 @@ class Transport:
     """
 
     def __init__(self, base_url: str, settings: ProviderSettings) -> None:
-        self._headers = {"user-agent": "chatspan", "accept-encoding": "identity"}
+        headers = {"user-agent": "chatspan", "accept-encoding": "identity"}
         if settings.api_key:
-            self._headers["authorization"] = f"Bearer {settings.api_key.get_secret_value()}"
-        self._headers |= {name.lower(): value.get_secret_value() for name, value in settings.headers.items()}
-        if not all(value.isascii() and value.isprintable() for value in self._headers.values()):
+            headers["authorization"] = f"Bearer {settings.api_key.get_secret_value()}"
+        headers |= {name.lower(): value.get_secret_value() for name, value in settings.headers.items()}
+        if not all(value.isascii() and value.isprintable() for value in headers.values()):
             raise ValueError("a header is malformed")
         self._base = yarl.URL(base_url)
         self._chat_url = self._url("chat/completions")
-        self._chat_headers = {"content-type": "application/json", **self._headers}
         self._session = net.session(
             settings.proxy,
+            headers=headers,
             timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS),
             connections=0,  # no limit, or calls would queue here while their deadlines run
             keepalive_seconds=KEEPALIVE_SECONDS,
@@ -56,9 +56,8 @@ class Transport:
         stale = 0
         while True:
             try:
-                response = await self._session.post(
-                    self._chat_url, data=json, headers=self._chat_headers, allow_redirects=False
-                )
+                body = aiohttp.BytesPayload(json, content_type="application/json")
+                response = await self._session.post(self._chat_url, data=body, allow_redirects=False)
             except _CLOSED as error:
                 # A kept connection may be closing just as it is reused; llama.cpp closes one after each stream.
                 stale += 1
@@ -80,7 +79,7 @@ class Transport:
 
     async def _send(self, method: str, path: str, **body: Any) -> Response:
         url = self._url(path)
-        return Response(await self._session.request(method, url, headers=self._headers, allow_redirects=False, **body))
+        return Response(await self._session.request(method, url, allow_redirects=False, **body))
 
     def _url(self, path: str) -> yarl.URL:
         return (self._base / path).with_query(self._base.query)

@@ -61,6 +61,7 @@ class Account:
         self.direct_chats = channel if isinstance(channel, sdk.DirectChats) else None
         self.members = channel if isinstance(channel, sdk.Members) else None
 
+        self.isolates_sends = not vars(type(channel)).get("sends_in_callers_task")
         self.access = Access(self.id, channel.settings)
         self.pacer = Pacer()
         self._memberships: TTLCache[tuple[str, str], Membership | None] = expiring(_MEMBERSHIPS, _MEMBERSHIP_SECONDS)

@@ -6,7 +6,7 @@ from chatspan.core.base.outcomes import Code, Outcome
 from chatspan.core.plugins.runner import Verdict
 from chatspan.sdk import AgentRun, Block, Message, ReplyPayload, hooks
 
-from .prompt import OwnMessage, Piece, escape_new_tags
+from .prompt import OwnMessage, escape_new_tags
 from .screening import Screened, body_as_passed, screen
 from .state import RunState
 
@@ -15,11 +15,12 @@ LEFT_OUT = "[This message was blocked.]"
 
 
 class PromptGuard:
-    __slots__ = ("_run", "blocked")
+    """It is made when it is needed. A run that kept one would be a reference cycle, and wait for the collector."""
+
+    __slots__ = ("_run",)
 
     def __init__(self, run: RunState) -> None:
         self._run = run
-        self.blocked: dict[OwnMessage | Piece, Verdict] = {}
 
     async def ask(self, text: str) -> tuple[AgentRun, Verdict | None]:
         """One pass of all the handlers."""
@@ -46,13 +47,13 @@ class PromptGuard:
 
     def blocked_messages(self) -> dict[int, Verdict]:
         """The sender's own messages among what was blocked, by the id of each one's inbox row."""
-        return {each.row_id: verdict for each, verdict in self.blocked.items() if isinstance(each, OwnMessage)}
+        return {each.row_id: verdict for each, verdict in self._run.verdicts.items() if isinstance(each, OwnMessage)}
 
     def first_block(self) -> Verdict | None:
-        return next(iter(self.blocked_messages().values()), None) if self.blocked else None
+        return next(iter(self.blocked_messages().values()), None)
 
     def _note(self, screened: Screened) -> AgentRun | None:
-        self.blocked |= screened.blocked
+        self._run.verdicts |= screened.blocked
         return screened.passed
 
 

@@ -101,7 +101,6 @@ class Run(RunState):
         super().__init__(session, item, journal, agents, model, account)
         self.origin = origin
         self._steps = steps
-        self._guard = PromptGuard(self)
         self._began = perf_counter()
 
     def stop(self, outcome: Outcome) -> None:
@@ -172,7 +171,7 @@ class Run(RunState):
         asked_early = False
         if self.attachments:
             asked_early = attachments.need_transcription(self.attachments, self.agents.voice)
-            if asked_early and not self._go_on_with(await self._guard.screen()):
+            if asked_early and not self._go_on_with(await PromptGuard(self).screen()):
                 return
             await steps.composer.read_attachments(self, self.prompt)
         if steps.composer.overhears(self):
@@ -186,7 +185,7 @@ class Run(RunState):
         if compaction.is_full(self, text):
             if self.agent.function:
                 compaction.drop_oldest(self, text)
-            elif asked_early or self._go_on_with(await self._guard.screen()):
+            elif asked_early or self._go_on_with(await PromptGuard(self).screen()):
                 await steps.compactor.compact(self, overflowed=False)
             else:
                 return
@@ -209,7 +208,7 @@ class Run(RunState):
             await self._steps.composer.add_context(self, history)
             whole = self.prompt.render().whole
         if hooks.before_agent_run in self.scope.handlers:
-            passed, body = await self._guard.screen_for_history()
+            passed, body = await PromptGuard(self).screen_for_history()
             if not self._go_on_with(passed) or passed is None:
                 return None
             whole = passed.prompt
@@ -234,8 +233,8 @@ class Run(RunState):
             raise Refused(f'the before_agent_reply handler of plugin "{claim.plugin_id}" failed')
         # Later turns read the exchange in the history, so the guards decide what that keeps of the question.
         self.prompt.overheard = ()
-        passed = await self._guard.screen()
-        if block := self._guard.first_block():
+        passed = await PromptGuard(self).screen()
+        if block := PromptGuard(self).first_block():
             self.added.append(blocked_exchange(block)[0])
         if passed:
             self._keep_prompt(passed.prompt)
@@ -255,9 +254,9 @@ class Run(RunState):
 
     def _go_on_with(self, passed: AgentRun | None) -> bool:
         """Act on what the guards have said. If they have left nothing to answer, the run ends in their notice."""
-        if self._guard.blocked:
+        if self.verdicts:
             self._follow_prompt()
-        if passed is None and (block := self._guard.first_block()):
+        if passed is None and (block := PromptGuard(self).first_block()):
             self.blocked = True
             self.origin = "notice"
             self.outcome = outcome_of(block)
@@ -280,7 +279,7 @@ class Run(RunState):
             self.ctx = self.ctx.replace(message_id=event.message_id, reply_to=quoted)
 
     def _keep_prompt(self, text: str) -> None:
-        if not self.added and (block := self._guard.first_block()):
+        if self.verdicts and not self.added and (block := PromptGuard(self).first_block()):
             self.added += blocked_exchange(block)
         if self.item.account_id:
             self.added.append(Message("user", text, self.ctx.sender_id))
@@ -317,7 +316,7 @@ class Run(RunState):
 
         So after a crash the turn has either left no trace but its journal, or is over.
         """
-        if self._guard.blocked and not self.blocked and self.origin != "claim":
+        if self.verdicts and not self.blocked and self.origin != "claim":
             await self._tell_of_blocked_messages(commit)
         sent = await self._dispatch_reply(commit) if self.reply and self.ctx.address else None
         if self.preview:
@@ -349,7 +348,7 @@ class Run(RunState):
 
     async def _tell_of_blocked_messages(self, commit: Commit) -> None:
         """The turn has gone on without some of the sender's messages."""
-        if block := self._guard.first_block():
+        if block := PromptGuard(self).first_block():
             await self._steps.dispatcher.notify(self.ctx, notice_of(block), commit)
 
     async def _dispatch_reply(self, commit: Commit) -> Sent:
@@ -391,13 +390,13 @@ class Run(RunState):
         self.journal.clear(commit)
         was_answered = self.tools is not None and not (self.error or self.stopped)
         for piece in self.prompt.before:
-            if piece.row_id and piece in self._guard.blocked:
+            if piece.row_id and piece in self.verdicts:
                 self._steps.injections.count_block(commit, piece.row_id)
             elif piece.row_id and was_answered and piece not in self.prompt.left_out:
                 self._steps.injections.consume(commit, piece.row_id)
         # Once the sender's message is in the history, the lines that came with it are there too.
         if self.prompt.overheard and any(message.sender_id for message in self.added):
-            left_out = self.prompt.left_out - self._guard.blocked.keys()
+            left_out = self.prompt.left_out - self.verdicts.keys()
             undecided = [line.row_id for line in self.prompt.overheard if line in left_out and line.row_id]
             overheard.forget_before(commit, self.session.key, self.items[-1].id, keep=undecided)
         if self.account and self.item.account_id and self.ctx.sender:
@@ -405,7 +404,7 @@ class Run(RunState):
 
     def _finish_items(self, commit: Commit) -> None:
         """Each message ends in the run's outcome, unless a guard has blocked it."""
-        blocked = self._guard.blocked_messages() if self._guard.blocked else {}
+        blocked = PromptGuard(self).blocked_messages() if self.verdicts else {}
         for item in self.items:
             if item is not self.item:
                 item.scope.trace.add("inbox", "merged", str(self.item.id))

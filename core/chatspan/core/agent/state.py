@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from chatspan.core.accounts.account import Account
 from chatspan.core.base.outcomes import STOPPED, Outcome
 from chatspan.core.outbound.preview import Preview
+from chatspan.core.plugins.runner import Verdict
 from chatspan.core.store.journal import Journal
 from chatspan.sdk import Attachment, InboundEvent, Message, ToolSpec
 
@@ -12,7 +13,7 @@ from .agents import Agents
 from .history.visibility import Viewer, is_summary
 from .models.calls import ModelCalls
 from .ports import Item, RunSession
-from .prompt import Prompt, authors_in
+from .prompt import OwnMessage, Piece, Prompt, authors_in
 
 
 class RunState:
@@ -51,6 +52,8 @@ class RunState:
         self.account = account
         """The account that its context names, if that is still configured."""
         self.prompt = Prompt([])
+        self.verdicts: dict[OwnMessage | Piece, Verdict] = {}
+        """The pieces of the prompt that the guards have blocked."""
         self.system_prompt = self.agent.settings.system_prompt
         self.added: list[Message] = []
         """What this turn adds to the history, but for the reply."""

@@ -48,7 +48,11 @@ class _Watch:
         """What the clock shows, and what it would show without a step that is still in doubt."""
         shown = time.time()
         monotonic = time.monotonic()
-        if not _agree(shown - monotonic - self._slept, self.offset):
+        offset = shown - monotonic - self._slept
+        if self.confirmed and self._doubted_offset is None and abs(offset - self.offset) < _STEP_SECONDS:
+            self.offset = offset  # The usual case, which every stored row pays for.
+            return shown, shown
+        if not _agree(offset, self.offset):
             # A laptop that wakes has not had its clock set. Asking costs two more calls, so it is done only here.
             self._slept = _seconds_asleep()
         offset = shown - monotonic - self._slept

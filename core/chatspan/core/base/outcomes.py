@@ -85,7 +85,7 @@ class Outcome(msgspec.Struct, frozen=True, gc=False):
     def __str__(self) -> str:
         if wording := _WORDING.get(self.code):
             return wording.format(by=self.by, detail=self.detail)
-        return f"{self.code.value}: {self.detail}" if self.detail else self.code.value
+        return f"{self.code}: {self.detail}" if self.detail else str(self.code)
 
 
 ANSWERED = Outcome(Code.ANSWERED)

@@ -34,6 +34,9 @@ def _load(name: str) -> click.Command | None:
         case "doctor":
             from .doctor import doctor as command
         case "run":
+            from .startup import prepare_imports
+
+            prepare_imports()
             from .run import run as command
         case "ask":
             from .ask import ask as command

@@ -21,7 +21,7 @@ from typing import Any, TypeVar
 from chatspan.core.accounts.account import Account, Accounts
 from chatspan.core.base import clock
 from chatspan.core.base.current import Current
-from chatspan.core.base.deadline import isolated
+from chatspan.core.base.deadline import isolated, within
 from chatspan.core.base.redaction import Secrets
 from chatspan.core.config import Config
 from chatspan.sdk import NotSent, Rejected
@@ -92,7 +92,8 @@ class Retrier:
                     await account.lease.confirm()  # `pace` has confirmed it, but the read may have outlasted it
                 began = perf_counter()
                 try:
-                    result = await isolated(SEND_SECONDS, call(account.current_address(to), *args))
+                    work = call(account.current_address(to), *args)
+                    result = await (isolated if account.isolates_sends else within)(SEND_SECONDS, work)
                 except Rejected as rejection:
                     job.trace.add(action, "rejected", self._secrets.storable(rejection), began)
                     raise

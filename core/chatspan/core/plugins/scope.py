@@ -28,8 +28,8 @@ from chatspan.sdk import (
     hooks,
 )
 from chatspan.sdk._context import State
+from chatspan.sdk._exec_env import merge_contributions
 
-from .exec_env import merge_contributions
 from .registry import Registry
 from .runner import HandledListener, HookRunner
 from .state import Extensions, Injections

@@ -6,6 +6,7 @@ import socket
 import ssl
 from collections.abc import Mapping
 from http import HTTPStatus
+from ssl import SSLContext
 from typing import Any
 
 import aiohttp
@@ -48,10 +49,11 @@ def open_session(
 class _Request(aiohttp.ClientRequest):
     """Takes the trust store when it is first needed. A connector would want it before any request is made."""
 
-    def __init__(self, method: str, url: URL, **options: Any) -> None:
-        if url.scheme in ("https", "wss") and options.get("ssl", True) is True:
-            options["ssl"] = tls_context(alpn=_ALPN)
-        super().__init__(method, url, **options)
+    @property
+    def ssl(self) -> "SSLContext | bool | aiohttp.Fingerprint":
+        """aiohttp reads it only when it opens a connection."""
+        chosen = super().ssl
+        return tls_context(alpn=_ALPN) if chosen is True and self.is_ssl() else chosen
 
 
 class _Connector(aiohttp.TCPConnector):

@@ -169,7 +169,7 @@ class ModelCalls:
             if usage := first.probe_usage:
                 self._input_tokens += usage.input_tokens
                 self._output_tokens += usage.output_tokens
-        if completion.opening:
+        if completion.opening and not (completion.opening == opening == "answer"):
             await self._traits.learn(self.provider, self.name, completion.opening)
         return completion
 
