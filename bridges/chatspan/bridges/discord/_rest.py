@@ -198,7 +198,10 @@ class Rest:
         if response.status < 300:
             if path == ME and (date := parsedate_tz(response.headers.get("Date", ""))):  # asked at every start
                 self._clock_offset = mktime_tz(date) - time.monotonic()
-            return json.loads(raw) if raw else None
+            try:
+                return msgspec.json.decode(raw) if raw else None
+            except msgspec.DecodeError:  # unlike the slower parser, it refuses half of a surrogate pair
+                return json.loads(raw)
 
         answer = json.loads(raw) if response.content_type == "application/json" else {}
         if response.status == 429:

@@ -42,7 +42,10 @@ def _escaped(message: Message) -> Message:
 
 def is_public(messages: Sequence[Message]) -> bool:
     """Every viewer sees the whole of this turn."""
-    return not [message for message in messages if message.tool_calls or message.requester_id or _is_task(message)]
+    for message in messages:
+        if message.tool_calls or message.requester_id or (message.role == "user" and _is_task(message)):
+            return False
+    return True
 
 
 def is_summary(message: Message) -> bool:
