@@ -41,5 +41,5 @@ async def main():
             task.add_done_callback(running.discard)
 
 
-gc.set_threshold(50_000)
+gc.set_threshold(200_000)
 uvloop.run(main())

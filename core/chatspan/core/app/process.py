@@ -41,9 +41,9 @@ def run_as_program(
 
 
 def _own_the_process(on_hang_up: Callable[[], None]) -> asyncio.AbstractEventLoop:
-    # Turns leave few cycles, while a full collection walks every message in flight.
+    # Turns leave few cycles, while a collection walks every message in flight.
     gc.freeze()
-    gc.set_threshold(50_000, 10, 10)
+    gc.set_threshold(200_000, 10, 10)
     # The store's thread needs the interpreter back after every statement, and would wait 5 ms each time.
     sys.setswitchinterval(0.0002)
     if sys.platform == "win32":
