@@ -23,7 +23,7 @@ from chatspan.testing.harness import MemoryChannel
 async def fill(folder, count):
     hour = (time.gmtime().tm_hour + 12) % 24
     async with store_at("chatspan.db", folder, serving=False) as store:
-        jobs = Jobs(store, tells=False)
+        jobs = Jobs(store, has_listeners=lambda: False)
         schedules = (Schedule(cron=f"{n % 60} {hour} * * *") for n in range(count))
         await asyncio.gather(
             *(jobs.add(Job(schedule=each, message="Hello", to=Address("test", "1"))) for each in schedules)
