@@ -46,7 +46,8 @@ def read_skill_folder(folder: Path, shown_as: str) -> Skill:
     try:
         match = _FRONT_MATTER.match(read_text(folder / "SKILL.md")[:_MAX_FRONT_MATTER_CHARS])
         # The base loader builds nothing but strings, lists and tables: `name: 2048` stays a name.
-        fields = yaml.load(f"\n{match[1]}", yaml.BaseLoader) if match else None
+        # Text that was copied from a web page has non-breaking spaces, which YAML does not take for spaces.
+        fields = yaml.load("\n" + match[1].replace("\xa0", " "), yaml.BaseLoader) if match else None
     except SettingsError as error:
         raise SettingsError(f"{shown_as}/{error}") from None
     except (yaml.YAMLError, RecursionError) as error:

@@ -70,6 +70,12 @@ def test_a_skill_is_installed_updated_and_removed_through_the_gates(site):
     assert site.ok("skills", "list") == "No skills.\n"
 
 
+def test_non_breaking_spaces_in_the_front_matter_are_spaces(site):
+    text = "---\nname:\xa0tea\ndescription:\xa0Brews\xa0tea.\n---\n"
+    site.ok("skills", "install", site.source("tea/SKILL.md", text).parent)
+    assert "Brews tea." in site.ok("skills", "list")
+
+
 @pytest.mark.parametrize(
     ("text", "problem"),
     [
