@@ -5,6 +5,7 @@ import json
 import re
 import sys
 import tomllib
+import traceback
 from pathlib import Path
 
 import pytest
@@ -15,16 +16,16 @@ from jsonschema import Draft202012Validator
 
 from chatspan.core import Gateway
 from chatspan.core.cli import main
-from chatspan.sdk import Block, Plugin, SettingsError, ToolResult, ToolSpec, hooks
+from chatspan.sdk import Block, Plugin, Secret, Settings, SettingsError, ToolResult, ToolSpec, hooks
 from chatspan.sdk.tools import FunctionTool, Tool, ToolSource
-from chatspan.testing.harness import Harness
+from chatspan.testing.harness import Harness, MemoryChannel
 from chatspan.testing.model import ToolUse
 
 PAGE = (Path(__file__).parents[2] / "docs/extending.md").read_text()
 PROJECT, SETTINGS = (tomllib.loads(block) for block in re.findall(r"```toml\n(.*?)```", PAGE, re.DOTALL))
 EXTRAS = """
 import asyncio
-from chatspan.sdk import Plugin, Secret, Settings
+from chatspan.sdk import Plugin, Secret, Settings, ToolRequest
 from chatspan.sdk.models import Completion, Provider
 from chatspan.sdk.tools import FunctionTool, ToolSource
 
@@ -32,6 +33,8 @@ class Odd(Provider):
     async def complete(self, request, stream):
         if request.model == "raises":
             raise KeyError(self.settings.api_key.get_secret_value())
+        if request.model == "slips":
+            return Completion("", (ToolRequest("", "pay", {"amount": 1}),))
         if request.model == "stalls":
             while True:
                 await asyncio.sleep(0.001)
@@ -292,3 +295,70 @@ async def test_an_own_agents_tool_passes_the_hooks_and_keeps_its_limits():
         assert await bot.say("go", "owner") == ["Wiped."]
         assert await bot.say("go", "guest") == ['The tool "wipe" is not offered here.']
         assert [fired.ctx.sender_id for fired in bot.fired(hooks.before_tool_call)] == ["owner"]
+
+
+@pytest.mark.parametrize("failing", ["source", "adapter"])
+async def test_an_error_at_the_start_holds_no_secret(failing):
+    class Keyed(Settings):
+        password: Secret
+
+    password = "correct-horse-9f8e7d"
+    plugin = Plugin("shop", config=Keyed)
+
+    async def open_as(name):
+        if name == failing:
+            raise OSError(f"cannot log in with {password}")
+
+    @plugin.tool_source
+    class Source(ToolSource):
+        def tools(self, agent_id):
+            return []
+
+        async def open(self):
+            await open_as("source")
+
+    class Adapter(MemoryChannel):
+        async def open(self):
+            await open_as("adapter")
+
+        async def close(self):
+            pass
+
+    with pytest.raises(SettingsError, match=r"cannot log in with \*\*\*") as raised:
+        async with Harness(plugin, channel=Adapter(), config={"plugins": {"shop": {"config": {"password": password}}}}):
+            pass
+    assert password not in "".join(traceback.format_exception(raised.value))
+
+
+async def test_a_providers_malformed_tool_call_is_refused_before_it_runs(caplog):
+    plugin, paid = Plugin("shop"), []
+
+    @plugin.tool
+    def pay(amount: int):
+        paid.append(amount)
+
+    config = {"providers": {"default": {"api": "odd"}}, "agents": {"default": {"model": "slips"}}}
+    async with Harness(plugin, config=config) as bot:
+        (reply,) = await bot.say("pay")
+    assert reply.startswith("Sorry") and paid == []
+    assert "Completion is malformed" in caplog.text and "tool_calls[0].arguments" in caplog.text
+
+
+async def test_a_tool_may_return_plain_text():
+    plugin = Plugin("shop")
+
+    class Stock(Tool):
+        spec = ToolSpec("stock", "Count the stock.", {"type": "object"})
+
+        async def run(self, params, ctx):
+            return "seven"
+
+    @plugin.tool_source
+    class Source(ToolSource):
+        def tools(self, agent_id):
+            return [Stock()]
+
+    async with Harness(plugin) as bot:
+        bot.model.script(ToolUse("stock"), "Done.")
+        await bot.say("go")
+    assert bot.model.requests[-1]["messages"][-1]["content"] == "seven"

@@ -136,3 +136,12 @@ async def test_handlers_see_the_hosts_variables_from_the_start_and_not_a_later_r
         tenant.set("request")
         await gateway.send(ANN, "hi")
     assert [sent.part.text for sent in host.channel.sent] == ["start"]
+
+
+async def test_an_anyio_task_group_can_wait_for_the_start(host):
+    gateway = host.gateway()
+    async with anyio.create_task_group() as group:
+        await group.start(gateway.serve)
+        assert (await gateway.send(ANN, "Ready.")).delivery_ids
+        group.cancel_scope.cancel()
+    await host.assert_stopped_cleanly()

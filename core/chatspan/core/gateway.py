@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import anyio
+from anyio.abc import TaskStatus
 
 from chatspan.sdk import Address, Agent, Channel, Plugin, Reply, SendResult, SettingsError, net
 
@@ -71,7 +72,8 @@ class Gateway:
         """Read the settings and the code that they name, afresh."""
         source = self._source
         if not isinstance(source, ConfigFile):
-            return Setup(parse_config(source), Path.cwd(), self._in_code, self._secrets)
+            with self._secrets.kept_from_errors():
+                return Setup(parse_config(source), Path.cwd(), self._in_code, self._secrets)
         config = source.read(self._secrets)
         if not (config.channels or self._in_code.channels):
             config = config.model_copy(update={"channels": {"terminal": {}}})
@@ -96,14 +98,18 @@ class Gateway:
         """Nine seconds by default, since service managers commonly kill a process after ten."""
         return max(3, self.setup.config.limits.shutdown_seconds) + 6
 
-    async def serve(self) -> None:
-        """Serve until `stop`, until cancelled, or until every account has finished or failed."""
+    async def serve(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
+        """Serve until `stop`, until cancelled, or until every account has finished or failed.
+
+        With anyio, `await group.start(gateway.serve)` returns once it has started.
+        """
         life = self._begin()
         waits: list[asyncio.Future[Any]] = [life, asyncio.create_task(self._stop_asked.wait())]
         try:
             await asyncio.wait([*waits, self._ready], return_when=asyncio.FIRST_COMPLETED)
             await asyncio.wait([life, self._ready], timeout=_START_SECONDS, return_when=asyncio.FIRST_COMPLETED)
             if self._ready.done():
+                task_status.started()
                 waits.append(asyncio.create_task(self._accounts_ended()))
                 await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
         finally:

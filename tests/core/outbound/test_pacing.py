@@ -1,7 +1,7 @@
 import asyncio
 
-from chatspan.core.accounts.pacing import Pacer
 from chatspan.sdk import Limits, Rate
+from chatspan.sdk._pacing import Pacer
 
 
 async def test_a_short_pause_does_not_end_a_longer_one():

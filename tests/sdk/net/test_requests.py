@@ -1,3 +1,4 @@
+import asyncio
 import socket
 import traceback
 
@@ -57,3 +58,24 @@ def test_back_off_doubles_up_to_its_longest():
     for failures, seconds in [(1, 0.25), (3, 1), (10_000, 60)]:
         assert 0.8 * seconds <= net.back_off(failures) <= seconds
     assert 1.6 <= net.back_off(2, 5, first=1) <= 2
+
+
+@pytest.mark.parametrize("method", ["POST", "PUT", "PATCH", "DELETE"])
+async def test_a_request_with_an_effect_is_sent_once(make_client, method):
+    arrived = []
+
+    async def hang_up(reader, writer):
+        arrived.append(await reader.readuntil(b"\r\n\r\n"))
+        writer.close()
+
+    async with await asyncio.start_server(hang_up, "127.0.0.1") as server, make_client() as client:
+        with pytest.raises((httpx.HTTPError, aiohttp.ClientError)) as raised:
+            await client.request(method, f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/")
+    assert len(arrived) == 1
+    assert not isinstance(raised.value, net.Unreachable | httpx.ConnectError)
+
+
+async def test_a_download_from_a_malformed_url_fails_like_any_other(make_client):
+    async with make_client() as client:
+        with pytest.raises(net.DownloadFailed):
+            await net.download(client, "http://127.0.0.1:99999/", 10)

@@ -16,10 +16,10 @@ from chatspan.core.base.progress import Shutdown
 from chatspan.core.base.redaction import Secrets
 from chatspan.core.store import Store
 from chatspan.sdk import Address, Attachment, AttachmentUnavailable, Channel, Chat, Membership
+from chatspan.sdk._pacing import Pacer, Slots
 
 from .access import ALL_GRANTS, Access
 from .lease import Lease
-from .pacing import Pacer, Slots
 
 log = logging.getLogger("chatspan")
 

@@ -9,6 +9,8 @@ from chatspan.sdk.models import ProviderSettings
 
 def load_provider(name: str, settings: ProviderSettings) -> ModelClient:
     provider_class = find_provider(settings.api, f"providers.{name}.api")
+    if missing := sorted(provider_class.__abstractmethods__):
+        raise SettingsError(f"providers.{name}: the class {provider_class.__name__} lacks the method `{missing[0]}`.")
     with building(f"providers.{name}"):
         try:
             return ModelClient(name, provider_class(settings))

@@ -209,10 +209,11 @@ class Runtime:
             stack.push_async_callback(self._close_all)
             self.placement.open()
             await self._after_store_opened(stack)
-            for account in self.accounts.values():
-                if isinstance(account.channel, Connects):
-                    await isolated(None, account.channel.open())
-            await self.setup.open()
+            with self.secrets.kept_from_errors():
+                for account in self.accounts.values():
+                    if isinstance(account.channel, Connects):
+                        await isolated(None, account.channel.open())
+                await self.setup.open()
             self.housekeeping.spawn(on_each(self.store.watch("grants"), self.load_grants))
             self.housekeeping.spawn(on_each(self.store.watch("approvals"), self._wake_approvals))
             await asyncio.gather(self.load_grants(), self.injections.load())

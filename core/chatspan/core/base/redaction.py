@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import re
+import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
@@ -13,6 +14,8 @@ from typing import Any
 from urllib.parse import quote, unquote, unquote_to_bytes
 
 from pydantic import BaseModel, SecretStr
+
+from chatspan.sdk import SettingsError
 
 MASK = "***"
 _SHORTEST = 6
@@ -176,6 +179,18 @@ class Secrets:
         if isinstance(value, SecretStr):
             return MASK
         return self.scrub(value) if isinstance(value, str) else value
+
+    @contextmanager
+    def kept_from_errors(self) -> Iterator[None]:
+        """Around a step of the start. Its error is printed or goes to the host program, so no log filter masks it."""
+        try:
+            yield
+        except Exception as error:
+            whole = "".join(traceback.format_exception(error))
+            if self.scrub(whole) == whole:
+                raise
+            message = str(error) if isinstance(error, SettingsError) else f"{type(error).__name__}: {error}"
+            raise SettingsError(self.scrub(message)) from None
 
     @contextmanager
     def kept_from_logs(self) -> Iterator[None]:

@@ -11,13 +11,13 @@ from contextlib import suppress
 from weakref import WeakValueDictionary
 
 from chatspan.core.accounts.account import Account
-from chatspan.core.accounts.pacing import Slots
 from chatspan.core.base.checks import whole_characters
 from chatspan.core.base.tasks import Tasks
 from chatspan.core.plugins.scope import Scope
 from chatspan.core.store import Commit
 from chatspan.core.store.journal import Journal
 from chatspan.sdk import Address, Context, Dispatch, NotSent, Part, Record, Rejected, ReplyPayload, markdown
+from chatspan.sdk._pacing import Slots
 
 from .guards import guard
 from .item import OutboxItem

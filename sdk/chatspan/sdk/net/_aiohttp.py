@@ -56,6 +56,18 @@ class _Request(aiohttp.ClientRequest):
         return tls_context(alpn=_ALPN) if chosen is True and self.is_ssl() else chosen
 
 
+class _ResponseWithoutRetry(aiohttp.ClientResponse):
+    """aiohttp sends a PUT or DELETE again if its connection breaks. The first may have had its effect, and a failure
+    to connect for the second would then pass for `Unreachable`. So a break gets an error that aiohttp does not retry.
+    """
+
+    async def start(self, connection: Connection) -> aiohttp.ClientResponse:
+        try:
+            return await super().start(connection)
+        except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
+            raise aiohttp.ClientConnectionError(f"the connection broke ({type(error).__name__})") from None
+
+
 class _Connector(aiohttp.TCPConnector):
     """Chooses the route of each request, and of each redirect.
 
@@ -71,6 +83,8 @@ class _Connector(aiohttp.TCPConnector):
     async def connect(
         self, req: aiohttp.ClientRequest, traces: list[Trace], timeout: aiohttp.ClientTimeout
     ) -> Connection:
+        if req.method in ("PUT", "DELETE"):
+            req.response_class = _ResponseWithoutRetry
         proxy = None
         try:
             if self._rules.has_proxy:
@@ -102,6 +116,8 @@ class _Connector(aiohttp.TCPConnector):
                 request.update_proxy(address, None, CIMultiDict(proxy.headers))  # sent with CONNECT only
             else:
                 request.update_proxy(address, None, None)
+                if not request.url.raw_path.strip("/"):  # aiohttp would ask the proxy for a URL without any path
+                    request.url = request.url.with_path("/", keep_query=True)
                 request.headers.update(proxy.headers)  # the proxy reads this request, and removes the header
         key = (proxy, needs_tunnel)
         if key not in self._pools:

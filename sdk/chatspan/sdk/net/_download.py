@@ -83,7 +83,7 @@ async def _with_httpx(
         reason = "TooManyRedirects"
     except Unreachable:
         raise
-    except (httpx.HTTPError, httpx.InvalidURL) as error:
+    except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
         reason = type(error).__name__
     raise DownloadFailed(reason)
 

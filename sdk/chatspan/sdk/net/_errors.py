@@ -19,7 +19,8 @@ class TooLarge(AttachmentUnavailable):
     """A body is over its limit. The rest of it was not read."""
 
     def __init__(self, max_bytes: int) -> None:
-        super().__init__(f"it is larger than the limit of {max_bytes / 1_000_000:g} MB")
+        limit = f"{max_bytes / 1_000_000:g} MB" if max_bytes >= 100_000 else f"{max_bytes:,} bytes"
+        super().__init__(f"it is larger than the limit of {limit}")
 
 
 class DownloadFailed(AttachmentUnavailable):

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
+from chatspan.core.base.checks import MALFORMED, checked
 from chatspan.core.base.deadline import FAILURES, Overdue, Stalled, raise_if_cancelled, within
 from chatspan.core.base.redaction import Secrets
 from chatspan.sdk import File, ToolRequest, net
@@ -66,6 +67,8 @@ class ModelClient:
                 stream.is_over = True
             if not (isinstance(completion, Completion) and isinstance(completion.text, str)):
                 raise ModelError("the provider's `complete` must return a Completion whose text is a string")
+            if completion.tool_calls or completion.reasoning:
+                completion = _checked(completion)
             if stream.characters != len(completion.text):
                 # The provider has streamed only some of the text, or none. What it returned counts.
                 if text.pieces and on_text:
@@ -121,7 +124,7 @@ class ModelClient:
                 raise self._explain(ModelError(late, may_pass=True)) from None
             except FAILURES as error:
                 raise_if_cancelled(error)
-                log.debug("providers.%s has raised an unexpected error", self.name, exc_info=True)
+                log.exception("providers.%s has raised an unexpected error", self.name)
                 failure = ModelError(f"{type(error).__name__}: {error}")
             failures += 1
             wait = failure.retry_after
@@ -183,6 +186,14 @@ class _Stream:
     def raw(self, event: bytes | str) -> None:
         if self._on_raw:
             self._on_raw(event if isinstance(event, str) else event.decode(errors="replace"))
+
+
+def _checked(completion: Completion) -> Completion:
+    """Its calls are about to be run and stored, so a mistake in them must show now."""
+    try:
+        return checked(completion)
+    except MALFORMED as error:
+        raise ModelError(f"the provider's Completion is malformed: {str(error).replace('`$.', '`')}") from None
 
 
 def _as_answer(completion: Completion, text: VisibleText, request: ModelRequest) -> Answer:

@@ -29,7 +29,7 @@ from chatspan.sdk import (
     ToolSpec,
     hooks,
 )
-from chatspan.sdk.tools import Tool, ToolError
+from chatspan.sdk.tools import Tool, ToolError, as_result
 
 log = logging.getLogger("chatspan")
 
@@ -149,6 +149,7 @@ class ToolCalls:
             # Stored before the call, this is its result if the process dies. So a call never runs twice.
             await run.journal.put(key, Message("tool", INTERRUPTED, is_error=True))
             result = await isolated(tool.timeout_seconds or run.agent.settings.tool_timeout_seconds, plan.run())
+        result = as_result(result)
         return checked(result.replace(content=whole_characters(result.content)))
 
 

@@ -1,5 +1,6 @@
 """The tools that one agent has, from all its sources."""
 
+import asyncio
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -10,6 +11,7 @@ from chatspan.sdk.tools import SourceContext, Tool, ToolSource
 log = logging.getLogger("chatspan")
 
 OPEN_SECONDS = 120
+_SLOW_SECONDS = 5
 CLOSE_SECONDS = 30
 
 
@@ -49,12 +51,16 @@ class LoadedSource:
             return {f"{self.source.label} {self.key}": f"its health is unknown: {type(error).__name__}: {error}"}
 
     async def open(self) -> None:
+        slow = "%s: it is still being opened, and has up to %d s for that"
+        warning = asyncio.get_running_loop().call_later(_SLOW_SECONDS, log.warning, slow, self.key, OPEN_SECONDS)
         try:
             await isolated(OPEN_SECONDS, self.source.open())
         except SettingsError:
             raise
         except Exception as error:
             raise SettingsError(f"{self.key}: it cannot be opened: {type(error).__name__}: {error}") from None
+        finally:
+            warning.cancel()
 
     async def close(self) -> None:
         try:
