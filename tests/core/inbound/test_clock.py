@@ -145,3 +145,17 @@ async def test_the_rate_goes_by_when_messages_were_written(shared, apart, answer
         await asyncio.gather(*(bot.put(f"m{number}", sent_at=first + number * apart) for number in range(40)))
         await bot.settled()
     assert len(turns) == answered
+
+
+async def test_a_step_back_that_begins_in_the_first_seconds_costs_no_reply(tmp_path, monkeypatch):
+    from chatspan.core.base import clock
+
+    monkeypatch.setattr(clock, "SETTLE_SECONDS", 60)
+    monkeypatch.setattr(clock, "_watch", clock._Watch())
+    async with Harness(store=tmp_path / "db") as bot:
+        await bot.advance(1)
+        now = time.time()
+        with clock_off_by(-3 * DAY):
+            await bot.advance(60)
+            assert await bot.say("hello", sent_at=now) == ["hello"]
+    assert min(stored_at for (stored_at,) in rows(tmp_path / "db", "SELECT stored_at FROM outbox")) >= now

@@ -94,9 +94,7 @@ _watch = _Watch()
 
 def stamp() -> float:
     """The time to store with a row. A clock that has just stepped back does not make the row look old."""
-    shown, expected = _watch.read()
-    # If the clock stepped soon after the start, it was most likely wrong before. Just then, nobody can tell yet.
-    return max(shown, expected) if _watch.confirmed or _seconds_to_settle() > 0 else shown
+    return max(_watch.read())
 
 
 def earliest() -> float:
