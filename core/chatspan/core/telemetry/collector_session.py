@@ -49,8 +49,9 @@ class _Adapter(HTTPAdapter):
         self, request: requests.PreparedRequest, verify: Any, cert: Any = None
     ) -> Any:
         host, pool = super().build_connection_pool_key_attributes(request, verify, cert)
-        if verify is True and host["scheme"] == "https":
-            pool["ssl_context"] = self._context_for_client_certificate() if cert else _shared_context()
+        if verify and host["scheme"] == "https":
+            is_shared = verify is True and not cert
+            pool["ssl_context"] = _shared_context() if is_shared else self._context_to_load_into(verify is True)
         return host, pool
 
     def cert_verify(self, conn: Any, url: str, verify: Any, cert: Any) -> None:
@@ -59,9 +60,12 @@ class _Adapter(HTTPAdapter):
         All that verification needs is among the pool's attributes.
         """
 
-    def _context_for_client_certificate(self) -> ssl.SSLContext:
+    def _context_to_load_into(self, trusts_system: bool) -> ssl.SSLContext:
+        """Python 3.13's default context refuses many a company's CA that the gateway's other clients accept."""
         if self._own_context is None:
-            self._own_context = ssl.create_default_context()
+            self._own_context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            if trusts_system:
+                self._own_context.load_default_certs()
         return self._own_context
 
 
