@@ -5,12 +5,12 @@ from typing import Any, Literal
 
 import msgspec
 
-from chatspan.core.base.checks import MALFORMED
 from chatspan.core.store import Commit, Store, inbox, injections, outbox
 from chatspan.core.store.queues import QueueTable
 from chatspan.core.store.scrubbing import scrub
 
 from . import Done, Limit, NotFound, queue_rows, row_id
+from .plain_json import decoded, field
 from .queue_rows import UnfinishedRow
 
 Kind = Literal["inbound", "outbound", "injection"]
@@ -48,7 +48,7 @@ async def show(store: Store, id: str) -> DeadLetter:
     for kind, queue in QUEUES.items():
         if row := await queue_rows.find(queue, store, row_id(id)):
             found = _dead_letter(kind, row)
-            found.content = _decoded(row.content)
+            found.content = decoded(row.content)
             found.text = _text_of(found.content)
             return found
     raise NotFound(f"There is no dead letter {id}. `chatspan outbox list` shows them.")
@@ -101,24 +101,10 @@ async def _chosen(store: Store, ids: str) -> AsyncIterator[tuple[Kind, list[int]
         yield group
 
 
-def _decoded(stored: bytes | str | None) -> Any:
-    """A row may be dead because it cannot be read, so nothing is assumed of it. What is no JSON is given as text."""
-    try:
-        return msgspec.json.decode(stored or b"null")
-    except MALFORMED:
-        return stored.decode(errors="replace") if isinstance(stored, bytes) else str(stored)
-
-
-def _field(content: Any, *path: str) -> Any:
-    for name in path:
-        content = content.get(name) if isinstance(content, dict) else None
-    return content
-
-
 def _text_of(content: Any) -> str:
     """Of an injection, a reply that a guard held back, an event or a reply, or a task."""
     if isinstance(content, str):
         return content
-    if isinstance(payloads := _field(content, "unguarded", "payloads"), list):
-        return "\n\n".join(str(_field(payload, "text") or "") for payload in payloads)
-    return str(_field(content, "content") or _field(content, "text") or "")
+    if isinstance(payloads := field(content, "unguarded", "payloads"), list):
+        return "\n\n".join(str(field(payload, "text") or "") for payload in payloads)
+    return str(field(content, "content") or field(content, "text") or "")

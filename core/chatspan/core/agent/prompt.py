@@ -181,7 +181,9 @@ def own_words(body: str) -> str:
 
 
 def without_overheard(body: str) -> str:
-    return body.partition("</overheard>\n")[2] or body if body.startswith("<overheard ") else body
+    if not body.startswith("<overheard "):
+        return body
+    return body.partition("</overheard>\n")[2] or body
 
 
 def _who(sender: Sender) -> dict[str, object]:

@@ -103,6 +103,10 @@ class Run(RunState):
         self._steps = steps
         self._began = perf_counter()
 
+    @property
+    def _guard(self) -> PromptGuard:
+        return PromptGuard(self)
+
     def stop(self, outcome: Outcome) -> None:
         """End `answer` early. Once that is over, the reply stands."""
         if self._task and not self.stopped:
@@ -171,7 +175,7 @@ class Run(RunState):
         asked_early = False
         if self.attachments:
             asked_early = attachments.need_transcription(self.attachments, self.agents.voice)
-            if asked_early and not self._go_on_with(await PromptGuard(self).screen()):
+            if asked_early and not self._go_on_with(await self._guard.screen()):
                 return
             await steps.composer.read_attachments(self, self.prompt)
         if steps.composer.overhears(self):
@@ -185,7 +189,7 @@ class Run(RunState):
         if compaction.is_full(self, text):
             if self.agent.function:
                 compaction.drop_oldest(self, text)
-            elif asked_early or self._go_on_with(await PromptGuard(self).screen()):
+            elif asked_early or self._go_on_with(await self._guard.screen()):
                 await steps.compactor.compact(self, overflowed=False)
             else:
                 return
@@ -208,7 +212,7 @@ class Run(RunState):
             await self._steps.composer.add_context(self, history)
             whole = self.prompt.render().whole
         if hooks.before_agent_run in self.scope.handlers:
-            passed, body = await PromptGuard(self).screen_for_history()
+            passed, body = await self._guard.screen_for_history()
             if not self._go_on_with(passed) or passed is None:
                 return None
             whole = passed.prompt
@@ -233,8 +237,8 @@ class Run(RunState):
             raise Refused(f'the before_agent_reply handler of plugin "{claim.plugin_id}" failed')
         # Later turns read the exchange in the history, so the guards decide what that keeps of the question.
         self.prompt.overheard = ()
-        passed = await PromptGuard(self).screen()
-        if block := PromptGuard(self).first_block():
+        passed = await self._guard.screen()
+        if block := self._guard.first_block():
             self.added.append(blocked_exchange(block)[0])
         if passed:
             self._keep_prompt(passed.prompt)
@@ -256,7 +260,7 @@ class Run(RunState):
         """Act on what the guards have said. If they have left nothing to answer, the run ends in their notice."""
         if self.verdicts:
             self._follow_prompt()
-        if passed is None and (block := PromptGuard(self).first_block()):
+        if passed is None and (block := self._guard.first_block()):
             self.blocked = True
             self.origin = "notice"
             self.outcome = outcome_of(block)
@@ -279,7 +283,7 @@ class Run(RunState):
             self.ctx = self.ctx.replace(message_id=event.message_id, reply_to=quoted)
 
     def _keep_prompt(self, text: str) -> None:
-        if self.verdicts and not self.added and (block := PromptGuard(self).first_block()):
+        if self.verdicts and not self.added and (block := self._guard.first_block()):
             self.added += blocked_exchange(block)
         if self.item.account_id:
             self.added.append(Message("user", text, self.ctx.sender_id))
@@ -348,7 +352,7 @@ class Run(RunState):
 
     async def _tell_of_blocked_messages(self, commit: Commit) -> None:
         """The turn has gone on without some of the sender's messages."""
-        if block := PromptGuard(self).first_block():
+        if block := self._guard.first_block():
             await self._steps.dispatcher.notify(self.ctx, notice_of(block), commit)
 
     async def _dispatch_reply(self, commit: Commit) -> Sent:
@@ -404,7 +408,7 @@ class Run(RunState):
 
     def _finish_items(self, commit: Commit) -> None:
         """Each message ends in the run's outcome, unless a guard has blocked it."""
-        blocked = PromptGuard(self).blocked_messages() if self.verdicts else {}
+        blocked = self._guard.blocked_messages() if self.verdicts else {}
         for item in self.items:
             if item is not self.item:
                 item.scope.trace.add("inbox", "merged", str(self.item.id))

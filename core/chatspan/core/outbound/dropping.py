@@ -37,7 +37,7 @@ class Drops:
 
     def may_affect(self, job: SendJob) -> bool:
         """Whether `raise_if_dropped` has anything to do. It seldom has, and this test is much cheaper."""
-        return job.dropped is not None or job.drops_seen != self._announcements or self._announced.is_set()
+        return job.dropped is not None or job.drops_seen != self.announcements()
 
     async def raise_if_dropped(self, job: SendJob) -> None:
         if job.dropped is None and self.may_affect(job):

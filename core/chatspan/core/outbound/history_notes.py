@@ -26,7 +26,7 @@ class HistoryNotes:
 
     def holder_of(self, ctx: Context, to: Address, history_key: str) -> str:
         """The session whose history holds a message that a person's turn has sent to another chat than its own."""
-        return self._session_keys.at(to) if ctx.trigger in (None, "user") else history_key
+        return self._session_keys.at(to) if _answers_a_message(ctx) else history_key
 
     def note(self, commit: Commit, ctx: Context, sent: Sent, once: str | None = None) -> bool:
         """Put what was sent, as the hooks left it, into the history of the chat that it went to.
@@ -35,7 +35,7 @@ class HistoryNotes:
         """
         text = sent.text() if sent.delivery_ids else ""
         to = sent.message.to
-        if not text or (to == ctx.address and ctx.trigger in (None, "user")):
+        if not text or (to == ctx.address and _answers_a_message(ctx)):
             return False
         key = self._session_keys.at(to)
         if key == ctx.session_key:
@@ -59,9 +59,14 @@ class HistoryNotes:
             return
         try:
             keys = {item.history_key}
-            if item.ctx.trigger not in (None, "user"):  # `note` has put it into the chat's own history as well
+            if not _answers_a_message(item.ctx):  # `note` has put it into the chat's own history as well
                 keys.add(self._session_keys.at(item.to))
             for key in keys:
                 add_task(self._store, commit, key, Task("correction", item.ctx, delivered, {"before": before}))
         except Exception:  # the row must end all the same
             log.exception("The history of %s could not be corrected", item.history_key)
+
+
+def _answers_a_message(ctx: Context) -> bool:
+    """As against a job, a heartbeat or a subagent, which has a history of its own beside the chat's."""
+    return ctx.trigger in (None, "user")

@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from urllib.parse import unquote
 
-import msgspec
-
 from chatspan.core.accounts.account import Accounts
 from chatspan.core.accounts.session_keys import session_key
+from chatspan.core.admin.plain_json import decoded, text_at
 from chatspan.core.base.outcomes import Code, Outcome
 from chatspan.core.inbound.item import InboxItem
 from chatspan.core.inbound.session import Session
@@ -93,13 +92,13 @@ class Erasure:
         while rows := await outbox_table.unfinished_after(self._store, last, _PAGE):
             last = rows[-1][0]
             for id, account_id, chat_id, state, body in rows:
-                reply = _decoded(body)
-                made_in = _text_at(reply, "ctx", "session_key")
+                reply = decoded(body)
+                made_in = text_at(reply, "ctx", "session_key")
                 # A linked session takes in the threads of its chats.
-                thread_id = None if is_linked else _text_at(reply, "to", "thread_id")
+                thread_id = None if is_linked else text_at(reply, "to", "thread_id")
                 is_for_chat = self._key_of(account_id, chat_id, thread_id) in keys
                 # Another session's turn may be waiting for the answer to a notice, such as an approval's question.
-                is_awaited = state == "open" and made_in and _text_at(reply, "origin") == "notice"
+                is_awaited = state == "open" and made_in and text_at(reply, "origin") == "notice"
                 if made_in in keys or (is_for_chat and not is_awaited):
                     ids.append(id)
         for id in ids:
@@ -115,7 +114,7 @@ class Erasure:
         while rows := await self._store.query(_APPROVALS, last):
             last = rows[-1][0]
             for id, request in rows:
-                if _text_at(_decoded(request), "session_key") in keys:
+                if text_at(decoded(request), "session_key") in keys:
                     commit.add("DELETE FROM approvals WHERE id = ?", id)
 
     def _key_of(self, account_id: str, chat_id: str, thread_id: str | None) -> str:
@@ -133,17 +132,3 @@ class Erasure:
         account = self._accounts.get(account_id)
         moved_to = account.access.moved_to.get(chat_id) if account else None
         return {(account_id, chat_id), (account_id, moved_to or chat_id)}
-
-
-def _decoded(stored: bytes | None) -> object:
-    """As plain JSON, since a row that cannot be read must not keep the others from being erased."""
-    try:
-        return msgspec.json.decode(stored or b"null")
-    except (msgspec.DecodeError, TypeError):
-        return None
-
-
-def _text_at(value: object, *path: str) -> str | None:
-    for name in path:
-        value = value.get(name) if isinstance(value, dict) else None
-    return value if isinstance(value, str) else None
